@@ -1,0 +1,99 @@
+/*
+ * model.h
+ *	  What training produces: centroids that split the rows into lists, and a
+ *	  quantizer that turns a row into a short code.  A model never changes.
+ *
+ * Under maxsim a "row" here is one of a table row's vectors.
+ */
+#ifndef BATCHIVF_MODEL_H
+#define BATCHIVF_MODEL_H
+
+#include "kernels/distance.h"
+
+/* Codes are scanned in blocks of this many rows. */
+#define BLOCK_ROWS 32
+
+#define MAX_LISTS 65536
+
+/* With fewer rows than this an index stays untrained. */
+#define MIN_TRAINING_ROWS 500
+
+/* Stored in the index: never renumber. */
+typedef enum QuantizerKind
+{
+	QUANTIZER_AUTO = 0,
+	QUANTIZER_FLAT = 1,
+	QUANTIZER_SQ8 = 2,
+	QUANTIZER_PQ4 = 3,
+	QUANTIZER_PQ8 = 4,
+	QUANTIZER_RABITQ = 5
+} QuantizerKind;
+
+typedef struct ModelSpec
+{
+	Metric metric;
+	int dims;
+	QuantizerKind quantizer;
+	int lists;		/* an upper bound; 0 to choose */
+	int subvectors; /* 0 to choose; more than dims counts as dims */
+	double rows;	/* how many rows the index will hold */
+} ModelSpec;
+
+typedef struct Model
+{
+	Metric metric;
+	int dims;
+	bool trained;			 /* if not: one list, flat */
+	QuantizerKind quantizer; /* never auto */
+	int lists;
+	int subvectors;
+	int code_bytes; /* a row's code, a multiple of 4; 0 for flat */
+
+	/* The rest is private to this layer. */
+	struct Router *router;
+	struct Quantizer *coder;
+} Model;
+
+/* Everything here allocates in the current memory context, and can be cancelled. */
+
+extern Model *model_untrained(Metric metric, int dims);
+
+/* The number of lists that training would aim for. */
+extern int model_planned_lists(const ModelSpec *spec);
+
+/* How many rows to sample, so that they and the training fit in the budget. */
+extern int model_sample_size(const ModelSpec *spec, Size budget);
+
+/* How many rows at the start of a sample of this size are left out of training, for calibration. */
+extern int model_held_out(const ModelSpec *spec, int sample_size);
+
+/*
+ * Train on a uniform sample in random order, of rows that have a distance.
+ * The held-out rows stay as they are; the rest of the sample is overwritten.
+ * The same sample gives the same model.
+ */
+extern Model *model_train(const ModelSpec *spec, float *sample, int sample_size);
+
+/* The stored form, and back.  model_load copies what it keeps, and returns NULL on damage. */
+extern char *model_save(const Model *model, Size *size);
+extern Model *model_load(const char *bytes, Size size);
+
+/*
+ * Give each row its list and its code (code_bytes each, 4-byte aligned).  The
+ * result does not depend on how rows are grouped; a few hundred a call is
+ * fastest.  Returns the sum of the rows' squared distances to their centroids,
+ * in a unit fixed for the model, so that a rising mean shows drift.
+ */
+extern double model_encode(const Model *model, const float *rows, int count, int32 *lists,
+						   uint8 *codes);
+
+/*
+ * Move one row's code into or out of its slot in a block, which is
+ * BLOCK_ROWS * code_bytes long, 4-byte aligned and starts out zeroed.
+ */
+extern void model_pack(const Model *model, const uint8 *code, uint8 *block, int slot);
+extern void model_unpack(const Model *model, const uint8 *block, int slot, uint8 *code);
+
+extern const char *quantizer_name(QuantizerKind kind);
+
+#endif

@@ -1,0 +1,89 @@
+/*
+ * reader.h
+ *	  One consistent view of an index, for searching.
+ *
+ * Open a reader after taking the snapshot.  It holds no pin or lock between
+ * calls.  If it meets a page that has been reused since it was opened, it sets
+ * "stale" and returns nothing more: drop what it gave and open another.  Real
+ * damage raises an error.
+ */
+#ifndef BATCHIVF_READER_H
+#define BATCHIVF_READER_H
+
+#include "storage/itemptr.h"
+#include "utils/relcache.h"
+
+#include "model/calibration.h"
+#include "model/model.h"
+
+/*
+ * Where an entry's vector lies; valid for one reader.  Within a chunk, entry i
+ * has first_vector + i.  Sorting by it groups a list's vectors in page order.
+ */
+typedef uint64 VectorRef;
+
+typedef struct GenerationView
+{
+	const Model *model;				/* the backend's one prepared copy */
+	const Calibration *calibration; /* NULL only if untrained */
+	bool has_vectors;				/* always true for a flat model */
+	double entries;					/* an estimate */
+} GenerationView;
+
+typedef struct Reader
+{
+	Relation index;
+	bool stale;
+	int dims; /* 0 while no length is known */
+	int generation_count;
+	GenerationView *generations;
+	struct ReaderState *state;
+} Reader;
+
+/*
+ * A private copy of consecutive entries of one list, valid until the next
+ * reader_next_chunk.  Block b starts at blocks + b * block_stride with the
+ * codes of its rows, as model_pack lays them out; BLOCK_ROWS row ids follow.
+ * A dead or unused slot has an invalid row id.
+ */
+typedef struct Chunk
+{
+	int count; /* entries, dead ones included */
+	uint8 *blocks; /* 64-byte aligned */
+	Size block_stride;
+	VectorRef first_vector;
+} Chunk;
+
+static inline ItemPointerData *
+chunk_row_ids(const Chunk *chunk, int block)
+{
+	return (ItemPointerData *) (chunk->blocks + (block + 1) * chunk->block_stride) - BLOCK_ROWS;
+}
+
+/* Lives in the current memory context; its models stay valid until that is reset or deleted. */
+extern Reader *reader_open(Relation index);
+
+/* Walk a list: its packed run, then its append chain.  One list at a time, any number of times. */
+extern void reader_start_list(Reader *reader, int generation, int list);
+extern bool reader_next_chunk(Reader *reader, Chunk *chunk);
+
+/* Announce that a list will be walked soon, so that the system can read ahead. */
+extern void reader_prefetch_list(Reader *reader, int generation, int list);
+
+/* Copy out the vectors of "count" consecutive entries of one chunk. */
+extern void reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out);
+
+/*
+ * Call "visit" with each of the vectors, in the order given, which is
+ * ascending and may repeat.  It may run under a page's share lock, so it must
+ * only compute.  May be called in the middle of a list.
+ */
+typedef void (*VectorVisitor)(void *arg, int position, const float *vector);
+extern void reader_visit_vectors(Reader *reader, const VectorRef *refs, int count,
+								 VectorVisitor visit, void *arg);
+
+/* Call "visit", with no lock held, for each row that has no distance, until it returns false. */
+typedef bool (*RowIdVisitor)(void *arg, ItemPointer row);
+extern void reader_visit_unranked(Reader *reader, RowIdVisitor visit, void *arg);
+
+#endif

@@ -1,0 +1,66 @@
+/*
+ * space.h
+ *	  A column type and a metric: how values become floats, and how far apart
+ *	  two of them are.
+ */
+#ifndef BATCHIVF_SPACE_H
+#define BATCHIVF_SPACE_H
+
+#include "fmgr.h"
+#include "utils/relcache.h"
+
+#include "kernels/distance.h"
+
+/* One value: a vector, or several under maxsim.  count is 0 for NULL. */
+typedef struct Vectors
+{
+	const float *values; /* count * dims finite elements */
+	int dims;
+	int count;
+} Vectors;
+
+typedef enum VectorKind
+{
+	KIND_REAL_ARRAY,
+	KIND_VECTOR,
+	KIND_HALFVEC,
+	KIND_VECTOR_ARRAY
+} VectorKind;
+
+typedef struct Space
+{
+	Metric metric;
+	VectorKind kind;
+	Oid type;			  /* the column's base type */
+	Oid distance_op;	  /* type against type */
+	struct Native *native; /* how to call pgvector's function; NULL for real[] */
+} Space;
+
+/* These allocate in the current memory context. */
+extern Space *space_for_index(Relation index);
+extern Space *space_for_type(Oid type, Metric metric); /* an error if there is none */
+extern Space *space_for_operator(Oid opno);			   /* NULL if it is no distance of ours */
+
+/* The length that a type modifier declares, or 0. */
+extern int space_declared_dims(const Space *space, int32 typmod);
+
+/*
+ * Read a non-NULL column value, or raise an error that says what is wrong with
+ * it.  The result may point into the datum or into a copy, made in the current
+ * memory context.
+ */
+extern void space_read_row(const Space *space, Datum value, Vectors *out);
+
+/* The same for an operator's right side, of the given type, rounded as the operator rounds it. */
+extern void space_read_query(const Space *space, Datum value, Oid type, Vectors *out);
+
+/* False for NULL, and for a zero vector under cosine. */
+extern bool space_has_distance(const Space *space, const Vectors *value);
+
+/* Bit for bit what the operator returns.  The lengths must match.  Allocates nothing that stays. */
+extern double space_distance(const Space *space, const Vectors *row, const Vectors *query);
+
+extern const char *metric_name(Metric metric);
+extern Metric metric_from_name(const char *name); /* any letter case; an error if unknown */
+
+#endif
