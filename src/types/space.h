@@ -36,7 +36,24 @@ typedef struct Space
 	struct Native *native; /* how to call pgvector's function; NULL for real[] */
 } Space;
 
-/* These allocate in the current memory context. */
+static inline bool
+vector_is_zero(const float *values, int dims)
+{
+	for (int i = 0; i < dims; i++)
+		if (values[i] != 0)
+			return false;
+	return true;
+}
+
+/* Can a column of this base type be searched, and as what? */
+extern bool space_kind_of_type(Oid type, VectorKind *kind);
+
+/*
+ * The planner sees only operators that have one type on both sides: those that
+ * mix types are rewritten when expressions are simplified.
+ *
+ * These allocate in the current memory context.
+ */
 extern Space *space_for_index(Relation index);
 extern Space *space_for_type(Oid type, Metric metric); /* an error if there is none */
 extern Space *space_for_operator(Oid opno);			   /* NULL if it is no distance of ours */
@@ -57,7 +74,11 @@ extern void space_read_query(const Space *space, Datum value, Oid type, Vectors 
 /* False for NULL, and for a zero vector under cosine. */
 extern bool space_has_distance(const Space *space, const Vectors *value);
 
-/* Bit for bit what the operator returns.  The lengths must match.  Allocates nothing that stays. */
+/*
+ * Bit for bit what the operator returns.  The lengths must match.  Allocates
+ * nothing.  pgvector sums in single precision, so on its types extreme elements
+ * can give infinity or NaN.
+ */
 extern double space_distance(const Space *space, const Vectors *row, const Vectors *query);
 
 extern const char *metric_name(Metric metric);

@@ -1,0 +1,24 @@
+/*
+ * npy.h
+ *	  The header of a NumPy .npy file.  Knows nothing of the server.
+ */
+#ifndef BATCHIVF_NPY_H
+#define BATCHIVF_NPY_H
+
+#include <stddef.h>
+
+#define NPY_MAX_AXES 3
+
+typedef struct NpyArray
+{
+	char kind; /* 'f' for floating point, 'i' for signed and 'u' for unsigned integers */
+	int width; /* bytes in an element */
+	int axes;
+	int shape[NPY_MAX_AXES];
+	const char *data; /* in C order and this machine's byte order; perhaps not aligned */
+} NpyArray;
+
+/* Returns NULL if the file holds exactly such an array, or else a sentence that says why not. */
+extern const char *npy_parse(const char *file, size_t size, NpyArray *out);
+
+#endif

@@ -1,0 +1,193 @@
+/*
+ * space.c
+ *	  Finds the space of a type, an operator or an index, and measures in it.
+ *
+ * Every look-up is a few probes of the system caches and none uses the
+ * search_path, so there is no cache here to invalidate.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/transam.h"
+#include "catalog/pg_operator.h"
+#include "catalog/pg_type.h"
+#include "utils/catcache.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "types/pgvector.h"
+#include "types/symbol.h"
+
+#define METRIC_SLOTS (METRIC_MAXSIM + 1)
+
+static const char *const metric_names[METRIC_SLOTS] = {NULL, "l2", "cosine", "ip", "maxsim"};
+static const char *const operator_names[METRIC_SLOTS] = {NULL, "<->", "<=>", "<#>", "<@#>"};
+
+/* The C function behind each operator. */
+static const char *const symbols[][METRIC_SLOTS] = {
+	[KIND_REAL_ARRAY] = {NULL, "batchivf_l2_distance", "batchivf_cosine_distance",
+						 "batchivf_ip_distance", "batchivf_maxsim_distance"},
+	[KIND_VECTOR] = {NULL, "l2_distance", "cosine_distance", "vector_negative_inner_product"},
+	[KIND_HALFVEC] = {NULL, "halfvec_l2_distance", "halfvec_cosine_distance",
+					  "halfvec_negative_inner_product"},
+	[KIND_VECTOR_ARRAY] = {[METRIC_MAXSIM] = "batchivf_vector_maxsim_distance"},
+};
+
+const char *
+metric_name(Metric metric)
+{
+	return metric_names[metric];
+}
+
+Metric
+metric_from_name(const char *name)
+{
+	for (Metric metric = METRIC_L2; metric <= METRIC_MAXSIM; metric++)
+		if (pg_strcasecmp(name, metric_names[metric]) == 0)
+			return metric;
+	ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("unknown metric \"%s\"", name),
+			errhint("The metrics are \"l2\", \"cosine\", \"ip\" and \"maxsim\"."));
+}
+
+bool
+space_kind_of_type(Oid type, VectorKind *kind)
+{
+	Oid element;
+
+	*kind = KIND_REAL_ARRAY;
+	if (type == FLOAT4ARRAYOID || pgvector_kind(type, kind))
+		return true;
+	if (type < FirstNormalObjectId)
+		return false;
+	element = get_element_type(type);
+	if (!pgvector_kind(element, kind) || *kind != KIND_VECTOR)
+		return false;
+	*kind = KIND_VECTOR_ARRAY;
+	return true;
+}
+
+/* Which metric the function computes on values of this kind; 0 for none. */
+static Metric
+metric_of_function(Oid function, VectorKind kind)
+{
+	for (Metric metric = METRIC_L2; metric <= METRIC_MAXSIM; metric++)
+		if (symbols[kind][metric] != NULL && function_has_symbol(function, symbols[kind][metric]))
+			return metric;
+	return 0;
+}
+
+/* The metric's operator on the type, in whichever schema holds its function; or InvalidOid. */
+static Oid
+find_operator(Oid type, VectorKind kind, Metric metric)
+{
+	CatCList *list = SearchSysCacheList3(OPERNAMENSP, CStringGetDatum(operator_names[metric]),
+										 ObjectIdGetDatum(type), ObjectIdGetDatum(type));
+	Oid found = InvalidOid;
+
+	for (int i = 0; i < list->n_members; i++)
+	{
+		Form_pg_operator form = (Form_pg_operator) GETSTRUCT(&list->members[i]->tuple);
+
+		if (function_has_symbol(form->oprcode, symbols[kind][metric]) &&
+			get_func_namespace(form->oprcode) == form->oprnamespace)
+			found = form->oid;
+	}
+	ReleaseSysCacheList(list);
+	return found;
+}
+
+static Space *
+make_space(Oid type, VectorKind kind, Metric metric, Oid opno)
+{
+	Space *space = palloc(sizeof(Space));
+
+	*space = (Space){.metric = metric, .kind = kind, .type = type, .distance_op = opno};
+	if (kind == KIND_VECTOR_ARRAY)
+		opno = find_operator(get_element_type(type), KIND_VECTOR, METRIC_IP);
+	if (kind != KIND_REAL_ARRAY)
+		space->native = pgvector_prepare(get_opcode(opno));
+	return space;
+}
+
+Space *
+space_for_type(Oid type, Metric metric)
+{
+	Oid base = getBaseType(type);
+	VectorKind kind;
+	Oid opno;
+
+	if (!space_kind_of_type(base, &kind))
+		ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
+				errmsg("batchivf cannot search a column of type %s", format_type_be(type)),
+				errhint("The types are real[], and pgvector's vector, halfvec and vector[]."));
+	if (symbols[kind][metric] == NULL)
+		ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
+				errmsg("metric \"%s\" does not apply to type %s", metric_name(metric),
+					   format_type_be(type)));
+
+	opno = find_operator(base, kind, metric);
+	if (!OidIsValid(opno))
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_FUNCTION),
+				errmsg("type %s has no operator %s", format_type_be(type), operator_names[metric]),
+				kind == KIND_VECTOR_ARRAY ? errhint("Run CREATE EXTENSION batchivf_pgvector.") : 0);
+	return make_space(base, kind, metric, opno);
+}
+
+Space *
+space_for_index(Relation index)
+{
+	Oid type = index->rd_opcintype[0];
+	VectorKind kind;
+	Metric metric = 0;
+
+	if (space_kind_of_type(type, &kind))
+		metric = metric_of_function(index_getprocid(index, 1, 1), kind);
+	if (metric == 0)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("the operator class of index \"%s\" has no distance that batchivf knows",
+					   RelationGetRelationName(index)));
+	return space_for_type(type, metric);
+}
+
+Space *
+space_for_operator(Oid opno)
+{
+	Oid left;
+	Oid right;
+	VectorKind kind;
+	Metric metric;
+
+	if (opno < FirstNormalObjectId)
+		return NULL;
+	op_input_types(opno, &left, &right);
+	if (left != right || !space_kind_of_type(left, &kind))
+		return NULL;
+	metric = metric_of_function(get_opcode(opno), kind);
+	return metric == 0 ? NULL : make_space(left, kind, metric, opno);
+}
+
+/* The modifier of vector(n)[] is that of its elements. */
+int
+space_declared_dims(const Space *space, int32 typmod)
+{
+	return space->kind != KIND_REAL_ARRAY && typmod > 0 ? typmod : 0;
+}
+
+bool
+space_has_distance(const Space *space, const Vectors *value)
+{
+	if (value->count == 0)
+		return false;
+	return space->metric != METRIC_COSINE || !vector_is_zero(value->values, value->dims);
+}
+
+double
+space_distance(const Space *space, const Vectors *row, const Vectors *query)
+{
+	Assert(row->dims == query->dims);
+	if (space->native != NULL)
+		return pgvector_distance(space, row, query);
+	if (space->metric == METRIC_MAXSIM)
+		return distance_maxsim(row->values, row->count, query->values, query->count, row->dims);
+	return distance_between(space->metric, row->values, query->values, row->dims);
+}

@@ -1,0 +1,43 @@
+/*
+ * text.h
+ *	  Queries written as text: array literals, pgvector's literals and JSON.
+ *	  Knows nothing of the server.
+ */
+#ifndef BATCHIVF_TEXT_H
+#define BATCHIVF_TEXT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "types/fault.h"
+
+typedef struct TextReader
+{
+	const char *next;	  /* after a fault, where it is */
+	Fault fault;
+	const char *expected; /* under FAULT_SYNTAX, what should have come next */
+	int depth;			  /* how many lists enclose the first number */
+	int query_depth;	  /* how many of those belong to a query */
+	char closer;		  /* the bracket that ends the batch; 0 for a lone query */
+	bool done;
+} TextReader;
+
+typedef struct TextQuery
+{
+	int count; /* of vectors; 0 for a NULL query */
+	int dims;
+} TextQuery;
+
+/* At least as many as the text holds numbers. */
+extern size_t text_max_numbers(const char *text);
+
+/* A query is one vector, or several if "multivector" is set. */
+extern void text_open(TextReader *reader, const char *text, bool multivector);
+
+/* Read a query's finite elements into "values".  False at the end, or on a fault. */
+extern bool text_next(TextReader *reader, float *values, TextQuery *query);
+
+/* As strtof in the C locale, but several times as fast on plain decimals. */
+extern float text_to_float(const char *text, const char **end);
+
+#endif
