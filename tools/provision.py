@@ -1,0 +1,155 @@
+"""Installs what the developer's goals need: Debian packages, Python packages and servers.
+
+It runs before any of them exist, so it uses the standard library alone.
+"""
+
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tools.cache import CACHE, SOURCE, cache_dir, locked
+
+VERSIONS = ("15", "16", "17", "18")
+BUILD_PACKAGES = ("gcc", "libc6-dev", "make", "libopenblas-dev")
+
+# A profile is a file in tools/requirements and the Debian packages beyond BUILD_PACKAGES.
+PROFILES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "test": ("dev", ("git",)),
+    "lint": ("dev", ("git", "clang-format", "clang-tidy")),
+    "arm": ("dev", ("gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user")),
+    "fuzz": ("dev", ("clang", "libclang-rt-dev")),
+    "deb": ("dev", ("git", "dpkg-dev")),
+    "demo": ("demo", ("dataset-fashion-mnist",)),
+    "bench": (
+        "bench",
+        (
+            "dataset-fashion-mnist",
+            "lomiri-wallpapers-16.04",
+            "mate-backgrounds",
+            "plasma-workspace-wallpapers",
+            "wordnet-base",
+        ),
+    ),
+}
+
+
+def output(*command: str | Path) -> str:
+    """Return what a command prints."""
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def apt_get(*arguments: str) -> None:
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    command = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", *arguments]
+    subprocess.run(command, check=True)
+
+
+def is_installed(package: str) -> bool:
+    command = ["dpkg-query", "--show", "--showformat=${db:Status-Status}\n", package]
+    status = subprocess.run(command, capture_output=True, text=True, check=False)
+    return "installed" in status.stdout.split()
+
+
+def install_packages(packages: Sequence[str]) -> None:
+    """Install those Debian packages that are missing, and say so."""
+    if not shutil.which("apt-get"):
+        print(f"no apt-get here; assuming the equivalents of: {' '.join(packages)}")
+        return
+    if missing := [package for package in packages if not is_installed(package)]:
+        with locked("apt"):
+            print(f"installing with apt-get: {' '.join(missing)}", flush=True)
+            apt_get("update")
+            apt_get("install", "--no-install-recommends", *missing)
+
+
+def virtualenv(name: str) -> Path:
+    """Return the Python of an environment that holds tools/requirements/NAME.txt."""
+    requirements = SOURCE / "tools" / "requirements" / f"{name}.txt"
+    home = CACHE / f"{name}-venv"
+    python = home / "bin" / "python"
+    stamp = home / f"installed-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:12]}"
+    with locked(home.name):
+        if not stamp.exists():
+            if not importlib.util.find_spec("ensurepip"):
+                install_packages(["python3-venv"])
+            print(f"installing with pip into {home}:", *requirements.read_text().split())
+            if not (home / "bin" / "pip").exists():
+                subprocess.run([sys.executable, "-m", "venv", home], check=True)
+            subprocess.run([python, "-m", "pip", "install", "-qr", requirements], check=True)
+            stamp.touch()
+    return python
+
+
+def debian_pg_config(version: str) -> Path | None:
+    """Return the pg_config of Debian's server, if it is installed with its headers."""
+    programs = Path("/usr/lib/postgresql", version, "bin")
+    headers = Path("/usr/include/postgresql", version, "server", "postgres.h")
+    return programs / "pg_config" if headers.exists() and (programs / "initdb").exists() else None
+
+
+def distribution_version() -> str:
+    """Return the major version of the system's PostgreSQL, installing it if need be."""
+    for version in reversed(VERSIONS):
+        if debian_pg_config(version):
+            return version
+    if not shutil.which("apt-get"):
+        sys.exit("found no PostgreSQL with server headers: set PG_CONFIG")
+    apt_get("update")
+    offered = re.search(r"postgresql-(\d+)", output("apt-cache", "depends", "postgresql"))
+    if not offered or offered[1] not in VERSIONS:
+        return VERSIONS[-1]
+    install_packages([f"postgresql-{offered[1]}", f"postgresql-server-dev-{offered[1]}"])
+    return offered[1]
+
+
+def conda_pg_config(version: str) -> Path:
+    """Return the pg_config of conda-forge's server with pgvector, installing it if need be."""
+    home = CACHE / f"pg{version}"
+    with locked(home.name):
+        if not (home / "share" / "extension" / "vector.control").exists():
+            conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            if not conda:
+                sys.exit(
+                    f"PostgreSQL {version} comes from conda-forge: install micromamba, "
+                    "or name a server of your own with PG_CONFIG"
+                )
+            packages = [f"postgresql={version}", "pgvector"]
+            print(f"installing from conda-forge into {home}:", *packages, flush=True)
+            shutil.rmtree(home, ignore_errors=True)
+            channel = ["--override-channels", "-c", "conda-forge"]
+            subprocess.run([conda, "create", "-qy", "-p", home, *channel, *packages], check=True)
+    return home / "bin" / "pg_config"
+
+
+def find_pg_config(choice: str | None) -> Path:
+    """Resolve a major version, a pg_config program, or None for the system's server."""
+    choice = choice or distribution_version()
+    if choice in VERSIONS:
+        return debian_pg_config(choice) or conda_pg_config(choice)
+    if program := shutil.which(choice):
+        return Path(program).absolute()
+    sys.exit(f'"{choice}" is neither a pg_config program nor one of {", ".join(VERSIONS)}')
+
+
+def main() -> None:
+    profile, *command = sys.argv[1:]
+    requirements, packages = PROFILES[profile]
+
+    # Servers may run as another user, who has to read the cache.
+    os.umask(0o022)
+    if cache_dir().stat().st_uid != os.geteuid():
+        sys.exit(f"{CACHE} belongs to another user: set BATCHIVF_CACHE to a folder of your own")
+    install_packages(BUILD_PACKAGES + packages)
+    python = virtualenv(requirements)
+    sys.stdout.flush()
+    os.execv(python, [str(python), "-m", *command])
+
+
+if __name__ == "__main__":
+    main()
