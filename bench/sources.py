@@ -114,7 +114,7 @@ def token_embeddings(texts: Sequence[str]) -> Iterator[tuple[int, Floats]]:
 
 def normalized(vectors: Floats) -> Floats:
     """Scale vectors to length 1."""
-    return (vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)).astype(np.float32)
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True), np.float32)
 
 
 def sentence_embeddings(texts: Sequence[str]) -> Floats:

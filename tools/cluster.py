@@ -112,7 +112,7 @@ class Cluster:
         )
         if result.returncode:
             raise RuntimeError(f"{program} failed:\n{result.stdout}{result.stderr}")
-        return result.stdout
+        return str(result.stdout)
 
     def environment(self) -> dict[str, str]:
         """Return an environment in which client programs reach this cluster and no other."""

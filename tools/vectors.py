@@ -13,7 +13,14 @@ from psycopg.adapt import Dumper, PyFormat
 Connection = psycopg.Connection[tuple[Any, ...]]
 Array = NDArray[Any]
 
-SCALARS = {"bool": "?", "int2": ">i2", "int4": ">i4", "int8": ">i8", "float4": ">f4", "float8": ">f8"}
+SCALARS = {
+    "bool": "?",
+    "int2": ">i2",
+    "int4": ">i4",
+    "int8": ">i8",
+    "float4": ">f4",
+    "float8": ">f8",
+}
 PGVECTOR = {"vector": ">f4", "halfvec": ">f2"}
 COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 COPY_CHUNK_BYTES = 8 << 20
@@ -79,7 +86,7 @@ class RealArrayDumper(Dumper):
         return BigintArrayDumper(self.cls) if obj.dtype.kind in "iu" else self
 
     def dump(self, obj: Array) -> Buffer:
-        return encode_arrays(obj[None], self.element)[0].data
+        return encode_arrays(obj[None], self.element).ravel().data
 
 
 class BigintArrayDumper(RealArrayDumper):
@@ -101,7 +108,7 @@ def copy_rows(connection: Connection, table: str, **columns: Array) -> None:
     query = """SELECT attname, typname FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
                WHERE attrelid = %s::regclass"""
     target = sql.Identifier(*table.split("."))
-    types = dict(connection.execute(query, [target.as_string()]).fetchall())
+    types = {row[0]: row[1] for row in connection.execute(query, [target.as_string()])}
     columns = {name: np.asarray(values) for name, values in columns.items()}
     [count] = {len(values) for values in columns.values()}
     step = 1 + COPY_CHUNK_BYTES // (1 + sum(values[:1].nbytes for values in columns.values()))

@@ -31,7 +31,8 @@ extern void calibrator_add(Calibrator *calibrator, const float *rows, const uint
 /* The stored form of the result.  Frees the calibrator. */
 extern char *calibrator_finish(Calibrator *calibrator, Size *size);
 
-/* Copies what it keeps; NULL on damage.  With size 0: a cautious one, for a model not yet measured. */
+/* Copies what it keeps; NULL on damage.  With size 0: a cautious one, for a model not yet measured.
+ */
 extern Calibration *calibration_load(const Model *model, const char *bytes, Size size);
 
 #endif

@@ -48,7 +48,7 @@ typedef struct Reader
  */
 typedef struct Chunk
 {
-	int count; /* entries, dead ones included */
+	int count;	   /* entries, dead ones included */
 	uint8 *blocks; /* 64-byte aligned */
 	Size block_stride;
 	VectorRef first_vector;

@@ -31,8 +31,8 @@ typedef struct Space
 {
 	Metric metric;
 	VectorKind kind;
-	Oid type;			  /* the column's base type */
-	Oid distance_op;	  /* type against type */
+	Oid type;			   /* the column's base type */
+	Oid distance_op;	   /* type against type */
 	struct Native *native; /* how to call pgvector's function; NULL for real[] */
 } Space;
 
