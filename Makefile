@@ -1,7 +1,7 @@
 # Builds and installs the extension with PGXS: make, make install, make installcheck.
 # The developer's goals, which do their own set-up, are in tools/dev.mk.
 
-VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" batchivf.control)
+EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" batchivf.control)
 
 DEV_GOALS = demo bench test test-all test-arm test-upgrade stress sanitize fuzz lint format \
 	psql dist deb
@@ -15,7 +15,7 @@ PG_CONFIG ?= pg_config
 MODULE_big = batchivf
 OBJS = $(patsubst %.c,%.o,$(sort $(wildcard src/*.c src/*/*.c)))
 EXTENSION = $(basename $(wildcard *.control))
-DATA_built = $(EXTENSION:%=%--$(VERSION).sql)
+DATA_built = $(EXTENSION:%=%--$(EXTVERSION).sql)
 
 # Fused multiply-adds would make distances differ between instruction sets.
 PG_CFLAGS = -std=gnu11 -O3 -ffp-contract=off -fvisibility=hidden \
@@ -46,13 +46,14 @@ EXTRA_CLEAN = $(OBJS:.o=.d) $(UNIT_TESTS) $(UNIT_TESTS:=.o) $(UNIT_TESTS:=.d)
 
 include $(PGXS)
 
-# A prebuilt server may name a compiler that only its builder had.
+# A prebuilt server may name a compiler that only its builder had, and that one's newer flags.
 ifeq ($(shell command -v $(firstword $(CC))),)
 CC = cc
+override CFLAGS := $(filter-out -Wmissing-variable-declarations,$(CFLAGS))
 endif
 
-batchivf--$(VERSION).sql: $(sort $(wildcard src/sql/*.sql))
-batchivf_pgvector--$(VERSION).sql: $(sort $(wildcard src/sql/pgvector/*.sql))
+batchivf--$(EXTVERSION).sql: $(sort $(wildcard src/sql/*.sql))
+batchivf_pgvector--$(EXTVERSION).sql: $(sort $(wildcard src/sql/pgvector/*.sql))
 $(DATA_built):
 	awk 'FNR == 1 && NR > 1 { print "" } { print }' $(sort $^) /dev/null >$@
 

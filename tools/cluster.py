@@ -155,7 +155,7 @@ class Cluster:
                 raise RuntimeError(f"the server is not running:\n{self.log()[-4000:]}")
             return psycopg.pq.PGconn.ping(self.dsn().encode()) == psycopg.pq.Ping.OK
 
-        wait_until(ready, "the server to start", timeout=600)
+        wait_until(ready, "the server to start", timeout=180)
 
     def stop(self, *, immediate: bool = False) -> None:
         """Shut down cleanly, or at once so that the next start recovers."""

@@ -28,8 +28,10 @@ test-all:
 stress:
 	$(run) test tools.suite $(or $(ONLY),pytest) -- -m stress --scale $(or $(SCALE),20) $(ARGS)
 
+# Debian 12's server deadlocks in gettext when libasan is preloaded.
 sanitize:
-	$(run) test tools.suite $(or $(ONLY),unit regress isolation) --flavor sanitize -- $(ARGS)
+	$(run) test tools.suite $(or $(ONLY),unit regress isolation) --servers $(or $(PG),18) \
+		--flavor sanitize -- $(ARGS)
 
 test-upgrade:
 	$(run) test tools.suite upgrade -- --revision $(or $(REV),HEAD) $(ARGS)
@@ -50,7 +52,7 @@ psql:
 	$(run) test tools.psql $(ARGS)
 
 dist:
-	$(run) test tools.package dist $(VERSION)
+	$(run) test tools.package dist $(EXTVERSION)
 
 deb:
-	$(run) deb tools.package deb $(VERSION)
+	$(run) deb tools.package deb $(EXTVERSION)

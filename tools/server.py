@@ -6,6 +6,7 @@ checkout or to the system's PostgreSQL.
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -124,7 +125,19 @@ class Server:
                     ignore=shutil.ignore_patterns("batchivf*", "bitcode"),
                     copy_function=link_or_copy,
                 )
+            if output(self.bindir / "pg_config", "--sharedir") == self.config("sharedir"):
+                self._rewrite_prefix()
             stamp.touch()
+
+    def _rewrite_prefix(self) -> None:
+        """Point a conda build at its copy, as conda does: in the padded paths in the program."""
+        old, new = bytes(Path(self.config("bindir")).parent), bytes(self.bindir.parent)
+        padded = re.escape(old) + rb"(/[^\0]*)\0{%d}(?=\0)" % (len(new) - len(old))
+        program = self.bindir / "postgres"
+        code = re.sub(padded, lambda path: new + path[1], program.read_bytes())
+        program.unlink()  # It may be a hard link to the original.
+        program.write_bytes(code)
+        program.chmod(0o755)
 
     def _link_sources(self) -> None:
         for link in list(self.build_dir.rglob("*")):

@@ -1,6 +1,7 @@
 """Builds and runs the C tests that need another compiler: on emulated Arm, or under libFuzzer."""
 
 import argparse
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,19 +25,15 @@ def run_on_arm(test: Path) -> bool:
 
 
 def fuzz(target: Path, seconds: int) -> bool:
-    """Fuzz a target, which #includes the source that it tests, from its seeds and dictionary."""
-    server = Server.find()
-    program = server.home / f"fuzz-{target.stem}"
+    """Fuzz a target, linked with the sources beside the project's headers that it includes."""
+    program = Server.find().home / f"fuzz-{target.stem}"
+    headers = re.findall(r'#include "(.*)\.h"', target.read_text())
+    sources = [path for header in headers for path in SOURCE.glob(f"src/{header}.c")]
     flags = ["-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
-    flags += ["-isystem", server.config("includedir-server"), "-idirafter", "tools/include"]
     corpus = cache_dir("fuzz", target.stem)
     options = [f"-max_total_time={seconds}", f"-artifact_prefix={corpus}-", "-verbosity=0"]
-    options += ["-print_final_stats=1", str(corpus)]
-    if target.with_suffix(".dict").exists():
-        options.append(f"-dict={target.with_suffix('.dict')}")
-    if target.with_suffix("").is_dir():
-        options.append(str(target.with_suffix("")))
-    built = passes("clang", *CFLAGS, *flags, "-o", program, target, "-lm")
+    options += ["-print_final_stats=1", str(corpus), "test/fuzz/seeds"]
+    built = passes("clang", *CFLAGS, *flags, "-o", program, target, *sources, "-lm")
     return built and passes(program, *options)
 
 

@@ -99,9 +99,9 @@ def run_driver(server: Server, kind: str, tests: list[Path], accept: bool) -> Ta
     if result.returncode:
         show_failure(out)
     if accept:
-        for name, path in expected.items():
-            shutil.copyfile(out / "results" / path.name, path)
-            print(f"accepted {name}: read {path.relative_to(SOURCE)} before committing it")
+        for path in out.glob("results/*.out"):
+            shutil.copyfile(path, expected[path.stem])
+            print(f"wrote {expected[path.stem].relative_to(SOURCE)}: read it before committing")
     passed = len(re.findall(r"(?m)^ok \d|\.\.\. ok ", result.stdout))
     failed = max(len(names) - passed, int(result.returncode != 0))
     return Tally(passed=passed, failed=failed, skipped=len(tests) - len(names))
