@@ -1,0 +1,137 @@
+/*
+ * kernels.h
+ *	  The inner loops, in one table for each instruction set.
+ *
+ * Every table gives the scalar table's results, bit for bit.
+ */
+#ifndef BATCHIVF_KERNELS_H
+#define BATCHIVF_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* The scan kernels take this many rows, against up to this many queries. */
+#define KERNEL_ROWS 32
+#define KERNEL_LANES 4
+
+/* Lookup tables have 7-bit entries, so that two can be added in a byte. */
+#define LOOKUP_ENTRIES 16
+#define LOOKUP_ZERO 63
+
+/* This many bytes of a row's code can be summed in 16 bits. */
+#define LOOKUP_SPILL 256
+
+/* How one query turns a row's sum into a score, and the highest score it wants. */
+typedef struct Lane
+{
+	float step;
+	float offset;
+	float base;
+	float limit;
+} Lane;
+
+/* A row's part in its score. */
+typedef struct RowTerms
+{
+	float bias[KERNEL_ROWS];
+	float scale[KERNEL_ROWS];
+} RowTerms;
+
+typedef struct Kernels
+{
+	const char *name;
+
+	/* Sums over two vectors.  cosine_sums gives a.b, a.a and b.b. */
+	float (*l2_sum)(const float *a, const float *b, int dims);
+	float (*dot_sum)(const float *a, const float *b, int dims);
+	void (*cosine_sums)(const float *a, const float *b, int dims, float *sums);
+
+	bool (*all_finite)(const float *values, size_t count);
+	void (*half_to_float)(const uint16_t *in, float *out, size_t count);
+
+	/* out = (in - shift) * factor; returns its squared length. */
+	float (*shift_and_scale)(const float *in, const float *shift, float factor, int count,
+							 float *out);
+
+	/* out = in * factor, rounded; the products must fit. */
+	void (*round_to_int16)(const float *in, float factor, int count, int16_t *out);
+
+	/*
+	 * sums[lane][row] = the inner product of a query and a row, which must fit
+	 * in 32 bits.  The panel is [pairs][KERNEL_ROWS][2].
+	 */
+	void (*panel_sums)(const int16_t *panel, int pairs, const void *const *queries, int lanes,
+					   int32_t *sums);
+
+	/*
+	 * sums[lane][row] = the sum of the table entries that a row's 4-bit codes
+	 * choose.  The codes are [pairs][KERNEL_ROWS], in lookup_position order,
+	 * the low half of a byte first; a table is [2 * pairs][LOOKUP_ENTRIES].
+	 */
+	void (*lookup_sums)(const uint8_t *codes, int pairs, const void *const *tables, int lanes,
+						int32_t *sums);
+
+	/*
+	 * scores[lane][row] = scale * (sum * step + offset) + bias + base, with
+	 * fused multiplications.  hits[lane] has a bit for each row within the
+	 * limit.  Returns the union of the hits.
+	 */
+	uint32_t (*score_sums)(const int32_t *sums, const RowTerms *terms, const Lane *lane, int lanes,
+						   float *scores, uint32_t *hits);
+
+	/*
+	 * Make a query's lookup table, and return what a step in it is worth.
+	 * Subvector s has dimensions starts[s] .. starts[s + 1] - 1, and the
+	 * codebook is [dimension][LOOKUP_ENTRIES].  scratch has a float for each entry.
+	 */
+	float (*lookup_table)(const float *query, const float *codebook, const int32_t *starts,
+						  int subvectors, float *scratch, uint8_t *table);
+
+	/* Each subvector's nearest of 16 or 256 codewords; the codebook is [dimension][words]. */
+	void (*nearest_words)(const float *row, const float *codebook, int words, const int32_t *starts,
+						  int subvectors, uint8_t *nearest);
+
+	/*
+	 * A point lies at sqrt(squares[i]) from a centre.  out[i] = its least squared
+	 * distance to a point within radii[i] of that centre, at the given angle.
+	 */
+	void (*cosine_rule)(const float *squares, const float *radii, float cosine, int count,
+						float *out);
+
+	/* None of these takes a NaN.  positions_at_most may write 8 slots past its result. */
+	void (*extremes)(const float *values, int count, float *lowest, float *highest);
+	int (*count_at_most)(const float *values, int count, float limit);
+	int (*positions_at_most)(const float *values, int count, float limit, int32_t *positions);
+
+	/* out[i] = the least of values[i], values[i + width], ...; count is at least width. */
+	void (*fold_minima)(const float *values, int count, int width, float *out);
+
+	/* ranks[i] = how many values are below values[i]. */
+	void (*count_below_each)(const float *values, int count, int32_t *ranks);
+} Kernels;
+
+/* Where a row's byte lies among a block's; this order saves the vector kernels a shuffle. */
+static inline int
+lookup_position(int row)
+{
+	return (row % 16) * 2 + row / 16;
+}
+
+extern const Kernels kernels_scalar;
+
+/* The vector kernels for this processor, or NULL if it has none. */
+extern const Kernels *kernels_avx2(void);
+extern const Kernels *kernels_neon(void);
+
+extern const Kernels *kernels_chosen;
+extern const Kernels *kernels_choose(void);
+
+/* The best table here; the scalar one if the environment has BATCHIVF_ISA=scalar. */
+static inline const Kernels *
+kernels(void)
+{
+	return kernels_chosen ? kernels_chosen : kernels_choose();
+}
+
+#endif

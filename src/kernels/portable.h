@@ -1,0 +1,307 @@
+/*
+ * portable.h
+ *	  Kernels that the compiler vectorises well from one source.
+ *
+ * Each instruction set's file defines KERNEL, includes this, and puts
+ * PORTABLE_KERNELS in its table.  Every order of summation is spelt out, and
+ * the build forbids contraction, so the copies agree bit for bit.
+ */
+#ifndef BATCHIVF_PORTABLE_H
+#define BATCHIVF_PORTABLE_H
+
+#include <math.h>
+#include <string.h>
+
+#include "kernels/kernels.h"
+
+#ifndef KERNEL
+#define KERNEL static
+#endif
+#define KERNEL_INLINE KERNEL inline __attribute__((always_inline))
+
+/* Eight floats, at any alignment. */
+typedef float Octet __attribute__((vector_size(32), aligned(4), may_alias));
+
+#define OCTET_AT(pointer) (*(const Octet *) (pointer))
+
+/*
+ * Run STEP(sum, x, y) over two vectors.  Element i goes to lane i % 8 of sum
+ * i / 8 % 4, except that what follows the last whole 32 all goes to sum 0.
+ */
+#define FOR_EACH_OCTET(STEP) \
+	do \
+	{ \
+		int i = 0; \
+\
+		for (; i + 32 <= dims; i += 32) \
+		{ \
+			STEP(0, OCTET_AT(a + i), OCTET_AT(b + i)); \
+			STEP(1, OCTET_AT(a + i + 8), OCTET_AT(b + i + 8)); \
+			STEP(2, OCTET_AT(a + i + 16), OCTET_AT(b + i + 16)); \
+			STEP(3, OCTET_AT(a + i + 24), OCTET_AT(b + i + 24)); \
+		} \
+		for (; i + 8 <= dims; i += 8) \
+			STEP(0, OCTET_AT(a + i), OCTET_AT(b + i)); \
+		if (i < dims) \
+		{ \
+			float a_rest[8] = {0}; \
+			float b_rest[8] = {0}; \
+\
+			for (int j = 0; j < dims - i; j++) \
+			{ \
+				a_rest[j] = a[i + j]; \
+				b_rest[j] = b[i + j]; \
+			} \
+			STEP(0, OCTET_AT(a_rest), OCTET_AT(b_rest)); \
+		} \
+	} while (0)
+
+KERNEL_INLINE float
+add_up(const Octet *sums)
+{
+	Octet all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+
+	return ((all[0] + all[4]) + (all[2] + all[6])) + ((all[1] + all[5]) + (all[3] + all[7]));
+}
+
+KERNEL float
+l2_sum(const float *a, const float *b, int dims)
+{
+	Octet sums[4] = {{0}};
+
+#define L2_STEP(s, x, y) (sums[s] += ((x) - (y)) * ((x) - (y)))
+	FOR_EACH_OCTET(L2_STEP);
+	return add_up(sums);
+}
+
+KERNEL float
+dot_sum(const float *a, const float *b, int dims)
+{
+	Octet sums[4] = {{0}};
+
+#define DOT_STEP(s, x, y) (sums[s] += (x) * (y))
+	FOR_EACH_OCTET(DOT_STEP);
+	return add_up(sums);
+}
+
+KERNEL void
+cosine_sums(const float *a, const float *b, int dims, float *sums)
+{
+	Octet ab[4] = {{0}};
+	Octet aa[4] = {{0}};
+	Octet bb[4] = {{0}};
+
+#define COSINE_STEP(s, x, y) (ab[s] += (x) * (y), aa[s] += (x) * (x), bb[s] += (y) * (y))
+	FOR_EACH_OCTET(COSINE_STEP);
+	sums[0] = add_up(ab);
+	sums[1] = add_up(aa);
+	sums[2] = add_up(bb);
+}
+
+KERNEL bool
+all_finite(const float *values, size_t count)
+{
+	int32_t highest = 0;
+
+	for (size_t i = 0; i < count; i++)
+	{
+		int32_t bits;
+
+		memcpy(&bits, &values[i], sizeof(bits));
+		bits &= 0x7fffffff;
+		highest = bits > highest ? bits : highest;
+	}
+	return highest < 0x7f800000;
+}
+
+/* Multiplying by 2^112 moves the exponent's bias, for subnormal numbers too. */
+KERNEL void
+half_to_float(const uint16_t *in, float *out, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+	{
+		uint32_t bits = (uint32_t) (in[i] & 0x7fff) << 13;
+		float value;
+
+		memcpy(&value, &bits, sizeof(value));
+		value *= 0x1p112f;
+		memcpy(&bits, &value, sizeof(bits));
+		bits |= (in[i] & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
+		bits |= (uint32_t) (in[i] & 0x8000) << 16;
+		memcpy(&out[i], &bits, sizeof(bits));
+	}
+}
+
+KERNEL float
+shift_and_scale(const float *in, const float *shift, float factor, int count, float *out)
+{
+	for (int i = 0; i < count; i++)
+		out[i] = (in[i] - shift[i]) * factor;
+	return dot_sum(out, out, count);
+}
+
+/* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
+KERNEL_INLINE int32_t
+round_small(float value)
+{
+	int32_t bits;
+
+	value += 0x1.8p23f;
+	memcpy(&bits, &value, sizeof(bits));
+	return bits - 0x4b400000;
+}
+
+KERNEL void
+round_to_int16(const float *in, float factor, int count, int16_t *out)
+{
+	for (int i = 0; i < count; i++)
+		out[i] = (int16_t) round_small(in[i] * factor);
+}
+
+KERNEL float
+lookup_table(const float *query, const float *codebook, const int32_t *starts, int subvectors,
+			 float *restrict scratch, uint8_t *restrict table)
+{
+	int entries = subvectors * LOOKUP_ENTRIES;
+	int32_t highest = 0;
+	float largest;
+	float factor;
+
+	for (int s = 0; s < subvectors; s++)
+	{
+		Octet low = {0};
+		Octet high = {0};
+
+		for (size_t d = starts[s]; d < (size_t) starts[s + 1]; d++)
+		{
+			low += query[d] * OCTET_AT(codebook + d * LOOKUP_ENTRIES);
+			high += query[d] * OCTET_AT(codebook + d * LOOKUP_ENTRIES + 8);
+		}
+		*(Octet *) (scratch + (size_t) s * LOOKUP_ENTRIES) = low;
+		*(Octet *) (scratch + (size_t) s * LOOKUP_ENTRIES + 8) = high;
+	}
+	for (int i = 0; i < entries; i++)
+	{
+		int32_t bits;
+
+		memcpy(&bits, &scratch[i], sizeof(bits));
+		bits &= 0x7fffffff;
+		highest = bits > highest ? bits : highest;
+	}
+	memcpy(&largest, &highest, sizeof(largest));
+	factor = largest > 1e-30f ? LOOKUP_ZERO / largest : 0;
+	for (int i = 0; i < entries; i++)
+		table[i] = (uint8_t) (round_small(scratch[i] * factor) + LOOKUP_ZERO);
+	return largest / LOOKUP_ZERO;
+}
+
+/* Squares order as their bits do, so the word's number can ride in the low bits. */
+KERNEL_INLINE uint8_t
+nearest_word(const float *row, const float *codebook, const int words, int first, int end)
+{
+	Octet squares[32];
+	int32_t best = INT32_MAX;
+
+	for (int o = 0; o < words / 8; o++)
+	{
+		Octet sum = {0};
+
+		for (size_t d = first; d < (size_t) end; d++)
+		{
+			Octet gap = row[d] - OCTET_AT(codebook + d * words + (size_t) o * 8);
+
+			sum += gap * gap;
+		}
+		squares[o] = sum;
+	}
+#pragma GCC unroll 1
+	for (int w = 0; w < words; w++)
+	{
+		int32_t bits;
+
+		memcpy(&bits, (const char *) squares + w * sizeof(float), sizeof(bits));
+		bits = (bits & ~0xff) | w;
+		best = bits < best ? bits : best;
+	}
+	return (uint8_t) best;
+}
+
+KERNEL void
+nearest_words(const float *row, const float *codebook, int words, const int32_t *starts,
+			  int subvectors, uint8_t *nearest)
+{
+	for (int s = 0; s < subvectors; s++)
+		nearest[s] = words == 16 ? nearest_word(row, codebook, 16, starts[s], starts[s + 1])
+								 : nearest_word(row, codebook, 256, starts[s], starts[s + 1]);
+}
+
+KERNEL void
+cosine_rule(const float *squares, const float *radii, float cosine, int count, float *restrict out)
+{
+	for (int i = 0; i < count; i++)
+	{
+		float foot = cosine * sqrtf(fabsf(squares[i]));
+		float radius = radii[i] < foot ? radii[i] : foot;
+
+		out[i] = squares[i] + radius * (radius - 2 * foot);
+	}
+}
+
+KERNEL int
+count_at_most(const float *values, int count, float limit)
+{
+	int found = 0;
+
+	for (int i = 0; i < count; i++)
+		found += values[i] <= limit;
+	return found;
+}
+
+KERNEL void
+fold_minima(const float *restrict values, int count, int width, float *restrict out)
+{
+	memcpy(out, values, width * sizeof(float));
+	for (int start = width; start < count; start += width)
+	{
+		int part = count - start < width ? count - start : width;
+
+		for (int i = 0; i < part; i++)
+			out[i] = values[start + i] < out[i] ? values[start + i] : out[i];
+	}
+}
+
+KERNEL void
+count_below_each(const float *restrict values, int count, int32_t *restrict ranks)
+{
+	for (int start = 0; start < count; start += 32)
+	{
+		size_t part = count - start < 32 ? count - start : 32;
+		float these[32] = {0};
+		int32_t below[32] = {0};
+
+		memcpy(these, values + start, part * sizeof(float));
+		for (int j = 0; j < count; j++)
+		{
+#pragma GCC unroll 4
+			for (int i = 0; i < 32; i++)
+				below[i] += values[j] < these[i];
+		}
+		memcpy(ranks + start, below, part * sizeof(int32_t));
+	}
+}
+
+#define PORTABLE_KERNELS \
+	.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums, .all_finite = all_finite, \
+	.half_to_float = half_to_float, .shift_and_scale = shift_and_scale, \
+	.round_to_int16 = round_to_int16, .lookup_table = lookup_table, \
+	.nearest_words = nearest_words, .cosine_rule = cosine_rule, .count_at_most = count_at_most, \
+	.fold_minima = fold_minima, .count_below_each = count_below_each
+
+/* Call a KERNEL_INLINE function with a constant number of lanes, so that sums stay in registers. */
+#define WITH_CONSTANT_LANES(function, rows, pairs, queries, lanes, sums) \
+	((lanes) == 4	? function(rows, pairs, queries, 4, sums) \
+	 : (lanes) == 3 ? function(rows, pairs, queries, 3, sums) \
+	 : (lanes) == 2 ? function(rows, pairs, queries, 2, sums) \
+					: function(rows, pairs, queries, 1, sums))
+
+#endif
