@@ -49,7 +49,8 @@ typedef struct Model
 	int subvectors;
 	int code_bytes; /* a row's code, a multiple of 4; 0 for flat */
 
-	/* The rest is private to this layer. */
+	/* NULL if untrained; the last also if flat. */
+	struct Frame *frame;
 	struct Router *router;
 	struct Quantizer *coder;
 } Model;

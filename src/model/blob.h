@@ -1,0 +1,34 @@
+/*
+ * blob.h
+ *	  The stored form of a model or a calibration: fields in native byte
+ *	  order, then a checksum.
+ */
+#ifndef BATCHIVF_BLOB_H
+#define BATCHIVF_BLOB_H
+
+#include "lib/stringinfo.h"
+
+typedef struct BlobReader
+{
+	const char *at;
+	Size left;
+	bool damaged;
+} BlobReader;
+
+extern void blob_put(StringInfo blob, const void *bytes, Size size);
+extern char *blob_seal(StringInfo blob, Size *size);
+
+extern BlobReader blob_open(const char *bytes, Size size);
+
+/* Past the end, these set "damaged", and give zeros or NULL. */
+extern void blob_get(BlobReader *reader, void *out, Size size);
+extern void *blob_get_copy(BlobReader *reader, Size size);
+
+/* palloc, aligned to a cache line.  The result cannot be freed on its own. */
+static inline void *
+palloc_lines(Size size)
+{
+	return (void *) TYPEALIGN(64, palloc(size + 63));
+}
+
+#endif

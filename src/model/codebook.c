@@ -1,0 +1,120 @@
+/*
+ * codebook.c
+ *	  Training a product quantizer: its subvectors, and the words of each.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "miscadmin.h"
+
+#include "kernels/kernels.h"
+#include "model/quantizer.h"
+
+#define PASSES 8
+
+/* Each dimension's standard deviation. */
+static double *
+measure_spreads(const float *directions, int count, int dims)
+{
+	double *spreads = palloc0(sizeof(double) * dims);
+
+	for (int i = 0; i < count; i++, directions += dims)
+		for (int d = 0; d < dims; d++)
+			spreads[d] += directions[d] * directions[d];
+	for (int d = 0; d < dims; d++)
+		spreads[d] = sqrt(spreads[d] / count) + 1e-9;
+	return spreads;
+}
+
+/*
+ * Cut the dimensions into runs of about equal total spread.  Neighbours, which
+ * often vary together, stay together, and constant dimensions cost no bits.
+ */
+static void
+choose_subvectors(Quantizer *coder, const double *spreads, int subvectors, double width)
+{
+	int dims = coder->dims;
+	double left = 0;
+	double squares = 0;
+	int d = 0;
+
+	for (int i = 0; i < dims; i++)
+	{
+		left += spreads[i];
+		squares += spreads[i] * spreads[i];
+	}
+	if (subvectors == 0)
+	{
+		double varying = left * left / squares;
+
+		subvectors = (int) ceil((varying > 0.9 * dims ? dims : varying) / width);
+	}
+	coder->subvectors = subvectors = Min(subvectors, dims);
+	coder->starts = palloc(sizeof(int32) * (subvectors + 2));
+	for (int s = 0; s < subvectors; s++)
+	{
+		double share = left / (subvectors - s);
+		double taken = spreads[d];
+
+		coder->starts[s] = d++;
+		while (d <= dims - (subvectors - s) && taken + spreads[d] / 2 < share)
+			taken += spreads[d++];
+		left -= taken;
+	}
+	coder->starts[subvectors] = coder->starts[subvectors + 1] = dims;
+}
+
+/* One pass of Lloyd's algorithm in every subvector.  A word that nothing chose moves to a row. */
+static void
+improve_words(Quantizer *coder, const float *directions, int count, int pass)
+{
+	Size words = coder->ops->words;
+	int dims = coder->dims;
+	float *sums = palloc0(sizeof(float) * dims * words);
+	int32 *sizes = palloc0(sizeof(int32) * coder->subvectors * words);
+	uint8 *nearest = palloc(coder->subvectors);
+
+	for (Size i = 0; pass > 0 && i < (Size) count; i++)
+	{
+		const float *row = directions + i * dims;
+
+		CHECK_FOR_INTERRUPTS();
+		kernels()->nearest_words(row, coder->codebook, (int) words, coder->starts,
+								 coder->subvectors, nearest);
+		for (int s = 0; s < coder->subvectors; s++)
+		{
+			sizes[s * words + nearest[s]]++;
+			for (int d = coder->starts[s]; d < coder->starts[s + 1]; d++)
+				sums[d * words + nearest[s]] += row[d];
+		}
+	}
+	for (int s = 0; s < coder->subvectors; s++)
+	{
+		for (Size w = 0; w < words; w++)
+		{
+			float size = (float) sizes[s * words + w];
+			const float *row = directions + (pass * words + w) % count * dims;
+
+			for (int d = coder->starts[s]; d < coder->starts[s + 1]; d++)
+				coder->codebook[d * words + w] = size > 0 ? sums[d * words + w] / size : row[d];
+		}
+	}
+	pfree(sums);
+	pfree(sizes);
+	pfree(nearest);
+}
+
+void
+codebook_train(Quantizer *coder, const float *directions, int count, int subvectors, double width)
+{
+	double *spreads = measure_spreads(directions, count, coder->dims);
+
+	choose_subvectors(coder, spreads, subvectors, width);
+	pfree(spreads);
+	coder->codebook = palloc_lines(sizeof(float) * coder->dims * coder->ops->words);
+
+	/* Pass 0 only seeds the words. */
+	for (int pass = 0; pass <= PASSES; pass++)
+		improve_words(coder, directions, count, pass);
+}

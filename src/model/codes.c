@@ -1,0 +1,139 @@
+/*
+ * codes.c
+ *	  Turning rows into codes, and laying codes out in blocks.
+ *
+ * A row's code is its bias, its scale and the quantizer's bytes.  A block is a
+ * RowTerms, then byte 0 of every row, byte 1 of every row, and so on.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "model/codes.h"
+#include "model/router.h"
+
+StaticAssertDecl(BLOCK_ROWS == KERNEL_ROWS, "a block is what a kernel scans");
+StaticAssertDecl(sizeof(RowTerms) == (Size) BLOCK_ROWS * TERMS_BYTES, "RowTerms is stored");
+
+#define ENCODE_BATCH 128
+
+/* A code that misses its direction by more than this says little, and must not be magnified. */
+#define LEAST_COSINE 0.2f
+
+typedef struct Workspace
+{
+	float *centroid;
+	float *decoded;
+	void *scratch;
+} Workspace;
+
+double
+codes_direction(const Model *model, float *row, int list, float *centroid)
+{
+	router_centroid(model->router, list, centroid);
+	kernels()->shift_and_scale(row, centroid, 1, model->dims, row);
+	return frame_normalize(row, model->dims, row);
+}
+
+static void
+encode_direction(const Model *model, const float *direction, float length, const Workspace *work,
+				 uint8 *code)
+{
+	const Kernels *kernel = kernels();
+	float *terms = memset(code, 0, model->code_bytes);
+	int dims = model->dims;
+	float along;
+
+	model->coder->ops->encode(model->coder, direction, code + TERMS_BYTES, work->decoded,
+							  work->scratch);
+	along = LEAST_COSINE * sqrtf(kernel->dot_sum(work->decoded, work->decoded, dims));
+	along = fmaxf(along, kernel->dot_sum(direction, work->decoded, dims));
+	terms[1] = length / fmaxf(along, 1e-3f);
+	if (!frame_by_product(model->frame))
+		terms[0] =
+			length * length + 2 * terms[1] * kernel->dot_sum(work->centroid, work->decoded, dims);
+}
+
+double
+model_encode(const Model *model, const float *rows, int count, int32 *lists, uint8 *codes)
+{
+	Size dims = model->dims;
+	double squares = 0;
+	Workspace work;
+	float *framed;
+
+	if (!model->trained)
+	{
+		memset(lists, 0, sizeof(int32) * count);
+		return 0;
+	}
+	work.centroid = palloc(sizeof(float) * dims * (2 + Min(count, ENCODE_BATCH)));
+	work.decoded = work.centroid + dims;
+	work.scratch = palloc(quantizer_scratch_bytes(model->dims));
+	framed = work.decoded + dims;
+	for (int first = 0; first < count; first += ENCODE_BATCH)
+	{
+		int part = Min(ENCODE_BATCH, count - first);
+		bool in_reach[ENCODE_BATCH];
+
+		for (int i = 0; i < part; i++)
+			in_reach[i] = frame_row(model->frame, rows + (first + i) * dims, framed + i * dims);
+		router_assign(model->router, framed, part, lists + first);
+		for (int i = 0; i < part; i++)
+		{
+			float *row = framed + i * dims;
+			double length = codes_direction(model, row, lists[first + i], work.centroid);
+			uint8 *code;
+
+			CHECK_FOR_INTERRUPTS();
+			squares += length * length;
+			if (model->coder == NULL)
+				continue;
+			code = codes + (Size) (first + i) * model->code_bytes;
+			encode_direction(model, row, (float) length, &work, code);
+
+			/* With the lowest of scores, a row that cannot be estimated is always reranked. */
+			if (!in_reach[i])
+				*(float *) code = -INFINITY;
+		}
+	}
+	pfree(work.centroid);
+	pfree(work.scratch);
+	return squares;
+}
+
+static Size
+column_of(const Model *model, int slot)
+{
+	return sizeof(RowTerms) + (model->coder->ops->expand ? slot : lookup_position(slot));
+}
+
+void
+model_pack(const Model *model, const uint8 *code, uint8 *block, int slot)
+{
+	RowTerms *terms = (RowTerms *) block;
+	int bytes = model->code_bytes - TERMS_BYTES;
+
+	if (model->coder == NULL)
+		return;
+	memcpy(&terms->bias[slot], code, sizeof(float));
+	memcpy(&terms->scale[slot], code + sizeof(float), sizeof(float));
+	block += column_of(model, slot);
+	for (int i = 0; i < bytes; i++, block += BLOCK_ROWS)
+		*block = code[TERMS_BYTES + i];
+}
+
+void
+model_unpack(const Model *model, const uint8 *block, int slot, uint8 *code)
+{
+	const RowTerms *terms = (const RowTerms *) block;
+	int bytes = model->code_bytes - TERMS_BYTES;
+
+	if (model->coder == NULL)
+		return;
+	memcpy(code, &terms->bias[slot], sizeof(float));
+	memcpy(code + sizeof(float), &terms->scale[slot], sizeof(float));
+	block += column_of(model, slot);
+	for (int i = 0; i < bytes; i++, block += BLOCK_ROWS)
+		code[TERMS_BYTES + i] = *block;
+}

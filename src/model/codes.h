@@ -1,0 +1,84 @@
+/*
+ * codes.h
+ *	  Estimating a query's distance to coded rows.
+ *
+ * A row is c + r: its centroid and its residual.  Its code decodes to a vector
+ * u, and the row keeps scale = |r|^2 / <r, u>.  Then scale * <x, u> estimates
+ * <x, r>, and is exact for the part of x along r, which is most of it when the
+ * query is near.  With bias = |r|^2 + 2 * scale * <c, u>,
+ *
+ *		|q - c - r|^2  ~  |q - c|^2 + bias - 2 * scale * <q, u>
+ *
+ * so one table for each query serves every list.  For inner products the bias
+ * is 0 and the estimate is -<q, c> - scale * <q, u>.  A row's score is this
+ * estimate less a margin of some standard errors.
+ */
+#ifndef BATCHIVF_CODES_H
+#define BATCHIVF_CODES_H
+
+#include "kernels/kernels.h"
+#include "model/frame.h"
+#include "model/quantizer.h"
+
+/* What a row keeps beside its code: bias and scale. */
+#define TERMS_BYTES ((int) (2 * sizeof(float)))
+
+/* The standard error of an estimate is this, times the row's scale.  base is the list's score. */
+static inline float
+codes_error(const Model *model, const Table *table, float base)
+{
+	float error = model->coder->error;
+	float noise = table->noise * table->noise;
+
+	if (frame_by_product(model->frame))
+		return sqrtf(error * error + noise);
+	return 2 * sqrtf(fabsf(base) * error * error + noise);
+}
+
+static inline Lane
+codes_lane(const Model *model, const Table *table, float base, float margin, float limit)
+{
+	float weight = frame_by_product(model->frame) ? -1 : -2;
+
+	return (Lane) {.step = weight * table->step,
+				   .offset = weight * table->offset - margin * codes_error(model, table, base),
+				   .base = base,
+				   .limit = limit};
+}
+
+/* The room that codes_open_block needs for a panel; 0 if it needs none. */
+static inline Size
+codes_panel_bytes(const Model *model)
+{
+	return model->coder->ops->expand ? sizeof(int16) * 2 * KERNEL_ROWS * model->coder->pairs : 0;
+}
+
+/* Make a block ready for codes_score, which takes the result. */
+static inline const void *
+codes_open_block(const Model *model, const uint8 *block, int16 *panel)
+{
+	if (model->coder->ops->expand == NULL)
+		return block + sizeof(RowTerms);
+	model->coder->ops->expand(model->coder, block + sizeof(RowTerms), panel);
+	return panel;
+}
+
+/* Score a block for up to KERNEL_LANES queries; the results are those of score_sums. */
+static inline uint32
+codes_score(const Model *model, const uint8 *block, const void *opened, const void *const *tables,
+			const Lane *lane, int lanes, float *scores, uint32 *hits)
+{
+	const Kernels *kernel = kernels();
+	int32 sums[KERNEL_LANES * KERNEL_ROWS] pg_attribute_aligned(32);
+
+	if (model->coder->ops->expand)
+		kernel->panel_sums(opened, model->coder->pairs, tables, lanes, sums);
+	else
+		kernel->lookup_sums(opened, model->coder->pairs, tables, lanes, sums);
+	return kernel->score_sums(sums, (const RowTerms *) block, lane, lanes, scores, hits);
+}
+
+/* Replace a row, in the model's frame, by its residual's direction; returns the residual's length. */
+extern double codes_direction(const Model *model, float *row, int list, float *centroid);
+
+#endif

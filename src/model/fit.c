@@ -1,0 +1,261 @@
+/*
+ * fit.c
+ *	  From sample queries and their true neighbours to a table of efforts.
+ *
+ * No search is run.  For each true neighbour we work out the least value of a
+ * parameter that would have found it, and take a quantile of those.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "miscadmin.h"
+
+#include "kernels/kernels.h"
+#include "kernels/select.h"
+#include "model/fit.h"
+
+/* The share of the allowed misses that may be lost to estimates. */
+#define ESTIMATES_SHARE 0.25
+
+/*
+ * The first probes alone may miss this many times too much.  The reach then
+ * has real work to do on the sample, which is what makes it hold under filters.
+ */
+#define FIRST_PROBES_SLACK 2.5
+
+/* Standard errors by which the sample must beat the target. */
+#define CONFIDENCE 2.0
+
+#define LEAST_MARGIN 0.5f
+
+/* What the k nearest neighbours of each trial need; trial t has values[starts[t] ..]. */
+typedef struct Needs
+{
+	float *values;
+	int *starts;
+	int trials;
+} Needs;
+
+typedef struct Fit
+{
+	const Model *model;
+	const float *radii;
+	Effort effort; /* as far as it is known */
+	Needs needs;
+} Fit;
+
+typedef void (*NeedsOfTrial)(const Fit *fit, const Trial *trial, int k, float *values);
+
+/* Returns the number of values. */
+static int
+gather_needs(Fit *fit, const TrialSet *set, int k, NeedsOfTrial needs_of)
+{
+	Needs *needs = &fit->needs;
+	int total = 0;
+
+	CHECK_FOR_INTERRUPTS();
+	needs->trials = 0;
+	for (int t = 0; t < set->count; t++)
+	{
+		const Trial *trial = &set->trials[t];
+
+		if (trial->count == 0 || (k >= trial->count && !trial->deep))
+			continue;
+		needs->starts[needs->trials++] = total;
+		needs_of(fit, trial, Min(k, trial->count), needs->values + total);
+		total += Min(k, trial->count);
+	}
+	needs->starts[needs->trials] = total;
+	return total;
+}
+
+/* The least value that leaves at most this share of the needs unmet. */
+static float
+quantile(const Needs *needs, double missed)
+{
+	int total = needs->starts[needs->trials];
+
+	return select_nth(needs->values, total, total - (int) (Max(missed, 0) * total));
+}
+
+/* The same, allowing for the error of a sample whose trials differ as these do. */
+static float
+cautious_quantile(const Needs *needs, double missed)
+{
+	float value = quantile(needs, missed);
+	double squares = 0;
+
+	for (int t = 0; t < needs->trials; t++)
+	{
+		int count = needs->starts[t + 1] - needs->starts[t];
+		int met = kernels()->count_at_most(needs->values + needs->starts[t], count, value);
+
+		squares += pow((double) (count - met) / count - missed, 2);
+	}
+	missed -= CONFIDENCE * sqrt(squares) / needs->trials;
+
+	/* If the sample is too small to vouch for the target, go beyond all of it. */
+	if (missed * needs->starts[needs->trials] < 1)
+		return quantile(needs, 0) * 1.05f;
+	return quantile(needs, missed);
+}
+
+static void
+probes_needed(const Fit *fit, const Trial *trial, int k, float *values)
+{
+	for (int i = 0; i < k; i++)
+		values[i] = (float) trial->sightings[i].list_rank + 1;
+}
+
+/* A neighbour is lost if its score puts it behind the first row that is not one. */
+static float
+margin_for(const Trial *trial, int k, int i)
+{
+	const Sighting *sighting = &trial->sightings[i];
+
+	if (k == trial->count || sighting->estimate <= trial->sightings[k].key || sighting->error <= 0)
+		return 0;
+	return (sighting->estimate - trial->sightings[k].key) / sighting->error;
+}
+
+static void
+margins_needed(const Fit *fit, const Trial *trial, int k, float *values)
+{
+	for (int i = 0; i < k; i++)
+		values[i] = margin_for(trial, k, i);
+}
+
+/* The key of the k-th row in the first probes, or failing that a lower one. */
+static float
+key_after_first_probes(const Trial *trial, int k, float probes)
+{
+	int i = 0;
+
+	for (; i < trial->count - 1; i++)
+		if ((float) trial->sightings[i].list_rank < probes && --k == 0)
+			break;
+	return trial->sightings[i].key;
+}
+
+/* A list that comes soon after the first probes is judged by what those found. */
+static void
+reaches_needed(const Fit *fit, const Trial *trial, int k, float *values)
+{
+	float probes = fit->effort.probes;
+	float early_key = key_after_first_probes(trial, k, probes);
+
+	for (int i = 0; i < k; i++)
+	{
+		const Sighting *sighting = &trial->sightings[i];
+		float rank = (float) sighting->list_rank;
+
+		if (rank < probes)
+			values[i] = 0;
+		else
+			values[i] = effort_reach_for(fit->model, sighting->list_score, fit->radii[sighting->list],
+										 rank < 3 * probes ? early_key : trial->sightings[k - 1].key);
+	}
+}
+
+static float
+reach_for(Fit *fit, const TrialSet *set, int k, double missed)
+{
+	int total = gather_needs(fit, set, k, margins_needed);
+
+	if (total == 0)
+		return 0;
+	missed -= 1 - (double) kernels()->count_at_most(fit->needs.values, total, fit->effort.margin) / total;
+	gather_needs(fit, set, k, reaches_needed);
+	return cautious_quantile(&fit->needs, Max(missed, 0));
+}
+
+/* How many rows score within the k-th key, for all but the worst few trials. */
+static float
+depth_for(Fit *fit, const TrialSet *set, int k)
+{
+	float *depths = fit->needs.values;
+	int count = 0;
+
+	for (int t = 0; t < set->count; t++)
+	{
+		const Trial *trial = &set->trials[t];
+		int within = 0;
+
+		if (!trial->deep || trial->count == 0)
+			continue;
+		for (int i = 0; i < trial->count; i++)
+			within += trial->sightings[i].estimate - fit->effort.margin * trial->sightings[i].error <=
+					  trial->sightings[Min(k, trial->count) - 1].key;
+
+		/* Nearly all that were seen means more that were not. */
+		depths[count++] = (float) (within > trial->count * 0.8 ? within * 3 : within);
+	}
+	return count > 0 ? select_nth(depths, count, count - count / 25) : 0;
+}
+
+static Effort
+fit_effort(Fit *fit, const TrialSet *sets, int set_count, int level, double missed)
+{
+	Effort *effort = &fit->effort;
+	int k = effort_counts[level];
+	float probes;
+
+	*effort = (Effort) {.probes = 1, .margin = LEAST_MARGIN, .depth = (float) k};
+	for (int s = 0; s < set_count; s++)
+	{
+		if (gather_needs(fit, &sets[s], k, probes_needed) == 0)
+			continue;
+		effort->probes =
+			fmaxf(effort->probes, quantile(&fit->needs, Min(0.6, missed * FIRST_PROBES_SLACK)));
+
+		/* Few neighbours make a noisy quantile, so small values of k borrow from 10. */
+		gather_needs(fit, &sets[s], k, margins_needed);
+		effort->margin = fmaxf(effort->margin, quantile(&fit->needs, missed * ESTIMATES_SHARE));
+		if (k < 10 && gather_needs(fit, &sets[s], 10, margins_needed) > 0)
+			effort->margin = fmaxf(effort->margin, quantile(&fit->needs, missed * ESTIMATES_SHARE));
+	}
+
+	/*
+	 * A filter that keeps rows at random makes k look larger.  One that is tied
+	 * to position can also leave nothing in the first probes.
+	 */
+	probes = effort->probes;
+	for (int s = 0; s < set_count; s++)
+	{
+		for (int c = level; c < EFFORT_COUNTS; c++)
+			effort->reach = fmaxf(effort->reach, reach_for(fit, &sets[s], effort_counts[c], missed));
+		effort->probes = 0;
+		effort->reach =
+			fmaxf(effort->reach, reach_for(fit, &sets[s], effort_counts[EFFORT_COUNTS - 1], missed));
+		effort->probes = probes;
+		effort->depth = fmaxf(effort->depth, depth_for(fit, &sets[s], k));
+	}
+	return *effort;
+}
+
+void
+fit_efforts(const Model *model, const TrialSet *sets, int set_count, Calibration *calibration)
+{
+	Fit fit = {.model = model, .radii = calibration->radii};
+	Size sightings = 0;
+	int trials = 0;
+
+	for (int s = 0; s < set_count; s++)
+	{
+		trials += sets[s].count;
+		for (int t = 0; t < sets[s].count; t++)
+			sightings += sets[s].trials[t].count;
+	}
+	fit.needs.values = palloc(sizeof(float) * sightings);
+	fit.needs.starts = palloc(sizeof(int) * (trials + 1));
+	for (int c = 0; c < EFFORT_COUNTS; c++)
+	{
+		for (int r = 0; r < EFFORT_RECALLS; r++)
+			calibration->efforts[c][r] =
+				sightings > 0 ? fit_effort(&fit, sets, set_count, c, 1 - effort_recalls[r])
+							  : effort_unmeasured(model, effort_counts[c]);
+	}
+	pfree(fit.needs.values);
+	pfree(fit.needs.starts);
+}

@@ -1,0 +1,124 @@
+/*
+ * frame.c
+ *	  The coordinates that a model works in.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "kernels/kernels.h"
+#include "kernels/select.h"
+#include "model/frame.h"
+
+/* Products of vectors this long are still far from overflow. */
+#define LONGEST 1e12
+
+/* A row this many times longer than nine in ten has no say in the frame. */
+#define OUTLIER_RATIO 1000
+
+double
+frame_normalize(const float *vector, int dims, float *out)
+{
+	double length = sqrt(distance_norm2(vector, dims));
+	double factor = length > 0 ? 1 / length : 0;
+
+	if (factor > 1e-30 && factor < 1e30)
+	{
+		for (int d = 0; d < dims; d++)
+			out[d] = vector[d] * (float) factor;
+	}
+	else
+	{
+		for (int d = 0; d < dims; d++)
+			out[d] = (float) (vector[d] * factor);
+	}
+	return length;
+}
+
+Frame *
+frame_fit(Metric metric, int dims, const float *rows, int count)
+{
+	Frame *frame = palloc(sizeof(Frame));
+	float *lengths = palloc(count * sizeof(float));
+	double *sums = palloc0(dims * sizeof(double));
+	float *unit = palloc(dims * sizeof(float));
+	double spread = 0;
+	int used = 0;
+	float longest;
+
+	*frame = (Frame) {.metric = metric, .dims = dims, .center = palloc(dims * sizeof(float))};
+	for (Size i = 0; i < (Size) count; i++)
+		lengths[i] = metric == METRIC_COSINE ? 1 : (float) sqrt(distance_norm2(rows + i * dims, dims));
+	longest = select_nth(lengths, count, count - count / 10) * OUTLIER_RATIO;
+
+	/* The first pass finds the centre, and the second the spread around it. */
+	for (int pass = 0; pass < 2; pass++)
+	{
+		for (Size i = 0; i < (Size) count; i++)
+		{
+			const float *row = rows + i * dims;
+
+			CHECK_FOR_INTERRUPTS();
+			if (lengths[i] > longest && longest > 0)
+				continue;
+			if (metric == METRIC_COSINE)
+			{
+				frame_normalize(row, dims, unit);
+				row = unit;
+			}
+			if (pass == 1)
+			{
+				spread += pow(distance_between(METRIC_L2, row, frame->center, dims), 2);
+				continue;
+			}
+			for (int d = 0; d < dims; d++)
+				sums[d] += row[d];
+			used++;
+		}
+		for (int d = 0; d < dims; d++)
+			frame->center[d] = (float) (sums[d] / used);
+	}
+	frame->scale = spread > 0 ? (float) fmax(1e-36, fmin(1e36, sqrt(used / spread))) : 1;
+	pfree(lengths);
+	pfree(sums);
+	pfree(unit);
+	return frame;
+}
+
+bool
+frame_row(const Frame *frame, const float *row, float *out)
+{
+	int dims = frame->dims;
+
+	if (frame->metric == METRIC_COSINE)
+	{
+		frame_normalize(row, dims, out);
+		row = out;
+	}
+	if (kernels()->shift_and_scale(row, frame->center, frame->scale, dims, out) <= LONGEST * LONGEST)
+		return true;
+	for (int d = 0; d < dims; d++)
+		out[d] = (float) fmax(-LONGEST, fmin(LONGEST, out[d]));
+	return false;
+}
+
+/* An inner product ranks alike for any length of query, and any shift of the rows. */
+bool
+frame_query(const Frame *frame, const float *query, float *out, KeyMap *map)
+{
+	double scale = frame->scale;
+
+	if (frame_by_product(frame))
+	{
+		double length = frame_normalize(query, frame->dims, out);
+
+		*map = (KeyMap) {.shift = -distance_between(METRIC_IP, query, frame->center, frame->dims),
+						 .factor = length > 0 ? scale / length : 1};
+		return length > 0;
+	}
+	if (frame->metric == METRIC_L2)
+		*map = (KeyMap) {.square = true, .factor = scale * scale};
+	else
+		*map = (KeyMap) {.factor = 2 * scale * scale};
+	return frame_row(frame, query, out);
+}

@@ -1,0 +1,57 @@
+/*
+ * frame.h
+ *	  The coordinates that a model works in: rows centred on their mean and
+ *	  scaled to a length of about 1, and under cosine normalised first.
+ *
+ * Estimates are then accurate wherever the data lies, and cosine is L2.
+ */
+#ifndef BATCHIVF_FRAME_H
+#define BATCHIVF_FRAME_H
+
+#include <math.h>
+
+#include "kernels/distance.h"
+
+typedef struct Frame
+{
+	Metric metric;
+	int dims;
+	float scale;
+	float *center;
+} Frame;
+
+/* Turns a query's true distances into keys, which are what scores estimate. */
+typedef struct KeyMap
+{
+	bool square;
+	double shift;
+	double factor;
+} KeyMap;
+
+/* Order is kept. */
+static inline double
+key_of(const KeyMap *map, double distance)
+{
+	return (map->square ? distance * fabs(distance) : distance + map->shift) * map->factor;
+}
+
+/* Are scores negated inner products, and not squared L2 distances? */
+static inline bool
+frame_by_product(const Frame *frame)
+{
+	return frame->metric == METRIC_IP || frame->metric == METRIC_MAXSIM;
+}
+
+extern Frame *frame_fit(Metric metric, int dims, const float *rows, int count);
+
+/*
+ * These return false for a vector so far out that it had to be pulled in;
+ * estimates then say nothing about it.  A row may be converted in place.
+ */
+extern bool frame_row(const Frame *frame, const float *row, float *out);
+extern bool frame_query(const Frame *frame, const float *query, float *out, KeyMap *map);
+
+/* Scale a vector to length 1, unless it is zero, and return the length it had. */
+extern double frame_normalize(const float *vector, int dims, float *out);
+
+#endif

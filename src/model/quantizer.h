@@ -1,0 +1,83 @@
+/*
+ * quantizer.h
+ *	  The interface that every quantizer offers.
+ *
+ * A quantizer codes a direction: that of a row's residual from its centroid.
+ * It decodes to a vector that points about the same way, of any length, and it
+ * computes a query's inner products with a block of decoded vectors.
+ */
+#ifndef BATCHIVF_QUANTIZER_H
+#define BATCHIVF_QUANTIZER_H
+
+#include "model/blob.h"
+#include "model/model.h"
+
+typedef struct Quantizer Quantizer;
+
+/* A query, ready for the kernels: its product with a row is sum * step + offset. */
+typedef struct Table
+{
+	void *data; /* table_bytes long */
+	float step;
+	float offset;
+	float noise; /* the standard error that rounding the table adds */
+} Table;
+
+/* "scratch" is quantizer_scratch_bytes long; a quantizer may leave out what it does not need. */
+typedef struct QuantizerOps
+{
+	/* The codebook's size for each dimension, if it is trained. */
+	int words;
+
+	/* Work out the rest of the Quantizer from its stored part. */
+	void (*prepare)(Quantizer *coder);
+
+	void (*encode)(const Quantizer *coder, const float *direction, uint8 *code, float *decoded,
+				   void *scratch);
+	void (*make_table)(const Quantizer *coder, const float *query, Table *table, void *scratch);
+
+	/* Decode a block for the panel_sums kernel; NULL if lookup_sums reads the codes as they are. */
+	void (*expand)(const Quantizer *coder, const uint8 *codes, int16 *panel);
+} QuantizerOps;
+
+struct Quantizer
+{
+	const QuantizerOps *ops;
+
+	/* Stored. */
+	int dims;
+	int subvectors;
+	float error;	 /* the standard error of a product with a unit vector */
+	int32 *starts;	 /* each subvector's first dimension, then dims twice */
+	float *codebook; /* [dimension][word] */
+
+	/* Prepared. */
+	int code_bytes;
+	int pairs; /* the kernel's argument */
+	Size table_bytes;
+	void *prepared;
+};
+
+extern const QuantizerOps pq4_ops;
+extern const QuantizerOps pq8_ops;
+extern const QuantizerOps sq8_ops;
+extern const QuantizerOps rabitq_ops;
+
+static inline Size
+quantizer_scratch_bytes(int dims)
+{
+	return sizeof(float) * 18 * (dims + 8);
+}
+
+/* Train on unit directions.  With 0 subvectors, each gets "width" dimensions that vary. */
+extern Quantizer *quantizer_train(QuantizerKind kind, const float *directions, int count, int dims,
+								  int subvectors, double width);
+
+extern void quantizer_save(const Quantizer *coder, StringInfo blob);
+extern Quantizer *quantizer_load(BlobReader *reader, QuantizerKind kind, int dims);
+
+/* Fills in subvectors, starts and codebook. */
+extern void codebook_train(Quantizer *coder, const float *directions, int count, int subvectors,
+						   double width);
+
+#endif
