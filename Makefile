@@ -18,7 +18,7 @@ EXTENSION = $(basename $(wildcard *.control))
 DATA_built = $(EXTENSION:%=%--$(EXTVERSION).sql)
 
 # Fused multiply-adds would make distances differ between instruction sets.
-PG_CFLAGS = -std=gnu11 -O3 -ffp-contract=off -fvisibility=hidden \
+PG_CFLAGS = -std=gnu11 -O3 -fno-math-errno -ffp-contract=off -fvisibility=hidden \
 	-Wno-declaration-after-statement $(EXTRA_CFLAGS)
 # PostgreSQL 15 leaves PGDLLEXPORT empty.
 PG_CPPFLAGS = -Isrc -idirafter tools/include -MMD -MP \

@@ -3,9 +3,12 @@
 A row's id is its position in `base`.
 """
 
+import math
+import re
 import sys
+import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from bench.truth import Truth, nearest
 from tools.cache import cache_dir, locked
 
 QUERIES = 10_000
+SHARES = 10_000
 TRUTH_DEPTH = 110
 TOKEN_ROWS = 20_000
 TOKEN_QUERIES = 500
@@ -35,10 +39,60 @@ class Dataset:
     base: Floats
     queries: Floats
     truth: Truth
+    labels: Ints | None = None
+    query_labels: Ints | None = None
 
     @property
     def dimensions(self) -> int:
         return int(self.base.shape[1])
+
+    @property
+    def root_lists(self) -> int:
+        """The power of two nearest the square root of the row count: where list sweeps start."""
+        return 1 << round(math.log2(len(self.base)) / 2)
+
+    @property
+    def lots(self) -> Ints:
+        """A random number below SHARES for each row; `lot < n` keeps n in SHARES of them."""
+        return shuffled(len(self.base)) * SHARES // len(self.base)
+
+    @property
+    def spots(self) -> Ints:
+        """Like lots, but rising with the class, so that `spot < n` keeps one region."""
+        if self.labels is None:
+            return self.lots
+        return np.argsort(np.lexsort((self.lots, self.labels))) * SHARES // len(self.base)
+
+    def derive(
+        self,
+        suffix: str,
+        *,
+        base: Floats | None = None,
+        queries: Floats | None = None,
+        metric: str | None = None,
+        ids: Ints | None = None,
+        depth: int = TRUTH_DEPTH,
+    ) -> "Dataset":
+        """Return a set with other rows, queries or metric, or with answers only among `ids`."""
+        data = replace(
+            self,
+            name=f"{self.name}_{suffix}",
+            metric=metric or self.metric,
+            base=self.base if base is None else base,
+            queries=self.queries if queries is None else queries,
+            labels=self.labels if base is None else None,
+        )
+        truth = cached_truth(
+            data.name, lambda: nearest(data.base, data.queries, data.metric, depth, ids)
+        )
+        return replace(data, truth=truth)
+
+    def cut(self, rows: int) -> "Dataset":
+        """Return the set of the first rows."""
+        if rows >= len(self.base):
+            return self
+        labels = None if self.labels is None else self.labels[:rows]
+        return replace(self.derive(str(rows), base=self.base[:rows]), labels=labels)
 
 
 def cached(name: str, make: Callable[[], Arrays]) -> Arrays:
@@ -46,12 +100,12 @@ def cached(name: str, make: Callable[[], Arrays]) -> Arrays:
     folder = cache_dir("data") / name
     with locked(f"data-{name}"):
         if not folder.exists():
-            print(f"making data set {name}", file=sys.stderr)
+            print(f"  computing {name}", file=sys.stderr)
             partial = cache_dir("data", f"{name}.partial")
             for key, array in make().items():
                 np.save(partial / key, array)
             partial.rename(folder)
-    return {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
+    return {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")}
 
 
 def with_truth(base: Floats, queries: Floats, metric: str) -> Arrays:
@@ -104,7 +158,8 @@ def load(name: str) -> Dataset:
     make, metric = MAKERS[name]
     arrays = cached(name, make)
     truth = Truth(arrays["truth"], arrays["distances"])
-    return Dataset(name, metric, arrays["base"], arrays["queries"], truth)
+    labels = arrays.get("labels"), arrays.get("query_labels")
+    return Dataset(name, metric, arrays["base"], np.array(arrays["queries"]), truth, *labels)
 
 
 def load_fvecs(path: Path) -> Dataset:
@@ -114,13 +169,17 @@ def load_fvecs(path: Path) -> Dataset:
     stem = path.name.removesuffix("_base.fvecs")
     base = sources.read_vecs(path).view(np.float32)
     queries = sources.read_vecs(path.with_name(f"{stem}_query.fvecs")).view(np.float32)
-    name = "".join(c if c.isalnum() else "_" for c in stem.lower()) + f"_{len(base)}"
+    name = f"own_{re.sub(r'[^a-z0-9]', '_', stem.lower())[:16]}_{zlib.crc32(base.data):08x}"
     answers = path.with_name(f"{stem}_groundtruth.ivecs")
-    if answers.exists():
-        truth = Truth.of_ids(base, queries, "l2", sources.read_vecs(answers).astype(np.int64))
-    else:
-        truth = cached_truth(name, lambda: nearest(base, queries, "l2", TRUTH_DEPTH))
+    if not answers.exists():
+        return of_arrays(name, "l2", base, queries)
+    truth = Truth.of_ids(base, queries, "l2", sources.read_vecs(answers).astype(np.int64))
     return Dataset(name, "l2", base, queries, truth)
+
+
+def of_arrays(name: str, metric: str, base: Floats, queries: Floats) -> Dataset:
+    truth = cached_truth(name, lambda: nearest(base, queries, metric, TRUTH_DEPTH))
+    return Dataset(name, metric, base, queries, truth)
 
 
 def cached_truth(name: str, make: Callable[[], Truth]) -> Truth:
@@ -128,24 +187,14 @@ def cached_truth(name: str, make: Callable[[], Truth]) -> Truth:
     return Truth(**cached(f"{name}-truth", lambda: vars(make())))
 
 
-def fashion_labels() -> tuple[Ints, Ints]:
-    """Return the classes of Fashion-MNIST's rows and of its queries."""
-    arrays = cached("fashion", make_fashion)
-    return arrays["labels"], arrays["query_labels"]
-
-
-def head_words() -> Dataset:
-    """WordNet's glosses, searched by head words: queries that are unlike the rows."""
-    glosses = load("wordnet")
+def head_words() -> Floats:
+    """Return WordNet's head words: queries that are unlike its glosses."""
 
     def make() -> Arrays:
         words = list(dict.fromkeys(wordnet_texts()[1][QUERIES:]))[:QUERIES]
-        arrays = with_truth(glosses.base, sources.sentence_embeddings(words), "cosine")
-        return {key: array for key, array in arrays.items() if key != "base"}
+        return {"queries": sources.sentence_embeddings(words)}
 
-    arrays = cached("wordnet-words", make)
-    truth = Truth(arrays["truth"], arrays["distances"])
-    return Dataset("wordnet", "cosine", glosses.base, arrays["queries"], truth)
+    return cached("wordnet-words", make)["queries"]
 
 
 def token_sets() -> tuple[list[Floats], list[Floats]]:

@@ -58,3 +58,29 @@ def nearest(base: Floats, queries: Floats, metric: str, k: int, ids: Ints | None
         faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT,
     )
     return Truth.of_ids(base, queries, metric, shortlist if ids is None else ids[shortlist])[:, :k]
+
+
+def count_within(base: Floats, queries: Floats, metric: str, radius: float) -> int:
+    """Count the (query, row) pairs that are at most a distance apart."""
+    if metric == "cosine":
+        base, queries, radius = normalized(base), normalized(queries), radius - 1
+    norms, total = np.einsum("ij,ij->i", base, base), 0
+    for chunk in np.array_split(queries, 1 + len(queries) // 64):
+        distances = -(chunk @ base.T)
+        if metric == "l2":
+            squares = 2 * distances + norms + np.einsum("ij,ij->i", chunk, chunk)[:, None]
+            distances = np.sqrt(np.maximum(squares, 0))
+        total += int((distances <= radius).sum())
+    return total
+
+
+def nearest_by_maxsim(rows: list[Floats], queries: list[Floats], k: int) -> Truth:
+    """Rank multivector rows by the sum, over a query's vectors, of the best inner product."""
+    vectors = np.concatenate(rows)
+    starts = np.cumsum([0] + [len(row) for row in rows[:-1]])
+    scores = [
+        np.maximum.reduceat(query @ vectors.T, starts, axis=1).sum(axis=0) for query in queries
+    ]
+    distances = -np.array(scores, np.float64)
+    ids = np.argsort(distances, axis=1, kind="stable")[:, :k]
+    return Truth(ids, np.take_along_axis(distances, ids, 1))

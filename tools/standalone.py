@@ -9,7 +9,8 @@ from pathlib import Path
 from tools.cache import SOURCE, cache_dir
 from tools.server import Server
 
-CFLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-g", "-ffp-contract=off", "-Wall", "-Werror", "-Isrc"]
+CFLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-g", "-Wall", "-Werror", "-Isrc"]
+CFLAGS += ["-fno-math-errno", "-ffp-contract=off"]
 
 
 def passes(*command: str | Path) -> bool:

@@ -1,0 +1,106 @@
+"""Runs sections of the benchmark: make bench ARGS="filters batches --data fashion"."""
+
+import argparse
+import importlib
+import os
+import time
+from pathlib import Path
+
+SECTIONS = {
+    "headline": "best throughput at each recall beside every peer, build, size, and the plot",
+    "batches": "batch sizes, a single query's latency, a new connection, two cores",
+    "recall": "recall with no tuning: targets, k, inner product, unlike queries, ranges",
+    "quantizers": "size and speed of each quantizer, and of store_vectors = off",
+    "maxsim": "multivector search against its exact scan",
+    "filters": "filters by share and strategy beside pgvector, deleted rows, the exact scan",
+    "lateral": "the kNN join against the function, and a whole table's self-join",
+    "builds": "build and insert speed beside pgvector",
+    "upkeep": "an index that is left to autovacuum through growth, drift and churn",
+    "serving": "small batches from several clients under row security, with writes",
+    "buffers": "shared_buffers at a tenth of the index",
+    "scale": "ten times the SIFT set",
+    "shards": "two shards on two cores against two partitions on one",
+    "stream": "a million queries through the Python package",
+}
+PEERS = ("faiss", "scann", "lance", "hnsw", "ivfflat")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LANCE_CPU_THREADS")
+
+
+def parse_arguments() -> argparse.Namespace:
+    listing = "\n".join(f"  {name:<12}{summary}" for name, summary in SECTIONS.items())
+    parser = argparse.ArgumentParser(
+        prog="bench",
+        description=f"{__doc__}\n\nsections:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("sections", nargs="*", help="any of the above, or all; by default, headline")
+    add("--data", nargs="+", help="fashion, sift, wordnet, or the path of a NAME_base.fvecs")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="by default, all")
+    add("--rows", type=int, help="cut each data set to this many rows, for a trial")
+    add("--with", dest="index", default="", help='batchivf\'s index options, as in "lists = 512"')
+    add("--rounds", type=int, default=5, help="timed repeats, of which the best counts")
+    add("--no-plot", dest="plot", action="store_false", help="skip the plot and its extra recalls")
+    add("--keep-indexes", action="store_true", help="reuse indexes made by an earlier build")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - {*SECTIONS, "all"}:
+        parser.error(f"unknown section: {', '.join(sorted(unknown))}")
+    options.sections = (
+        [*SECTIONS] if "all" in options.sections else options.sections or ["headline"]
+    )
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    # The libraries read these as they load, so the imports wait until now.
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, "1"), LANCE_LOG="error")
+    import faiss
+
+    from bench.database import persistent_cluster, refresh_extension
+    from bench.report import Report
+    from bench.run import Run
+    from tools.cache import cache_dir
+    from tools.server import Server
+
+    server = Server.find(os.environ.get("PG") or "18").install()
+    peers = list(options.peers)
+    if not server.has_extension("vector"):
+        print("This server has no pgvector, so hnsw and ivfflat are left out.\n")
+        peers = [peer for peer in peers if peer not in ("hnsw", "ivfflat")]
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    context = {
+        "processor": cpuinfo.partition("model name")[2].partition("\n")[0].strip("\t: "),
+        "cores": os.cpu_count(),
+        "server": server.config("version"),
+        "FAISS": f"{faiss.__version__} ({faiss.get_compile_options().strip()})",
+    }
+    if "avx2" in cpuinfo and "AVX" not in faiss.get_compile_options():
+        raise SystemExit("this FAISS does not use AVX2, so it would be no fair peer")
+    print("; ".join(f"{name}: {text}" for name, text in context.items()), end="\n\n")
+
+    results = cache_dir("results")
+    with persistent_cluster(server) as cluster:
+        refresh_extension(cluster, options.keep_indexes)
+        for name in options.sections:
+            start = time.monotonic()
+            print(f"## {name}\n", flush=True)
+            report = Report(results / name, context | {"arguments": vars(options)})
+            section = importlib.import_module(f"bench.sections.{name}")
+            section.measure(
+                Run(
+                    cluster,
+                    report,
+                    options.data,
+                    peers,
+                    options.rows,
+                    options.index,
+                    options.rounds,
+                    options.plot,
+                )
+            )
+            print(f"({time.monotonic() - start:.0f} s; saved as {results / name}.*)\n")
+
+
+if __name__ == "__main__":
+    main()

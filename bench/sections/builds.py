@@ -1,0 +1,70 @@
+"""Build speed beside pgvector's ivfflat, and insert speed beside its hnsw."""
+
+from functools import partial
+
+import numpy as np
+
+from bench.database import load_table
+from bench.datasets import Dataset
+from bench.extensions import Batchivf, Hnsw, batchivf_definition
+from bench.report import Row, Target
+from bench.run import Run
+from bench.sweep import interleave, seconds
+from tools.cluster import Cluster
+from tools.vectors import Connection, copy_rows
+
+INSERT_BASE = 20_000
+INSERTS = 500
+
+
+def build_seconds(conn: Connection, table: str, definition: str, workers: int) -> float:
+    with conn.transaction(force_rollback=True):
+        conn.execute(f"SET LOCAL max_parallel_maintenance_workers = {workers}")
+        conn.execute(f"ALTER TABLE {table} SET (parallel_workers = {workers})")
+        conn.execute("SELECT pg_prewarm(%s)", [table])
+        return seconds(lambda: conn.execute(f"CREATE INDEX ON {table} USING {definition}"))
+
+
+def build_row(run: Run, data: Dataset, workers: int) -> Row:
+    conn, lists = run.cluster.connect(), data.root_lists
+    load_table(conn, data.name, data)
+    ours = build_seconds(
+        conn, data.name, batchivf_definition(data.metric, run.index_options), workers
+    )
+    row: dict[str, object] = {"data": data.name, "cores": workers + 1, "batchivf, s": ours}
+    if "ivfflat" in run.peers:
+        table = f"{data.name}_ivfflat{lists}"
+        load_table(conn, table, data, f"vector({data.dimensions})")
+        definition = f"ivfflat (embedding vector_{data.metric}_ops) WITH (lists = {lists})"
+        theirs = build_seconds(conn, table, definition, workers)
+        row |= {"ivfflat, s": theirs, "its lists": lists, "gain": Target(theirs / ours, 2)}
+    return row
+
+
+def insert_row(run: Run, cluster: Cluster, whole: Dataset) -> Row:
+    """Insert held-out vectors, new ones each round, into an index of the first rows."""
+    data, conn = whole.cut(INSERT_BASE), cluster.connect()
+    tables = {"batchivf": Batchivf(cluster, data, run.index_options).table}
+    if "hnsw" in run.peers:
+        hnsw = Hnsw(cluster, data)
+        hnsw.build({"index": "hnsw"})
+        tables["hnsw"] = hnsw.table({"index": "hnsw"})
+    supply = {name: iter(np.split(data.queries[: 3 * INSERTS], 3)) for name in tables}
+
+    def insert(name: str) -> None:
+        copy_rows(conn, tables[name], embedding=next(supply[name]))
+
+    times = interleave({name: partial(insert, name) for name in tables}, 3)
+    row: dict[str, object] = {"data": data.name}
+    row |= {f"{name}, rows/s": INSERTS / time for name, time in times.items()}
+    if "hnsw" in times:
+        row["gain"] = Target(times["hnsw"] / times["batchivf"], 5)
+    return row
+
+
+def measure(run: Run) -> None:
+    rows = [build_row(run, data, workers) for data in run.datasets() for workers in (0, 1)]
+    run.report.table("CREATE INDEX", rows)
+    with run.scratch_cluster() as cluster:
+        rows = [insert_row(run, cluster, data) for data in run.datasets()]
+    run.report.table(f"COPY of {INSERTS} rows into an indexed table", rows)
