@@ -116,7 +116,8 @@ batchivf_vector_array(PG_FUNCTION_ARGS)
 	return pgvector_make_array(get_element_type(get_func_rettype(fcinfo->flinfo->fn_oid)), &value);
 }
 
-/* An operand as it was written, before operator resolution cast it from a type that can be searched. */
+/* An operand as it was written, before operator resolution cast it from a type that can be
+ * searched. */
 static Node *
 as_written(Node *operand)
 {

@@ -116,9 +116,9 @@ report_syntax(const TextReader *reader, int query_index)
 {
 	int rest = (int) strnlen(reader->next, (Size) 2 * EXCERPT_BYTES);
 	const char *found =
-		rest == 0 ? "the end of the text"
-				  : psprintf("\"%.*s\"", pg_mbcliplen(reader->next, rest, EXCERPT_BYTES),
-							 reader->next);
+		rest == 0
+			? "the end of the text"
+			: psprintf("\"%.*s\"", pg_mbcliplen(reader->next, rest, EXCERPT_BYTES), reader->next);
 
 	ereport(ERROR, errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
 			errmsg("malformed queries: expected %s, but found %s", reader->expected, found),

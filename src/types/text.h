@@ -13,7 +13,7 @@
 
 typedef struct TextReader
 {
-	const char *next;	  /* after a fault, where it is */
+	const char *next; /* after a fault, where it is */
 	Fault fault;
 	const char *expected; /* under FAULT_SYNTAX, what should have come next */
 	int depth;			  /* how many lists enclose the first number */

@@ -151,13 +151,13 @@ allocate_floats(Size count)
 }
 
 /* Elements of 8 bytes may be aligned to only 4, hence the memcpy. */
-#define CONVERT(type) \
-	for (Size i = 0; i < count; i++) \
-	{ \
-		type element; \
-\
-		memcpy(&element, data + i * sizeof(type), sizeof(type)); \
-		out[i] = (float) element; \
+#define CONVERT(type)                                                                              \
+	for (Size i = 0; i < count; i++)                                                               \
+	{                                                                                              \
+		type element;                                                                              \
+                                                                                                   \
+		memcpy(&element, data + i * sizeof(type), sizeof(type));                                   \
+		out[i] = (float) element;                                                                  \
 	}
 
 /* NOLINTBEGIN(bugprone-branch-clone): the branches differ in their type */
