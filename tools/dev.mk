@@ -5,6 +5,7 @@
 
 PG ?= $(PG_CONFIG)
 export PG
+export PYTHONPATH = $(CURDIR)/python/src
 export PYTHONDONTWRITEBYTECODE = 1
 
 # run PROFILE MODULE ARGUMENTS...
