@@ -25,4 +25,38 @@ extern PGDLLEXPORT void _PG_init(void);
 	extern int no_such_variable
 #endif
 
+#if PG_VERSION_NUM < 160000
+#define RELATION_FILE(relation) ((relation)->rd_node)
+#define OWNS_RELATION(relation_id, user) pg_class_ownercheck(relation_id, user)
+#define TUPLESORT_NEXT_DATUM(sort, value, isnull)                                                  \
+	tuplesort_getdatum(sort, true, value, isnull, NULL)
+#define EXTEND_WITH_ZEROS(file, first, count)                                                      \
+	do                                                                                             \
+	{                                                                                              \
+		static PGAlignedBlock zeros;                                                               \
+		for (int page = 0; page < (count); page++)                                                 \
+			smgrextend(file, MAIN_FORKNUM, (first) + page, zeros.data, false);                     \
+	} while (0)
+#else
+#define RELATION_FILE(relation) ((relation)->rd_locator)
+#define OWNS_RELATION(relation_id, user) object_ownercheck(RelationRelationId, relation_id, user)
+#define TUPLESORT_NEXT_DATUM(sort, value, isnull)                                                  \
+	tuplesort_getdatum(sort, true, false, value, isnull, NULL)
+#define EXTEND_WITH_ZEROS(file, first, count)                                                      \
+	smgrzeroextend(file, MAIN_FORKNUM, first, count, false)
+#endif
+
+/* From 17 on, maintenance evaluates an index's expressions under a fixed search_path. */
+#if PG_VERSION_NUM < 170000
+#define RESTRICT_SEARCH_PATH() ((void) 0)
+#else
+#define RESTRICT_SEARCH_PATH() RestrictSearchPath()
+#endif
+
+#if PG_VERSION_NUM < 180000
+#define VACUUM_DELAY_POINT() vacuum_delay_point()
+#else
+#define VACUUM_DELAY_POINT() vacuum_delay_point(false)
+#endif
+
 #endif

@@ -23,6 +23,24 @@ typedef struct IndexSummary
 /* Reads only the metapage of a leaf index, so it is cheap enough for planning. */
 extern void describe_index(Relation index, IndexSummary *summary);
 
+/* The row of batchivf_info. */
+typedef struct IndexReport
+{
+	IndexSummary summary;
+	int64 rows;
+	int64 rows_at_training;
+	int64 unpacked_rows;
+	double list_skew;
+	int format_version;
+	const char *advice; /* NULL if nothing needs doing */
+} IndexReport;
+
+/* Reads the directory, and under maxsim every row id.  Waits for nobody. */
+extern void describe_health(Relation index, IndexReport *report);
+
+/* Load the pages and the prepared models; returns the number of pages. */
+extern int64 describe_prewarm(Relation index);
+
 /* Defines the index options; called once, when the library loads. */
 extern void describe_register_options(void);
 

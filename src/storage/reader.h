@@ -34,8 +34,8 @@ typedef struct Reader
 {
 	Relation index;
 	bool stale;
-	int dims; /* 0 while no length is known */
-	int generation_count;
+	int dims;			  /* 0 while no length is known */
+	int generation_count; /* 0 if no row with a distance is indexed, whatever dims is */
 	GenerationView *generations;
 	struct ReaderState *state;
 } Reader;

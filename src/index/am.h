@@ -1,0 +1,26 @@
+/*
+ * am.h
+ *	  The callbacks of the access method that have files of their own.
+ */
+#ifndef BATCHIVF_AM_H
+#define BATCHIVF_AM_H
+
+#include "access/genam.h"
+#include "nodes/execnodes.h"
+
+/* build.c */
+extern IndexBuildResult *build_index(Relation table, Relation index, IndexInfo *info);
+extern void build_init_fork(Relation index);
+extern char *build_phase_name(int64 phase);
+
+/* insert.c */
+extern bool insert_row(Relation index, Datum *values, bool *isnull, ItemPointer row, Relation table,
+					   IndexUniqueCheck unique, bool unchanged, IndexInfo *info);
+
+/* vacuum.c */
+extern IndexBulkDeleteResult *vacuum_bulk_delete(IndexVacuumInfo *info,
+												 IndexBulkDeleteResult *stats,
+												 IndexBulkDeleteCallback is_dead, void *arg);
+extern IndexBulkDeleteResult *vacuum_cleanup(IndexVacuumInfo *info, IndexBulkDeleteResult *stats);
+
+#endif

@@ -1,0 +1,215 @@
+/*
+ * health.c
+ *	  The thresholds of maintenance, which docs/operations.md lists.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "index/health.h"
+#include "index/rowkeys.h"
+#include "index/train.h"
+
+/* Shares of a list, and of the index, that are dead or unpacked. */
+#define REPACK_SHARE 0.05
+#define ADVISE_REPACK_SHARE 0.1
+
+#define RECALIBRATE_SHARE 0.3
+
+/* Factors against the state at training. */
+#define GROWTH_LIMIT 2.0
+#define SHRINKAGE_LIMIT 0.25
+#define DRIFT_LIMIT 1.25
+#define SKEW_LIMIT 1.5
+
+/* With the same lists, more entries than these would not give a better model. */
+#define AMPLE_ENTRIES 20000.0
+#define AMPLE_ENTRIES_PER_LIST 50.0
+
+double
+health_skew(const uint64 *counts, int lists)
+{
+	double sum = 0;
+	double squares = 0;
+
+	for (int i = 0; i < lists; i++)
+	{
+		sum += (double) counts[i];
+		squares += (double) counts[i] * (double) counts[i];
+	}
+	return sum > 0 ? lists * squares / (sum * sum) : 1;
+}
+
+bool
+health_worth_repacking(const ListEntry *entry)
+{
+	return (double) entry->packed_dead + entry->chain.count > REPACK_SHARE * entry->packed_count;
+}
+
+static uint64
+live_entries(const ListEntry *entry)
+{
+	return (uint64) entry->packed_count - entry->packed_dead + entry->chain.count -
+		   entry->chain_dead;
+}
+
+/* The whole directory; NULL if the store is stale. */
+static ListEntry *
+read_directory(Store *store, int number, int *lists)
+{
+	Generation generation;
+	ListEntry *entries;
+
+	if (!generation_open(store, number, &generation))
+		return NULL;
+	*lists = (int) generation.data.lists;
+	entries = palloc(*lists * sizeof(ListEntry));
+	generation_read_lists(&generation, 0, *lists, entries);
+	stream_close(&generation.directory);
+	return store->stale ? NULL : entries;
+}
+
+static void
+measure_generation(Store *store, int number, Health *health)
+{
+	int lists;
+	ListEntry *entries = read_directory(store, number, &lists);
+	uint64 *counts;
+	double drift = 0;
+
+	if (entries == NULL)
+		return;
+	counts = palloc(lists * sizeof(uint64));
+	for (int i = 0; i < lists; i++)
+	{
+		const ListEntry *entry = &entries[i];
+		double unpacked = entry->chain.count - entry->chain_dead;
+
+		counts[i] = live_entries(entry);
+		health->entries += (double) counts[i];
+		health->unpacked += unpacked;
+		health->dead += (double) entry->packed_dead + entry->chain_dead;
+		drift +=
+			((double) counts[i] - unpacked) * entry->packed_drift + unpacked * entry->chain_drift;
+	}
+	if (number == 0)
+	{
+		health->skew = health_skew(counts, lists);
+		health->drift = drift / Max(health->entries, 1);
+	}
+	pfree(counts);
+	pfree(entries);
+}
+
+static bool
+has_outgrown(const Meta *meta, double entries)
+{
+	const GenerationData *data = &meta->generations[0];
+	ModelSpec spec = train_spec(meta, entries);
+
+	if (entries < GROWTH_LIMIT * data->entries_at_training)
+		return false;
+	return model_planned_lists(&spec) > (int) data->lists ||
+		   data->entries_at_training < Max(AMPLE_ENTRIES, AMPLE_ENTRIES_PER_LIST * data->lists);
+}
+
+static Retraining
+choose_retraining(const Meta *meta, const Health *health)
+{
+	const GenerationData *data = &meta->generations[0];
+	bool enough = health->entries >= MIN_TRAINING_ROWS;
+
+	if (meta->generation_count > 1)
+		return RETRAIN_INTERRUPTED;
+	if (!generation_is_trained(data))
+		return enough ? RETRAIN_UNTRAINED : RETRAIN_NOT;
+
+	/* Going back to an untrained generation takes the vectors. */
+	if (health->entries <= SHRINKAGE_LIMIT * data->entries_at_training &&
+		(enough || data->vector_bytes > 0))
+		return RETRAIN_SHRUNK;
+	if (!enough)
+		return RETRAIN_NOT;
+	if (has_outgrown(meta, health->entries))
+		return RETRAIN_GROWN;
+	if (health->drift > DRIFT_LIMIT)
+		return RETRAIN_DRIFTED;
+	return health->skew > SKEW_LIMIT * data->skew_at_training ? RETRAIN_SKEWED : RETRAIN_NOT;
+}
+
+bool
+health_measure(Store *store, Health *health)
+{
+	const Meta *meta = &store->meta;
+	int lists;
+	ListEntry *unranked = read_directory(store, UNRANKED_GENERATION, &lists);
+
+	if (unranked == NULL)
+		return false;
+	*health = (Health){.nulls = (double) live_entries(&unranked[UNRANKED_NULLS]),
+					   .zeros = (double) live_entries(&unranked[UNRANKED_ZEROS]),
+					   .skew = 1};
+	pfree(unranked);
+
+	for (uint32 i = 0; i < meta->generation_count; i++)
+		measure_generation(store, (int) i, health);
+	health->retraining = choose_retraining(meta, health);
+	health->miscalibrated = generation_is_trained(&meta->generations[0]) &&
+							meta->generations[0].changed > RECALIBRATE_SHARE * health->entries;
+	return !store->stale;
+}
+
+static void
+add_if_unpacked(void *keys, const Entry *entry)
+{
+	if (entry->place & PLACE_IN_CHAIN)
+		rowkeys_add_entry(keys, entry);
+}
+
+double
+health_count_rows(Store *store, const Health *health, bool only_unpacked)
+{
+	double unranked = only_unpacked ? 0 : health->nulls + health->zeros;
+	double entries = only_unpacked ? health->unpacked : health->entries;
+	RowKeys *keys;
+
+	if (store->meta.metric != METRIC_MAXSIM || entries == 0)
+		return entries + unranked;
+
+	keys = rowkeys_begin(train_budget());
+	for (uint32 i = 0; i < store->meta.generation_count; i++)
+	{
+		Generation generation;
+
+		if (generation_open(store, (int) i, &generation))
+			listview_visit_all(&generation, false,
+							   only_unpacked ? add_if_unpacked : rowkeys_add_entry, keys);
+	}
+	return (double) rowkeys_count_rows(keys) + unranked;
+}
+
+const char *
+health_advice(const Meta *meta, const Health *health)
+{
+	static const char *const reasons[] = {
+		[RETRAIN_INTERRUPTED] = "retraining is under way, or was interrupted",
+		[RETRAIN_UNTRAINED] = "there are enough rows to train on",
+		[RETRAIN_GROWN] = "the table has grown since training",
+		[RETRAIN_SHRUNK] = "the table has shrunk since training",
+		[RETRAIN_DRIFTED] = "the rows have drifted from those trained on",
+		[RETRAIN_SKEWED] = "the lists have become uneven"};
+	const char *reason = reasons[health->retraining];
+	double total = health->entries + health->dead;
+
+	if (reason == NULL && health->miscalibrated)
+		reason = "many rows have changed since calibration";
+	if (reason != NULL && meta->generations[0].vector_bytes == 0)
+		return psprintf("%s: run batchivf_optimize, since VACUUM cannot do this with "
+						"store_vectors = off",
+						reason);
+
+	if (reason == NULL && generation_is_trained(&meta->generations[0]) &&
+		health->unpacked + health->dead > ADVISE_REPACK_SHARE * total)
+		reason = "many rows are unpacked or dead";
+	return reason != NULL ? psprintf("%s: run VACUUM or batchivf_optimize", reason) : NULL;
+}

@@ -1,0 +1,51 @@
+/*
+ * health.h
+ *	  Measuring an index from its directories, and deciding what it needs.
+ */
+#ifndef BATCHIVF_HEALTH_H
+#define BATCHIVF_HEALTH_H
+
+#include "storage/generation.h"
+
+/* Why an index should get a new generation, if it should. */
+typedef enum Retraining
+{
+	RETRAIN_NOT,
+	RETRAIN_INTERRUPTED,
+	RETRAIN_UNTRAINED,
+	RETRAIN_GROWN,
+	RETRAIN_SHRUNK,
+	RETRAIN_DRIFTED,
+	RETRAIN_SKEWED
+} Retraining;
+
+/* Counts are of entries that VACUUM has not marked dead, in all generations. */
+typedef struct Health
+{
+	double entries;
+	double unpacked;
+	double dead;
+	double nulls;
+	double zeros;
+	double skew; /* of the first generation, like the next */
+	double drift;
+	Retraining retraining;
+	bool miscalibrated;
+} Health;
+
+/* Returns false if the store is stale. */
+extern bool health_measure(Store *store, Health *health);
+
+/* Rows of the table, which under maxsim takes reading and sorting every row id. */
+extern double health_count_rows(Store *store, const Health *health, bool only_unpacked);
+
+/* The mean size of an entry's list, over the mean size of a list: 1 if all are equal. */
+extern double health_skew(const uint64 *counts, int lists);
+
+/* Is enough of the list dead or unpacked for VACUUM to rewrite it? */
+extern bool health_worth_repacking(const ListEntry *entry);
+
+/* What to tell the user, or NULL if nothing needs doing. */
+extern const char *health_advice(const Meta *meta, const Health *health);
+
+#endif

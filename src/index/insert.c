@@ -1,0 +1,213 @@
+/*
+ * insert.c
+ *	  Adding a row to the newest generation, and learning the vectors' length.
+ */
+#include "postgres.h"
+
+#include "access/tableam.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "index/am.h"
+#include "index/options.h"
+#include "storage/append.h"
+#include "storage/interlock.h"
+#include "storage/prepared.h"
+
+/* A row counts as at most this far out, so that one outlier does not look like drift. */
+#define MAX_ROW_DRIFT 100.0
+
+/* Kept for a statement. */
+typedef struct InsertCache
+{
+	const Space *space;
+	MemoryContext row_context;
+} InsertCache;
+
+/* A search for a row that holds the index to its learned length. */
+typedef struct LengthClaim
+{
+	Store *store;
+	Relation table;
+	SnapshotData not_dead;
+	int wanted;
+} LengthClaim;
+
+static void
+refuse_if_alive(void *arg, const Entry *entry)
+{
+	LengthClaim *claim = arg;
+	ItemPointerData row = entry->row;
+
+	if (table_index_fetch_tuple_check(claim->table, &row, &claim->not_dead, NULL))
+		options_refuse_length(claim->store->index, &claim->store->meta, claim->wanted);
+}
+
+/* Raise the error unless every row of the index's length is dead to all transactions. */
+static void
+require_no_rows(Store *store, Relation table, int wanted)
+{
+	LengthClaim claim = {.store = store, .table = table, .wanted = wanted};
+	Generation generation;
+	ListView zeros;
+
+	InitNonVacuumableSnapshot(claim.not_dead, GlobalVisTestFor(table));
+	for (uint32 i = 0; i < store->meta.generation_count; i++)
+	{
+		if (generation_open(store, (int) i, &generation))
+			listview_visit_all(&generation, false, refuse_if_alive, &claim);
+	}
+	if (generation_open(store, UNRANKED_GENERATION, &generation) &&
+		listview_open(&generation, UNRANKED_ZEROS, &zeros))
+		listview_visit(&zeros, NULL, false, refuse_if_alive, &claim);
+}
+
+/* The first look takes no lock, so that a row of the wrong length is refused at once. */
+static void
+forget_length(Store *store, Relation table, int wanted)
+{
+	if (store->meta.options.dimensions != 0)
+		options_refuse_length(store->index, &store->meta, wanted);
+
+	store->optimistic = true;
+	require_no_rows(store, table, wanted);
+	store->optimistic = false;
+
+	interlock_begin_maintenance(store->index);
+	interlock_close_gate(store->index);
+	store_refresh(store);
+	if ((int) store->meta.dims != wanted)
+	{
+		require_no_rows(store, table, wanted);
+		generation_drop_all(store, wanted);
+	}
+	interlock_open_gate(store->index);
+	interlock_end_maintenance(store->index);
+}
+
+/* Give the index an untrained generation of this length, unless another backend was quicker. */
+static void
+start_generation(Store *store, int dims)
+{
+	const Meta *seen = &store->meta;
+
+	interlock_close_gate(store->index);
+	store_refresh(store);
+	if (seen->generation_count == 0 && (seen->dims == 0 || (int) seen->dims == dims))
+	{
+		GenerationData data = generation_create(store, model_untrained(seen->metric, dims));
+		PageEdit edit;
+		Meta *meta = store_edit_meta(store, &edit);
+
+		meta->dims = dims;
+		meta->generations[meta->generation_count++] = data;
+		store_finish_edit(store, &edit);
+	}
+	interlock_open_gate(store->index);
+}
+
+/* Returns inside the gate, with a store that can take the value. */
+static void
+open_for_value(Store *store, Relation index, Relation table, const Vectors *value)
+{
+	const Meta *meta = &store->meta;
+
+	for (;;)
+	{
+		interlock_enter_gate(index);
+		store_open(store, index);
+		if (value->count == 0 || ((int) meta->dims == value->dims && meta->generation_count > 0))
+			return;
+		interlock_leave_gate(index);
+
+		CHECK_FOR_INTERRUPTS();
+		if (meta->dims != 0 && (int) meta->dims != value->dims)
+			forget_length(store, table, value->dims);
+		start_generation(store, value->dims);
+	}
+}
+
+static void
+append_unranked(Store *store, ItemPointer row, int list)
+{
+	Generation generation;
+
+	generation_open(store, UNRANKED_GENERATION, &generation);
+	append_to_list(&generation, list, &(Entry){.row = *row}, 0);
+}
+
+/* Under maxsim a crash can leave only some of a row's entries, but then the row is dead. */
+static void
+append_vectors(Store *store, ItemPointer row, const Vectors *value)
+{
+	Generation generation;
+	const Model *model;
+	int32 *lists = palloc0(value->count * sizeof(int32));
+	void *narrowed = palloc(value->dims * sizeof(uint16));
+	uint8 *codes;
+	double drift = 0;
+
+	generation_open(store, (int) store->meta.generation_count - 1, &generation);
+	model = prepared_model(store, &generation.data);
+	codes = MemoryContextAllocHuge(CurrentMemoryContext, (Size) value->count * model->code_bytes);
+	if (model->trained)
+	{
+		double error = model_encode(model, value->values, value->count, lists, codes);
+		double usual = generation.data.error_at_training * value->count;
+
+		if (error > 0)
+			drift = error < MAX_ROW_DRIFT * usual ? error / usual : MAX_ROW_DRIFT;
+	}
+
+	for (Size i = 0; i < (Size) value->count; i++)
+	{
+		Entry entry = {
+			.row = *row,
+			.code = codes + i * model->code_bytes,
+			.vector = generation_narrow(&generation, value->values + i * value->dims, narrowed)};
+
+		append_to_list(&generation, lists[i], &entry, drift);
+	}
+}
+
+static InsertCache *
+statement_cache(Relation index, IndexInfo *info)
+{
+	if (info->ii_AmCache == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(info->ii_Context);
+		InsertCache *cache = palloc(sizeof(InsertCache));
+
+		cache->space = space_for_index(index);
+		cache->row_context =
+			AllocSetContextCreate(info->ii_Context, "batchivf insert", ALLOCSET_DEFAULT_SIZES);
+		info->ii_AmCache = cache;
+		MemoryContextSwitchTo(caller);
+	}
+	return info->ii_AmCache;
+}
+
+bool
+insert_row(Relation index, Datum *values, bool *isnull, ItemPointer row, Relation table,
+		   IndexUniqueCheck unique, bool unchanged, IndexInfo *info)
+{
+	const InsertCache *cache = statement_cache(index, info);
+	MemoryContext caller = MemoryContextSwitchTo(cache->row_context);
+	Vectors value = {0};
+	Store store;
+
+	if (!isnull[0])
+		space_read_row(cache->space, values[0], &value);
+
+	open_for_value(&store, index, table, &value);
+	if (space_has_distance(cache->space, &value))
+		append_vectors(&store, row, &value);
+	else
+		append_unranked(&store, row, isnull[0] ? UNRANKED_NULLS : UNRANKED_ZEROS);
+	interlock_leave_gate(index);
+
+	MemoryContextSwitchTo(caller);
+	MemoryContextReset(cache->row_context);
+	return false;
+}

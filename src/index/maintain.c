@@ -1,0 +1,347 @@
+/*
+ * maintain.c
+ *	  The order of maintenance: reclaim, retrain, repack, recalibrate.
+ *
+ * Each step commits by itself, so an interrupted run loses only the step it
+ * was in, and the next run finds its pages.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+
+#include "index/health.h"
+#include "index/maintain.h"
+#include "index/train.h"
+#include "storage/interlock.h"
+#include "storage/pack.h"
+#include "storage/prepared.h"
+#include "storage/sweep.h"
+
+/* Repacking frees what it has replaced this many times, which bounds the file's growth. */
+#define REPACK_STAGES 16
+#define MIN_STAGE_PAGES 16
+
+typedef struct Job
+{
+	const Maintenance *request;
+	Store store;
+	Health health;
+	PageCensus census;
+	MemoryContext caller;
+} Job;
+
+static void
+report(const Job *job, const char *action)
+{
+	ereport(job->request->message_level,
+			(errmsg("index \"%s\": %s", RelationGetRelationName(job->store.index), action)));
+}
+
+/* Free what the last step left behind, and see how things stand. */
+static void
+take_stock(Job *job)
+{
+	job->census = sweep_reclaim(&job->store);
+	health_measure(&job->store, &job->health);
+}
+
+static void
+begin_job(Job *job, const Maintenance *request)
+{
+	job->request = request;
+	job->caller = MemoryContextSwitchTo(AllocSetContextCreate(
+		CurrentMemoryContext, "batchivf maintenance", ALLOCSET_DEFAULT_SIZES));
+	interlock_begin_maintenance(request->index);
+	store_open(&job->store, request->index);
+	job->store.thorough = true;
+	job->store.paced = true;
+	job->store.strategy = request->strategy;
+	take_stock(job);
+}
+
+/* A transaction that has no id does not flush its WAL when it commits. */
+static void
+end_job(Job *job)
+{
+	if (job->request->table != NULL && XactLastRecEnd != InvalidXLogRecPtr)
+		XLogFlush(XactLastRecEnd);
+	interlock_end_maintenance(job->store.index);
+	MemoryContextDelete(MemoryContextSwitchTo(job->caller));
+}
+
+static bool
+can_read_vectors(const Job *job)
+{
+	const Meta *meta = &job->store.meta;
+
+	return meta->generation_count > 0 &&
+		   (meta->generations[0].vector_bytes > 0 || job->request->table != NULL);
+}
+
+static Training
+plan_training(Job *job)
+{
+	Relation table = job->request->table;
+	Training training = {
+		.source = {.store = &job->store,
+				   .table = job->store.meta.generations[0].vector_bytes == 0 ? table : NULL,
+				   .budget = train_budget(),
+				   .entries = job->health.entries},
+		.rows = health_count_rows(&job->store, &job->health, false)};
+
+	if (table != NULL)
+		training.workers = train_plan_workers(&training.source, table);
+	return training;
+}
+
+static void
+resume_retraining(Job *job)
+{
+	Training training;
+
+	if (job->health.retraining != RETRAIN_INTERRUPTED || !can_read_vectors(job))
+		return;
+	training = plan_training(job);
+	train_resume(&training);
+	report(job, "completed an interrupted retraining");
+	take_stock(job);
+}
+
+static bool
+has_something_to_forget(const Job *job)
+{
+	const Meta *meta = &job->store.meta;
+
+	return job->health.entries == 0 &&
+		   (meta->generation_count > 0 ||
+			(job->health.zeros == 0 && meta->dims != meta->options.dimensions));
+}
+
+/* With no entries left, neither the model nor a learned length says anything of the next. */
+static void
+forget_if_empty(Job *job)
+{
+	Store *store = &job->store;
+
+	if (!has_something_to_forget(job))
+		return;
+
+	interlock_close_gate(store->index);
+	store_refresh(store);
+	health_measure(store, &job->health);
+	if (has_something_to_forget(job))
+		generation_drop_all(store, job->health.zeros > 0 ? store->meta.dims
+														 : store->meta.options.dimensions);
+	interlock_open_gate(store->index);
+	take_stock(job);
+}
+
+static void
+retrain(Job *job)
+{
+	bool wanted = job->health.retraining != RETRAIN_NOT || job->request->retrain;
+	Training training;
+
+	if (!wanted || !can_read_vectors(job))
+		return;
+	training = plan_training(job);
+	if (train_generation(&training))
+		report(job, psprintf("trained on %.0f entries", training.source.entries));
+	take_stock(job);
+}
+
+static bool
+wants_repacking(const Job *job, const ListEntry *entry)
+{
+	if (job->request->table != NULL)
+		return entry->chain.count > 0 || entry->packed_dead > 0;
+	return health_worth_repacking(entry);
+}
+
+static void
+end_repack_stage(Job *job, int number, double changed)
+{
+	if (number != UNRANKED_GENERATION)
+	{
+		PageEdit edit;
+
+		store_edit_meta(&job->store, &edit)->generations[number].changed += changed;
+		store_finish_edit(&job->store, &edit);
+	}
+	sweep_reclaim(&job->store);
+}
+
+/* Returns the number of lists that it rewrote. */
+static int
+repack_generation(Job *job, int number)
+{
+	uint64 stage_pages = Max(job->census.total / REPACK_STAGES, MIN_STAGE_PAGES);
+	Generation generation;
+	const Model *model = NULL;
+	uint64 orphans = 0;
+	double changed = 0;
+	int repacked = 0;
+
+	generation_open(&job->store, number, &generation);
+	for (int list = 0; list < (int) generation.data.lists; list++)
+	{
+		ListEntry entry;
+
+		generation_read_lists(&generation, list, 1, &entry);
+		if (!wants_repacking(job, &entry))
+			continue;
+		if (model == NULL && generation.data.code_bytes > 0)
+			model = prepared_model(&job->store, &generation.data);
+		orphans += pack_again(&generation, model, list);
+		changed += Max(entry.chain.count - entry.chain_dead, entry.packed_dead);
+		repacked++;
+		if (orphans >= stage_pages)
+		{
+			end_repack_stage(job, number, changed);
+			orphans = 0;
+			changed = 0;
+		}
+	}
+	if (orphans > 0)
+		end_repack_stage(job, number, changed);
+	return repacked;
+}
+
+/* A generation that is still being built keeps its chains. */
+static void
+repack(Job *job)
+{
+	int repacked = repack_generation(job, UNRANKED_GENERATION);
+
+	if (job->store.meta.generation_count > 0)
+		repacked += repack_generation(job, 0);
+	if (repacked == 0)
+		return;
+	report(job, psprintf("repacked %d lists", repacked));
+	take_stock(job);
+}
+
+static void
+recalibrate(Job *job)
+{
+	Training training;
+
+	if (!generation_is_trained(&job->store.meta.generations[0]) || !can_read_vectors(job))
+		return;
+	training = plan_training(job);
+	train_calibrate(&training);
+	report(job, "calibrated");
+	take_stock(job);
+}
+
+static void
+correct_estimate(Job *job)
+{
+	const Meta *meta = &job->store.meta;
+	PageEdit edit;
+
+	if (meta->generation_count != 1 || meta->generations[0].entries == job->health.entries)
+		return;
+	store_edit_meta(&job->store, &edit)->generations[0].entries = job->health.entries;
+	store_finish_edit(&job->store, &edit);
+}
+
+void
+maintain_index(Maintenance *maintenance)
+{
+	Job job;
+
+	begin_job(&job, maintenance);
+	forget_if_empty(&job);
+	resume_retraining(&job);
+	retrain(&job);
+	repack(&job);
+	if (job.health.miscalibrated)
+		recalibrate(&job);
+	correct_estimate(&job);
+
+	maintenance->entries = job.health.entries + job.health.nulls + job.health.zeros;
+	maintenance->pages = job.census.total;
+	maintenance->free_pages = job.census.free + job.census.orphaned;
+	end_job(&job);
+}
+
+/* The vectors of a query that has a distance; *dims is the length they must have, or 0. */
+static int
+usable_vectors(Relation index, const Space *space, const QueryBatch *batch, int number, int *dims)
+{
+	const Vectors *query = &batch->queries[number];
+
+	if (query->count > 0 && *dims == 0)
+		*dims = query->dims;
+	if (query->count > 0 && query->dims != *dims)
+		ereport(ERROR, (errcode(ERRCODE_DATA_EXCEPTION),
+						errmsg("query vector has %d dimensions, but index \"%s\" has %d",
+							   query->dims, RelationGetRelationName(index), *dims),
+						errdetail("Its query_index is %d.", number + 1)));
+	return space_has_distance(space, query) ? query->count : 0;
+}
+
+/* Write up to MAX_CALIBRATION_QUERIES vectors, spread evenly over the batch. */
+static RunRef
+write_sample(Store *store, const QueryBatch *batch, int *dims)
+{
+	const Space *space = space_for_index(store->index);
+	int64 total = 0;
+	int64 seen = 0;
+	int64 kept = 0;
+	int64 wanted;
+	float *sample;
+
+	for (int i = 0; i < batch->count; i++)
+		total += usable_vectors(store->index, space, batch, i, dims);
+	if (total == 0)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("none of the queries has a distance to any row")));
+
+	wanted = Min(total, MAX_CALIBRATION_QUERIES);
+	sample = palloc(wanted * *dims * sizeof(float));
+	for (int i = 0; i < batch->count; i++)
+	{
+		int count = usable_vectors(store->index, space, batch, i, dims);
+
+		for (Size j = 0; j < (Size) count; j++)
+		{
+			if (seen++ * wanted >= kept * total && kept < wanted)
+				memcpy(sample + kept++ * *dims, batch->queries[i].values + j * *dims,
+					   *dims * sizeof(float));
+		}
+	}
+	return blob_write(store, sample, kept * *dims * sizeof(float));
+}
+
+void
+maintain_calibrate(Relation table, Relation index, const QueryBatch *queries)
+{
+	Maintenance request = {.index = index, .table = table, .message_level = DEBUG1};
+	Job job;
+	RunRef sample = {0};
+	int dims = 0;
+	PageEdit edit;
+	Meta *meta;
+
+	begin_job(&job, &request);
+	resume_retraining(&job);
+	if (queries->count > 0)
+	{
+		dims = (int) job.store.meta.dims;
+		sample = write_sample(&job.store, queries, &dims);
+	}
+
+	/* Until it is calibrated, the generation counts as wholly changed. */
+	meta = store_edit_meta(&job.store, &edit);
+	meta->sample = sample;
+	meta->sample_dims = dims;
+	meta->generations[0].changed = job.health.entries;
+	store_finish_edit(&job.store, &edit);
+
+	recalibrate(&job);
+	end_job(&job);
+}

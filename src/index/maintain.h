@@ -1,0 +1,36 @@
+/*
+ * maintain.h
+ *	  Keeping a leaf index fast while reads and writes go on.
+ *
+ * The caller holds ShareUpdateExclusiveLock on the table, so that no VACUUM
+ * frees a row id while its entry is being copied.  None of it is undone by a
+ * rollback.
+ */
+#ifndef BATCHIVF_MAINTAIN_H
+#define BATCHIVF_MAINTAIN_H
+
+#include "storage/buf.h"
+#include "utils/relcache.h"
+
+#include "types/queries.h"
+
+typedef struct Maintenance
+{
+	Relation index;
+	Relation table; /* NULL in VACUUM, which may not read it and repacks only what is worth it */
+	bool retrain;	/* even if nothing calls for it */
+	BufferAccessStrategy strategy;
+	int message_level;
+
+	/* What it left. */
+	double entries;
+	BlockNumber pages;
+	BlockNumber free_pages;
+} Maintenance;
+
+extern void maintain_index(Maintenance *maintenance);
+
+/* Keep these queries in the index, instead of any from before, and calibrate. */
+extern void maintain_calibrate(Relation table, Relation index, const QueryBatch *queries);
+
+#endif

@@ -1,0 +1,144 @@
+/*
+ * options.c
+ *	  Defines and checks the index options.
+ *
+ * Only "recall" is read from the catalog while the index is in use.  The rest
+ * are copied to the metapage by a build, so changing any of them blocks nobody.
+ */
+#include "postgres.h"
+
+#include "access/reloptions.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "index/describe.h"
+#include "index/options.h"
+
+#define DEFAULT_RECALL 0.95
+
+typedef struct IndexOptions
+{
+	int32 vl_len_;
+	int lists;
+	int quantizer;
+	int subvectors;
+	int dimensions;
+	bool store_vectors;
+	double recall;
+} IndexOptions;
+
+static const IndexOptions default_options = {
+	.quantizer = QUANTIZER_AUTO, .store_vectors = true, .recall = DEFAULT_RECALL};
+
+static relopt_enum_elt_def quantizer_names[] = {{"auto", QUANTIZER_AUTO},
+												{"flat", QUANTIZER_FLAT},
+												{"sq8", QUANTIZER_SQ8},
+												{"pq4", QUANTIZER_PQ4},
+												{"pq8", QUANTIZER_PQ8},
+												{"rabitq", QUANTIZER_RABITQ},
+												{NULL, 0}};
+
+static relopt_kind option_kind;
+
+void
+describe_register_options(void)
+{
+	const LOCKMODE lock = ShareUpdateExclusiveLock;
+
+	option_kind = add_reloption_kind();
+	add_int_reloption(option_kind, "lists", "Number of lists", 0, 1, MAX_LISTS, lock);
+	add_enum_reloption(option_kind, "quantizer", "How rows are coded", quantizer_names,
+					   QUANTIZER_AUTO,
+					   "Valid values are \"auto\", \"flat\", \"sq8\", \"pq4\", \"pq8\" and "
+					   "\"rabitq\".",
+					   lock);
+	add_int_reloption(option_kind, "subvectors", "Number of product sub-quantizers", 0, 1,
+					  MAX_DIMENSIONS, lock);
+	add_int_reloption(option_kind, "dimensions", "Length of every vector", 0, 1, MAX_DIMENSIONS,
+					  lock);
+	add_bool_reloption(option_kind, "store_vectors", "Keep whole vectors beside their codes", true,
+					   lock);
+	add_real_reloption(option_kind, "recall", "Recall that searches aim for", DEFAULT_RECALL, 0, 1,
+					   lock);
+}
+
+bytea *
+options_parse(Datum reloptions, bool validate)
+{
+	static const relopt_parse_elt table[] = {
+		{"lists", RELOPT_TYPE_INT, offsetof(IndexOptions, lists)},
+		{"quantizer", RELOPT_TYPE_ENUM, offsetof(IndexOptions, quantizer)},
+		{"subvectors", RELOPT_TYPE_INT, offsetof(IndexOptions, subvectors)},
+		{"dimensions", RELOPT_TYPE_INT, offsetof(IndexOptions, dimensions)},
+		{"store_vectors", RELOPT_TYPE_BOOL, offsetof(IndexOptions, store_vectors)},
+		{"recall", RELOPT_TYPE_REAL, offsetof(IndexOptions, recall)}};
+	IndexOptions *options = build_reloptions(reloptions, validate, option_kind,
+											 sizeof(IndexOptions), table, lengthof(table));
+
+	if (validate && options != NULL && options->recall <= 0)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("option \"recall\" must be above 0 and at most 1")));
+	return (bytea *) options;
+}
+
+static const IndexOptions *
+options_of(Relation index)
+{
+	return index->rd_options != NULL ? (const IndexOptions *) index->rd_options : &default_options;
+}
+
+double
+options_recall(Relation index)
+{
+	return options_of(index)->recall;
+}
+
+/* The length that the option or the column's type declares, or 0. */
+static int
+declared_length(Relation index, const Space *space)
+{
+	Form_pg_attribute column = TupleDescAttr(RelationGetDescr(index), 0);
+	int32 typmod = column->atttypmod;
+	int from_option = options_of(index)->dimensions;
+	int from_type;
+
+	getBaseTypeAndTypmod(column->atttypid, &typmod);
+	from_type = space_declared_dims(space, typmod);
+	if (from_option != 0 && from_type != 0 && from_option != from_type)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("option \"dimensions\" is %d, but the column's type has %d",
+							   from_option, from_type)));
+	return Max(from_option, from_type);
+}
+
+void
+options_make_meta(Relation index, const Space *space, Meta *meta)
+{
+	int dims = declared_length(index, space);
+	const IndexOptions *options = options_of(index);
+
+	*meta = (Meta){.magic = FORMAT_MAGIC,
+				   .version = FORMAT_VERSION,
+				   .options = {.dimensions = dims,
+							   .lists = options->lists,
+							   .subvectors = options->subvectors,
+							   .quantizer = options->quantizer,
+							   .store_vectors = options->store_vectors},
+				   .metric = space->metric,
+				   .element_bytes = space->kind == KIND_HALFVEC ? sizeof(uint16) : sizeof(float),
+				   .dims = dims,
+				   .free_head = InvalidBlockNumber};
+}
+
+void
+options_refuse_length(Relation index, const Meta *meta, int dims)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_DATA_EXCEPTION),
+			 errmsg("vector has %d dimensions, but index \"%s\" has %u", dims,
+					RelationGetRelationName(index), meta->dims),
+			 meta->options.dimensions == 0
+				 ? errdetail("The index took that length from a row that some transaction can "
+							 "still see.")
+				 : 0));
+}

@@ -1,0 +1,22 @@
+/*
+ * options.h
+ *	  The index options, and the metapage that a build makes of them.
+ */
+#ifndef BATCHIVF_OPTIONS_H
+#define BATCHIVF_OPTIONS_H
+
+#include "storage/format.h"
+#include "types/space.h"
+
+extern bytea *options_parse(Datum reloptions, bool validate);
+
+extern double options_recall(Relation index);
+
+/* The metapage of an empty index. */
+extern void options_make_meta(Relation index, const Space *space, Meta *meta);
+
+/* Raise the error for a row whose length is not the index's. */
+extern void options_refuse_length(Relation index, const Meta *meta, int dims)
+	__attribute__((noreturn));
+
+#endif

@@ -1,0 +1,45 @@
+/*
+ * rowkeys.h
+ *	  Sorting row ids, each with a 16-bit tag, within a memory budget.
+ */
+#ifndef BATCHIVF_ROWKEYS_H
+#define BATCHIVF_ROWKEYS_H
+
+#include "storage/itemptr.h"
+
+#include "storage/listview.h"
+
+typedef struct RowKeys RowKeys;
+
+typedef struct RowKey
+{
+	ItemPointerData row;
+	uint16 tag;
+} RowKey;
+
+/* A number that names the row, and orders like its id. */
+static inline uint64
+row_number(const ItemPointerData *row)
+{
+	return (uint64) ItemPointerGetBlockNumberNoCheck(row) << 16 |
+		   ItemPointerGetOffsetNumberNoCheck(row);
+}
+
+extern RowKeys *rowkeys_begin(Size budget);
+extern void rowkeys_add(RowKeys *keys, const ItemPointerData *row, uint16 tag);
+
+/* An EntryVisitor that adds the entry's row, with tag 0. */
+extern void rowkeys_add_entry(void *keys, const Entry *entry);
+
+/* By row, then tag.  Nothing can be added after the first call. */
+extern bool rowkeys_next(RowKeys *keys, RowKey *key);
+
+/* The same, skipping keys whose row was just returned. */
+extern bool rowkeys_next_row(RowKeys *keys, RowKey *key);
+
+extern void rowkeys_end(RowKeys *keys);
+
+/* Counts the distinct rows, and ends. */
+extern int64 rowkeys_count_rows(RowKeys *keys);
+
+#endif

@@ -1,0 +1,352 @@
+/*
+ * train.c
+ *	  Sample, train, publish, encode, pack, attach.
+ *
+ * The new generation is published empty, so that it takes the inserts while
+ * the old one, now sealed, is copied into its hidden runs.  One record on the
+ * metapage then shows those runs and drops the old generation.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "commands/progress.h"
+#include "miscadmin.h"
+#include "optimizer/paths.h"
+#include "pgstat.h"
+#include "postmaster/autovacuum.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+#include "utils/snapmgr.h"
+
+#include "index/distribute.h"
+#include "index/encoder.h"
+#include "index/health.h"
+#include "index/rowkeys.h"
+#include "index/sample.h"
+#include "index/train.h"
+#include "storage/interlock.h"
+#include "storage/prepared.h"
+
+/* What a worker is taken to need, as in PostgreSQL's own builds. */
+#define WORKER_BYTES ((Size) 32 * 1024 * 1024)
+
+/* One pass of all entries through a model. */
+typedef struct Pass
+{
+	const Training *training;
+	Generation generation;
+	const Model *model;
+	Encoder *encoder;
+	Calibrator *calibrator;	  /* NULL if untrained */
+	Distributor *distributor; /* NULL if only calibrating */
+	void *narrowed;
+	uint8 *blank_code;
+	uint64 unreadable;
+	double entries;
+	double error;
+} Pass;
+
+Size
+train_budget(void)
+{
+	bool own = MyBackendType == B_AUTOVAC_WORKER && autovacuum_work_mem != -1;
+
+	return (Size) Max(own ? autovacuum_work_mem : maintenance_work_mem, 1024) * 1024;
+}
+
+int
+train_plan_workers(const Source *source, Relation table)
+{
+	double pages = source->entries * source->store->meta.dims * sizeof(float) / BLCKSZ;
+	int workers = RelationGetParallelWorkers(table, -1);
+
+	/* An index expression that is read from the table need not be safe in parallel mode. */
+	if (!IsUnderPostmaster || IsInParallelMode() || !ActiveSnapshotSet() || source->table != NULL)
+		return 0;
+	if (workers < 0)
+		workers =
+			pages < min_parallel_table_scan_size ? 0 : (int) (source->budget / WORKER_BYTES) - 1;
+	return Max(Min(workers, max_parallel_maintenance_workers), 0);
+}
+
+ModelSpec
+train_spec(const Meta *meta, double entries)
+{
+	return (ModelSpec){.metric = (Metric) meta->metric,
+					   .dims = (int) meta->dims,
+					   .quantizer = (QuantizerKind) meta->options.quantizer,
+					   .lists = (int) meta->options.lists,
+					   .subvectors = (int) meta->options.subvectors,
+					   .rows = entries};
+}
+
+static void
+report_phase(const Training *training, BuildPhase phase)
+{
+	const int parameters[] = {PROGRESS_CREATEIDX_SUBPHASE, PROGRESS_CREATEIDX_TUPLES_TOTAL,
+							  PROGRESS_CREATEIDX_TUPLES_DONE};
+	const int64 values[] = {phase, (int64) training->source.entries, 0};
+
+	if (training->report_progress)
+		pgstat_progress_update_multi_param(lengthof(parameters), parameters, values);
+}
+
+/* The rows that a training at this size would hold out. */
+static Sample
+draw_held_out(const Training *training)
+{
+	const Source *source = &training->source;
+	ModelSpec spec = train_spec(&source->store->meta, Max(source->entries, MIN_TRAINING_ROWS));
+
+	return sample_draw(source, model_held_out(&spec, model_sample_size(&spec, source->budget)));
+}
+
+static Calibrator *
+begin_calibrator(const Pass *pass, const Sample *held_out)
+{
+	const Source *source = &pass->training->source;
+	const Meta *meta = &source->store->meta;
+	Size size = 0;
+	char *queries = NULL;
+	Calibrator *calibrator;
+
+	if (meta->sample_dims == meta->dims)
+		queries = blob_read(source->store, &meta->sample, &size);
+	calibrator = calibrator_begin(pass->model, held_out->vectors, held_out->rows, held_out->count,
+								  (const float *) queries,
+								  (int) (size / (meta->dims * sizeof(float))), source->budget / 2);
+	if (queries != NULL)
+		pfree(queries);
+	return calibrator;
+}
+
+static void
+take_batch(void *arg, const EncodedBatch *batch)
+{
+	Pass *pass = arg;
+	Size dims = pass->model->dims;
+
+	if (pass->calibrator != NULL)
+	{
+		uint64 *rows = palloc(batch->count * sizeof(uint64));
+
+		for (int i = 0; i < batch->count; i++)
+			rows[i] = row_number(&batch->rows[i]);
+		calibrator_add(pass->calibrator, batch->vectors, rows, batch->lists, batch->codes,
+					   batch->count);
+		pfree(rows);
+	}
+	for (int i = 0; pass->distributor != NULL && i < batch->count; i++)
+	{
+		Entry entry = {.row = batch->rows[i],
+					   .code = batch->codes + (Size) i * pass->model->code_bytes,
+					   .vector = generation_narrow(&pass->generation, batch->vectors + i * dims,
+												   pass->narrowed)};
+
+		distribute_add(pass->distributor, batch->lists[i], &entry);
+	}
+
+	pass->entries += batch->count;
+	pass->error += batch->error;
+	if (pass->training->report_progress)
+		pgstat_progress_update_param(PROGRESS_CREATEIDX_TUPLES_DONE, (int64) pass->entries);
+}
+
+/* A row whose value cannot be read keeps an entry somewhere, until VACUUM removes it. */
+static void
+take_entry(void *arg, ItemPointer row, const float *vector)
+{
+	Pass *pass = arg;
+
+	if (vector != NULL)
+		encoder_add(pass->encoder, row, vector);
+	else if (pass->distributor != NULL)
+		distribute_add(pass->distributor, (int) (pass->unreadable++ % pass->model->lists),
+					   &(Entry){.row = *row, .code = pass->blank_code});
+}
+
+static void
+open_pass(Pass *pass, const Training *training, int generation)
+{
+	Store *store = training->source.store;
+
+	*pass = (Pass){.training = training, .narrowed = palloc(store->meta.dims * sizeof(float))};
+	generation_open(store, generation, &pass->generation);
+	pass->model = prepared_model(store, &pass->generation.data);
+	pass->blank_code = palloc0(pass->model->code_bytes);
+}
+
+/* Returns the calibration's run, if the model is trained. */
+static RunRef
+run_pass(Pass *pass, const Sample *held_out)
+{
+	const Training *training = pass->training;
+	bool trained = pass->model->trained;
+	RunRef run = {0};
+
+	report_phase(training, PHASE_ENCODE);
+	if (trained && held_out->count > 0)
+		pass->calibrator = begin_calibrator(pass, held_out);
+	pass->encoder = encoder_begin(pass->model, trained ? training->workers : 0, take_batch, pass);
+	source_scan(&training->source, take_entry, pass);
+	encoder_finish(pass->encoder);
+
+	if (pass->calibrator != NULL)
+	{
+		Size size;
+		char *bytes = calibrator_finish(pass->calibrator, &size);
+
+		run = blob_write(training->source.store, bytes, size);
+		pfree(bytes);
+	}
+	return run;
+}
+
+/* Fill the last generation's runs from the source, and make it the only one. */
+static void
+fill_and_attach(const Training *training, const Sample *held_out)
+{
+	const Source *source = &training->source;
+	Store *store = source->store;
+	int last = (int) store->meta.generation_count - 1;
+	Pass pass;
+	RunRef calibration;
+	PageEdit edit;
+	Meta *meta;
+	GenerationData data;
+	double skew;
+
+	open_pass(&pass, training, last);
+	pass.distributor =
+		distribute_begin(&pass.generation, pass.model, source->entries, source->budget);
+	calibration = run_pass(&pass, held_out);
+	skew = health_skew(distribute_counts(pass.distributor), pass.model->lists);
+	report_phase(training, PHASE_WRITE);
+	distribute_write(pass.distributor, training->report_progress);
+
+	meta = store_edit_meta(store, &edit);
+	data = meta->generations[last];
+	data.building = 0;
+	data.calibration = calibration;
+	data.entries += pass.entries;
+	data.rows_at_training = training->rows;
+	data.entries_at_training = pass.entries;
+	data.error_at_training = Max(data.error_at_training, pass.error / Max(pass.entries, 1));
+	data.skew_at_training = skew;
+	memset(meta->generations, 0, sizeof(meta->generations));
+	meta->generations[0] = data;
+	meta->generation_count = 1;
+	meta->epoch++;
+	store_finish_edit(store, &edit);
+}
+
+/* Closing the gate waits out the inserts into the generation before. */
+static void
+publish(Store *store, const GenerationData *data)
+{
+	PageEdit edit;
+	Meta *meta;
+
+	interlock_close_gate(store->index);
+	meta = store_edit_meta(store, &edit);
+	meta->generations[meta->generation_count] = *data;
+	meta->generations[meta->generation_count++].building = 1;
+	store_finish_edit(store, &edit);
+	interlock_open_gate(store->index);
+}
+
+/*
+ * The mean squared distance of held-out rows to their centroids.  It is what
+ * to expect of new rows; those that were trained on lie a little closer.
+ */
+static double
+expected_error(const Model *model, const Sample *held_out)
+{
+	int32 *lists = palloc(held_out->count * sizeof(int32));
+	uint8 *codes = palloc((Size) held_out->count * model->code_bytes);
+
+	if (held_out->count == 0)
+		return 0;
+	return model_encode(model, held_out->vectors, held_out->count, lists, codes) / held_out->count;
+}
+
+/* Train on the sample, cut it down to its held-out rows, and write the model. */
+static GenerationData
+write_trained_generation(Store *store, const ModelSpec *spec, Sample *sample)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf training", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	const Model *model = model_train(spec, sample->vectors, sample->count);
+	GenerationData data = generation_create(store, model);
+	Size size;
+	const char *bytes;
+
+	sample->count = model_held_out(spec, sample->count);
+	sample->vectors =
+		repalloc_huge(sample->vectors, Max(sample->count, 1) * sizeof(float) * spec->dims);
+	bytes = model_save(model, &size);
+	data.model = blob_write(store, bytes, size);
+	data.error_at_training = expected_error(model, sample);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+	return data;
+}
+
+bool
+train_generation(const Training *training)
+{
+	const Source *source = &training->source;
+	Store *store = source->store;
+	ModelSpec spec = train_spec(&store->meta, source->entries);
+	Sample sample = {0};
+	GenerationData data;
+
+	/* Without the vectors of dead rows, the new generation must not store any either. */
+	if (source->table != NULL)
+		spec.quantizer = (QuantizerKind) store->meta.generations[0].quantizer;
+
+	report_phase(training, PHASE_SAMPLE);
+	if (source->entries >= MIN_TRAINING_ROWS)
+		sample = sample_draw(source, model_sample_size(&spec, source->budget));
+
+	report_phase(training, PHASE_TRAIN);
+	spec.rows = sample.population;
+	if (sample.population >= MIN_TRAINING_ROWS)
+		data = write_trained_generation(store, &spec, &sample);
+	else if (source->table == NULL)
+		data = generation_create(store, model_untrained(spec.metric, spec.dims));
+	else
+		return false;
+
+	publish(store, &data);
+	fill_and_attach(training, &sample);
+	return true;
+}
+
+void
+train_resume(const Training *training)
+{
+	Sample held_out = draw_held_out(training);
+
+	fill_and_attach(training, &held_out);
+}
+
+void
+train_calibrate(const Training *training)
+{
+	Store *store = training->source.store;
+	Sample held_out = draw_held_out(training);
+	Pass pass;
+	RunRef calibration;
+	PageEdit edit;
+	GenerationData *data;
+
+	open_pass(&pass, training, 0);
+	calibration = run_pass(&pass, &held_out);
+
+	data = &store_edit_meta(store, &edit)->generations[0];
+	data->calibration = calibration;
+	data->changed = 0;
+	store_finish_edit(store, &edit);
+}

@@ -1,0 +1,54 @@
+/*
+ * train.h
+ *	  Making a generation from a source of entries, and measuring one.  Builds
+ *	  and maintenance both do it this way.
+ *
+ * The caller holds the maintenance lock, or is building the index.
+ */
+#ifndef BATCHIVF_TRAIN_H
+#define BATCHIVF_TRAIN_H
+
+#include "index/source.h"
+#include "model/model.h"
+
+/* The subphases of pg_stat_progress_create_index. */
+typedef enum BuildPhase
+{
+	PHASE_SCAN = 2,
+	PHASE_SAMPLE,
+	PHASE_TRAIN,
+	PHASE_ENCODE,
+	PHASE_WRITE
+} BuildPhase;
+
+typedef struct Training
+{
+	Source source;
+	double rows; /* in the whole index, for batchivf_info */
+	int workers;
+	bool report_progress;
+} Training;
+
+/* maintenance_work_mem, or autovacuum_work_mem where that applies. */
+extern Size train_budget(void);
+
+/* How many workers are worth starting for this source, within the settings. */
+extern int train_plan_workers(const Source *source, Relation table);
+
+/* What training would be asked for at this size. */
+extern ModelSpec train_spec(const Meta *meta, double entries);
+
+/*
+ * Replace the first generation, if there is one, by a new one; it is untrained
+ * if the entries are few.  With few entries and none of their vectors in the
+ * index, does nothing and returns false.
+ */
+extern bool train_generation(const Training *training);
+
+/* Complete a replacement that a crash or an error interrupted. */
+extern void train_resume(const Training *training);
+
+/* Measure the first generation, which is trained, again. */
+extern void train_calibrate(const Training *training);
+
+#endif

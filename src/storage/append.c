@@ -1,0 +1,158 @@
+/*
+ * append.c
+ *	  Writes an entry's vector, then its record, then the count in the directory.
+ *
+ * Nobody reads beyond that count, so a crash or an error before the last step
+ * leaves only bytes that the next insert overwrites, and orphaned pages.
+ */
+#include "postgres.h"
+
+#include "storage/append.h"
+#include "storage/freelist.h"
+#include "storage/interlock.h"
+
+/* The metapage's estimate of the entries moves in steps, so that few inserts write there. */
+#define ESTIMATE_STEP 32
+
+/* The end of one of a chain's two streams. */
+typedef struct Tail
+{
+	PageKind kind;
+	uint64 stamp;
+	uint64 position;
+	BlockNumber block; /* of the byte before that position */
+} Tail;
+
+static PageId
+last_page(const Tail *tail)
+{
+	return (PageId){.block = tail->block,
+					.kind = tail->kind,
+					.stamp = tail->stamp,
+					.sequence = (uint32) ((tail->position - 1) / PAYLOAD_BYTES)};
+}
+
+static void
+fill_last_page(Store *store, const Tail *tail, const char *data, Size size)
+{
+	PageId id = last_page(tail);
+	Size offset = tail->position % PAYLOAD_BYTES;
+	PageEdit edit;
+	char *payload = store_edit(store, &id, offset, &edit);
+
+	memcpy(payload + offset, data, size);
+	((PageHeader) edit.page)->pd_lower = sizeof(PageHead) + offset + size;
+	store_finish_edit(store, &edit);
+}
+
+static void
+add_page(Store *store, Tail *tail, const char *data, Size size)
+{
+	PageId id = {.kind = tail->kind,
+				 .stamp = tail->stamp,
+				 .sequence = (uint32) (tail->position / PAYLOAD_BYTES)};
+
+	freelist_take(store, 1, &id.block);
+	store_write(store, &id, data, size);
+	if (tail->kind == PAGE_RECORDS && id.sequence > 0)
+	{
+		PageId previous = last_page(tail);
+		PageEdit edit;
+
+		store_edit(store, &previous, PAYLOAD_BYTES, &edit);
+		((PageHead *) edit.page)->next = id.block;
+		store_finish_edit(store, &edit);
+	}
+	tail->block = id.block;
+}
+
+/* Leaves the numbers of the first "room" pages that it wrote to in "blocks". */
+static void
+extend_stream(Store *store, Tail *tail, const char *data, Size size, BlockNumber *blocks, int room)
+{
+	for (int page = 0; size > 0; page++)
+	{
+		Size offset = tail->position % PAYLOAD_BYTES;
+		Size piece = Min(size, PAYLOAD_BYTES - offset);
+
+		if (offset > 0)
+			fill_last_page(store, tail, data, piece);
+		else
+			add_page(store, tail, data, piece);
+		if (page < room)
+			blocks[page] = tail->block;
+		tail->position += piece;
+		data += piece;
+		size -= piece;
+	}
+}
+
+void
+append_to_chain(Generation *generation, Chain *chain, const Entry *entry)
+{
+	Store *store = generation->store;
+	const GenerationData *data = &generation->data;
+	uint64 count = chain->count;
+	uint64 stamp = count > 0 ? chain->stamp : store_new_stamp();
+	Tail vectors = {PAGE_VECTORS, stamp, count * data->vector_bytes, chain->vector_tail};
+	Tail records = {PAGE_RECORDS, stamp, count * generation->record_bytes, chain->tail};
+	ChainRecord *record = palloc0(generation->record_bytes);
+
+	record->row = entry->row;
+	if (data->code_bytes > 0)
+		memcpy(&record->blocks[generation->vector_span], entry->code, data->code_bytes);
+	extend_stream(store, &vectors, entry->vector, data->vector_bytes, record->blocks,
+				  generation->vector_span);
+	extend_stream(store, &records, (const char *) record, generation->record_bytes, &chain->head,
+				  count == 0 ? 1 : 0);
+	pfree(record);
+
+	chain->stamp = stamp;
+	chain->count++;
+	chain->tail = records.block;
+	chain->vector_tail = vectors.block;
+}
+
+static void
+raise_estimate(const Generation *generation)
+{
+	PageEdit edit;
+	Meta *meta = store_edit_meta(generation->store, &edit);
+
+	for (uint32 i = 0; i < meta->generation_count; i++)
+	{
+		if (meta->generations[i].directory.stamp == generation->data.directory.stamp)
+			meta->generations[i].entries += ESTIMATE_STEP;
+	}
+	store_finish_edit(generation->store, &edit);
+}
+
+void
+append_to_list(Generation *generation, int list, const Entry *entry, double drift)
+{
+	Store *store = generation->store;
+	ListEntry before;
+	ListEntry *after;
+	Chain chain;
+	PageEdit edit;
+
+	interlock_lock_list(store->index, list);
+	stream_read(store, &generation->directory, list * sizeof(ListEntry), sizeof(ListEntry),
+				&before);
+	if ((uint64) before.packed_count + before.chain.count >= PG_UINT32_MAX)
+		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+						errmsg("a list of a batchivf index cannot hold more than %u entries",
+							   PG_UINT32_MAX)));
+	chain = before.chain;
+	append_to_chain(generation, &chain, entry);
+
+	after = generation_edit_list(generation, list, &edit);
+	after->chain = chain;
+	after->chain_drift += (float4) ((drift - after->chain_drift) / chain.count);
+	store_finish_edit(store, &edit);
+	interlock_unlock_list(store->index, list);
+
+	/* Staggered by list, so that many short chains add up to the right amount too. */
+	if ((chain.count + list) % ESTIMATE_STEP == 0)
+		raise_estimate(generation);
+}

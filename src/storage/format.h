@@ -1,0 +1,163 @@
+/*
+ * format.h
+ *	  Everything that is written to disk.  docs/storage.md explains it.
+ *
+ * Any change here needs a new FORMAT_VERSION.
+ */
+#ifndef BATCHIVF_FORMAT_H
+#define BATCHIVF_FORMAT_H
+
+#include "storage/bufpage.h"
+#include "storage/itemptr.h"
+
+#define FORMAT_MAGIC 0xBA7C41F5U
+#define FORMAT_VERSION 1
+
+#define META_BLOCK 0
+#define UNRANKED_BLOCK 1
+
+typedef enum PageKind
+{
+	PAGE_META = 1,
+	PAGE_FREE_LIST = 2,
+	PAGE_DIRECTORY = 3,
+	PAGE_BLOB = 4,
+	PAGE_PACKED = 5,
+	PAGE_RECORDS = 6,
+	PAGE_VECTORS = 7
+} PageKind;
+
+/* The start of every page.  The payload follows, and ends at pd_lower. */
+typedef struct PageHead
+{
+	char standard[SizeOfPageHeaderData];
+	uint32 checksum; /* CRC-32C of what follows, up to pd_lower */
+	uint32 kind;
+	uint64 stamp;	  /* names the stream; never used twice */
+	uint32 sequence;  /* the page's place in the stream */
+	BlockNumber next; /* only in a chain of records */
+	char reserved[16];
+} PageHead;
+
+#define PAYLOAD_ALIGN 64
+#define PAYLOAD_BYTES ((Size) BLCKSZ - sizeof(PageHead))
+
+/*
+ * A run: a stream whose length is known when it is written.  It starts with the
+ * block numbers of all its pages, padded to PAYLOAD_ALIGN.
+ */
+typedef struct RunRef
+{
+	uint64 stamp;
+	BlockNumber first;
+	uint32 extent; /* the number of pages, 0 for no run, plus RUN_SCATTERED */
+} RunRef;
+
+/* Without this flag the pages are consecutive, and their numbers need not be read. */
+#define RUN_SCATTERED 0x80000000U
+
+/* The entries added to a list since it was packed: a stream of records and one of vectors. */
+typedef struct Chain
+{
+	uint64 stamp;
+	uint32 count; /* what lies beyond this many entries means nothing */
+	BlockNumber head;
+	BlockNumber tail;
+	BlockNumber vector_tail;
+} Chain;
+
+/* An entry in a chain.  Its code follows the block numbers. */
+typedef struct ChainRecord
+{
+	ItemPointerData row;
+	uint16 reserved;
+	BlockNumber blocks[FLEXIBLE_ARRAY_MEMBER]; /* the pages of its vector */
+} ChainRecord;
+
+/* A list, in its generation's directory. */
+typedef struct ListEntry
+{
+	RunRef packed; /* blocks of codes and row ids, then vectors */
+	Chain chain;
+	uint32 packed_count;
+	uint32 packed_dead; /* both counts of the dead are lower bounds */
+	uint32 chain_dead;
+	uint32 repacked;	 /* nonzero once entries have moved from the chain to the run */
+	float4 packed_drift; /* mean squared distance to the centroid, over that at training */
+	float4 chain_drift;
+} ListEntry;
+
+/* A model and its lists. */
+typedef struct GenerationData
+{
+	RunRef directory;
+	RunRef model;		/* none if untrained */
+	RunRef calibration; /* none until it is measured */
+	uint32 lists;
+	uint32 code_bytes;
+	uint32 vector_bytes; /* 0 if no vectors are stored */
+	uint16 quantizer;
+	uint16 building; /* nonzero while the packed runs do not count yet */
+	float8 entries;	 /* an estimate */
+	float8 changed;	 /* entries that repacking added or dropped since calibration */
+	float8 rows_at_training;
+	float8 entries_at_training;
+	float8 error_at_training;
+	float8 skew_at_training;
+} GenerationData;
+
+/* The lists at UNRANKED_BLOCK, which hold only row ids. */
+#define UNRANKED_NULLS 0
+#define UNRANKED_ZEROS 1
+#define UNRANKED_LISTS 2
+
+/* The options as they were at the last build. */
+typedef struct BuildOptions
+{
+	uint32 dimensions; /* 0 if the length is learned from the rows */
+	uint32 lists;
+	uint32 subvectors;
+	uint16 quantizer;
+	uint16 store_vectors;
+} BuildOptions;
+
+#define MAX_GENERATIONS 2
+
+typedef struct Meta
+{
+	uint32 magic;
+	uint32 version;
+	uint64 epoch; /* rises before any page that a reader may know of is reused */
+	BuildOptions options;
+	uint16 metric;
+	uint16 element_bytes; /* of a stored vector: 4, or 2 for half precision */
+	uint32 dims;		  /* 0 while no length is known */
+	BlockNumber free_head;
+	uint32 free_left; /* how many of the block numbers on that page are still free */
+	RunRef sample;	  /* the queries given to batchivf_calibrate */
+	uint32 sample_dims;
+	uint32 generation_count;
+	GenerationData generations[MAX_GENERATIONS]; /* inserts go to the last */
+} Meta;
+
+/* A page of the free list, itself free once its block numbers are used up. */
+typedef struct FreeList
+{
+	BlockNumber next;
+	uint32 next_left;
+	BlockNumber blocks[FLEXIBLE_ARRAY_MEMBER]; /* descending, taken from the end */
+} FreeList;
+
+#define FREE_LIST_CAPACITY ((PAYLOAD_BYTES - sizeof(FreeList)) / sizeof(BlockNumber))
+
+StaticAssertDecl(sizeof(PageHead) == PAYLOAD_ALIGN, "PageHead is on disk");
+StaticAssertDecl(sizeof(RunRef) == 16, "RunRef is on disk");
+StaticAssertDecl(sizeof(Chain) == 24, "Chain is on disk");
+StaticAssertDecl(sizeof(ChainRecord) == 8, "ChainRecord is on disk");
+StaticAssertDecl(sizeof(ListEntry) == PAYLOAD_ALIGN, "a ListEntry must not span pages");
+StaticAssertDecl(sizeof(GenerationData) == 112, "GenerationData is on disk");
+StaticAssertDecl(sizeof(BuildOptions) == 16, "BuildOptions is on disk");
+StaticAssertDecl(sizeof(Meta) == 296, "Meta is on disk");
+StaticAssertDecl(sizeof(FreeList) == 8, "FreeList is on disk");
+
+#endif

@@ -1,0 +1,145 @@
+/*
+ * hints.c
+ *	  The backend's direct-mapped table from block to buffer.
+ */
+#include "postgres.h"
+
+#include "common/hashfn.h"
+#include "pgstat.h"
+#include "storage/buf_internals.h"
+#include "storage/bufmgr.h"
+#include "utils/rel.h"
+
+#include "compat.h"
+#include "storage/hints.h"
+
+/* Two megabytes, of which only the parts in use are ever backed by memory. */
+#define HINT_SLOTS (1U << 18)
+
+#define CACHE_LINE 64
+
+/* How many pages are read ahead, whatever their hints say, after one was missing. */
+#define COLD_PAGES 64
+
+/* Below this usage count a page is pinned the ordinary way, which raises the count. */
+#define WARM_USAGE_COUNT 3
+
+typedef struct Hint
+{
+	uint32 tag;
+	uint32 buffer : 31; /* 0 for none */
+	uint32 vetted : 1;
+} Hint;
+
+static Hint hint_table[HINT_SLOTS];
+
+void
+hints_init(Hints *hints, Relation relation)
+{
+	hints->relation = relation;
+	hints->salt = murmurhash32(RelationGetRelid(relation));
+	hints->cold = 0;
+}
+
+static inline Hint *
+hint_slot(const Hints *hints, BlockNumber block)
+{
+	return &hint_table[(hints->salt + block) % HINT_SLOTS];
+}
+
+static inline Buffer
+hinted_buffer(const Hints *hints, BlockNumber block)
+{
+	const Hint *hint = hint_slot(hints, block);
+
+	return hint->tag == hints->salt + block ? (Buffer) hint->buffer : InvalidBuffer;
+}
+
+/* ReadRecentBuffer neither protects a page from eviction nor counts for the relation. */
+Buffer
+hints_pin(Hints *hints, BlockNumber block)
+{
+	Relation relation = hints->relation;
+	Buffer buffer = hinted_buffer(hints, block);
+	uint32 state;
+
+	if (buffer == InvalidBuffer)
+		return InvalidBuffer;
+	state = pg_atomic_read_u32(&GetBufferDescriptor(buffer - 1)->state);
+	if (BUF_STATE_GET_USAGECOUNT(state) < WARM_USAGE_COUNT ||
+		!ReadRecentBuffer(RELATION_FILE(relation), MAIN_FORKNUM, block, buffer))
+		return InvalidBuffer;
+
+	pgstat_count_buffer_read(relation);
+	pgstat_count_buffer_hit(relation);
+	return buffer;
+}
+
+bool
+hints_is_vetted(const Hints *hints, BlockNumber block, Buffer buffer)
+{
+	return hinted_buffer(hints, block) == buffer && hint_slot(hints, block)->vetted;
+}
+
+void
+hints_remember(Hints *hints, BlockNumber block, Buffer buffer, bool vetted)
+{
+	Hint *hint = hint_slot(hints, block);
+	Buffer before = hinted_buffer(hints, block);
+
+	if (BufferIsLocal(buffer))
+		return;
+	if (before != InvalidBuffer && before != buffer)
+		hints->cold = COLD_PAGES;
+	hint->tag = hints->salt + block;
+	hint->buffer = buffer;
+	hint->vetted = vetted;
+}
+
+bool
+hints_doubtful(const Hints *hints, BlockNumber block)
+{
+	return hints->cold > 0 || hinted_buffer(hints, block) == InvalidBuffer;
+}
+
+void
+hints_read_ahead(Hints *hints, BlockNumber block)
+{
+	Buffer found;
+
+	if (!hints_doubtful(hints, block))
+		return;
+
+	found = PrefetchBuffer(hints->relation, MAIN_FORKNUM, block).recent_buffer;
+	if (found == InvalidBuffer)
+	{
+		hints->cold = COLD_PAGES;
+		return;
+	}
+	if (hints->cold > 0)
+		hints->cold--;
+	if (found != hinted_buffer(hints, block))
+		hints_remember(hints, block, found, false);
+}
+
+void
+hints_prefetch_hint(const Hints *hints, BlockNumber block)
+{
+	__builtin_prefetch(hint_slot(hints, block));
+}
+
+void
+hints_prefetch(const Hints *hints, BlockNumber block, Size offset, Size length)
+{
+	Buffer buffer = hinted_buffer(hints, block);
+	const char *page;
+
+	if (buffer == InvalidBuffer)
+		return;
+
+	page = BufferBlocks + (Size) (buffer - 1) * BLCKSZ;
+	__builtin_prefetch(GetBufferDescriptor(buffer - 1), 1);
+	__builtin_prefetch(page);
+	for (Size at = offset - offset % CACHE_LINE; at < offset + length; at += CACHE_LINE)
+		__builtin_prefetch(page + at);
+}

@@ -1,0 +1,277 @@
+/*
+ * listview.c
+ *	  Turns a list's streams into chunks and entries.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "storage/listview.h"
+
+/* A chunk is about this long, unless a single block is longer. */
+#define CHUNK_BYTES ((Size) 64 * 1024)
+
+bool
+listview_open(Generation *generation, int list, ListView *view)
+{
+	Store *store = generation->store;
+	const Chain *chain = &view->entry.chain;
+
+	*view = (ListView){.generation = generation};
+	if (!generation_read_lists(generation, list, 1, &view->entry))
+		return false;
+
+	view->vectors_start = generation_blocks_bytes(generation, view->entry.packed_count);
+	if (chain->count > 0)
+	{
+		stream_open_chain(store, chain->stamp, PAGE_RECORDS,
+						  (uint64) chain->count * generation->record_bytes, &view->records);
+		stream_open_chain(store, chain->stamp, PAGE_VECTORS,
+						  (uint64) chain->count * generation->data.vector_bytes, &view->vectors);
+		view->records.blocks[0] = chain->head;
+	}
+	return stream_open_run(store, &view->entry.packed, PAGE_PACKED, &view->packed);
+}
+
+void
+listview_close(ListView *view)
+{
+	stream_close(&view->packed);
+	stream_close(&view->records);
+	stream_close(&view->vectors);
+}
+
+void
+listview_start(ListCursor *cursor, ListView *view, const Model *model)
+{
+	cursor->view = view;
+	cursor->model = model;
+	cursor->place = 0;
+}
+
+void
+listview_end(ListCursor *cursor)
+{
+	if (cursor->blocks != NULL)
+		pfree(cursor->blocks);
+	if (cursor->records != NULL)
+		pfree(cursor->records);
+}
+
+/* Returns an aligned address with "needed" bytes behind it. */
+static void *
+reserve(const Store *store, char **buffer, Size *size, Size needed)
+{
+	if (needed > *size)
+	{
+		if (*buffer != NULL)
+			pfree(*buffer);
+		*size = Max(needed, CHUNK_BYTES);
+		*buffer = MemoryContextAlloc(store->context, *size + PAYLOAD_ALIGN);
+	}
+	return *buffer + (PAYLOAD_ALIGN - (uintptr_t) *buffer % PAYLOAD_ALIGN) % PAYLOAD_ALIGN;
+}
+
+static void
+note_vector_pages(ListView *view, uint32 number, const ChainRecord *record)
+{
+	uint64 bytes = view->generation->data.vector_bytes;
+	uint64 first = number * bytes / PAYLOAD_BYTES;
+	uint64 end = stream_pages_for((number + UINT64CONST(1)) * bytes);
+
+	for (uint64 page = first; page < end; page++)
+		view->vectors.blocks[page] = record->blocks[page - first];
+}
+
+/* Give records of the chain the layout of a packed run. */
+static bool
+read_chain(ListCursor *cursor, Chunk *chunk)
+{
+	ListView *view = cursor->view;
+	const Generation *generation = view->generation;
+	uint32 first = (uint32) cursor->place;
+	Size bytes = chunk->count * generation->record_bytes;
+	char *records = reserve(generation->store, &cursor->records, &cursor->records_size, bytes);
+	bool with_codes = cursor->model != NULL && generation->data.code_bytes > 0;
+
+	if (!stream_read(generation->store, &view->records, first * generation->record_bytes, bytes,
+					 records))
+		return false;
+
+	memset(chunk->blocks, 0, generation_blocks_bytes(generation, chunk->count));
+	for (int i = 0; i < chunk->count; i++)
+	{
+		const ChainRecord *record = (const ChainRecord *) (records + i * generation->record_bytes);
+		int block = i / BLOCK_ROWS;
+
+		chunk_row_ids(chunk, block)[i % BLOCK_ROWS] = record->row;
+		note_vector_pages(view, first + i, record);
+		if (with_codes)
+			model_pack(cursor->model, (const uint8 *) &record->blocks[generation->vector_span],
+					   chunk->blocks + block * chunk->block_stride, i % BLOCK_ROWS);
+	}
+	return true;
+}
+
+bool
+listview_next_chunk(ListCursor *cursor, Chunk *chunk)
+{
+	ListView *view = cursor->view;
+	const Generation *generation = view->generation;
+	Size stride = generation->block_stride;
+	uint32 first;
+	uint32 left;
+	Size bytes;
+	bool read;
+
+	if (cursor->place == view->entry.packed_count)
+		cursor->place = PLACE_IN_CHAIN;
+	first = (uint32) cursor->place;
+	left = (cursor->place & PLACE_IN_CHAIN) ? view->entry.chain.count : view->entry.packed_count;
+	left -= first;
+	if (left == 0)
+		return false;
+
+	chunk->count = (int) Min(left, Max(CHUNK_BYTES / stride, 1) * BLOCK_ROWS);
+	chunk->block_stride = stride;
+	chunk->first_vector = cursor->place;
+	bytes = generation_blocks_bytes(generation, chunk->count);
+	chunk->blocks = reserve(generation->store, &cursor->blocks, &cursor->blocks_size, bytes);
+
+	if (cursor->place & PLACE_IN_CHAIN)
+		read = read_chain(cursor, chunk);
+	else
+		read = stream_read(generation->store, &view->packed, first / BLOCK_ROWS * stride, bytes,
+						   chunk->blocks);
+	cursor->place += chunk->count;
+	return read;
+}
+
+typedef struct Visit
+{
+	ListView *view;
+	const Model *model;
+	EntryVisitor visit;
+	void *arg;
+	uint8 *code;   /* NULL if not wanted */
+	char *vectors; /* likewise; a block's worth */
+} Visit;
+
+static bool
+visit_block(const Visit *visit, const Chunk *chunk, int block)
+{
+	const Generation *generation = visit->view->generation;
+	Size vector_bytes = generation->data.vector_bytes;
+	int count = Min(BLOCK_ROWS, chunk->count - block * BLOCK_ROWS);
+	uint64 first = chunk->first_vector + (uint64) block * BLOCK_ROWS;
+
+	if (visit->vectors != NULL)
+	{
+		uint64 position;
+		const Stream *stream = listview_find_vector(visit->view, first, &position);
+
+		if (!stream_read(generation->store, stream, position, count * vector_bytes, visit->vectors))
+			return false;
+	}
+	for (int slot = 0; slot < count; slot++)
+	{
+		Entry entry = {
+			.place = first + slot, .row = chunk_row_ids(chunk, block)[slot], .code = visit->code};
+
+		if (!ItemPointerIsValid(&entry.row))
+			continue;
+		if (visit->code != NULL)
+			model_unpack(visit->model, chunk->blocks + block * chunk->block_stride, slot,
+						 visit->code);
+		if (visit->vectors != NULL)
+			entry.vector = visit->vectors + slot * vector_bytes;
+		visit->visit(visit->arg, &entry);
+	}
+	store_pause(generation->store);
+	return true;
+}
+
+bool
+listview_visit(ListView *view, const Model *model, bool with_vectors, EntryVisitor visitor,
+			   void *arg)
+{
+	const Generation *generation = view->generation;
+	Visit visit = {.view = view, .model = model, .visit = visitor, .arg = arg};
+	ListCursor cursor = {0};
+	Chunk chunk;
+
+	if (model != NULL && generation->data.code_bytes > 0)
+		visit.code = palloc(generation->data.code_bytes);
+	if (with_vectors && generation->data.vector_bytes > 0)
+		visit.vectors = palloc(BLOCK_ROWS * (Size) generation->data.vector_bytes);
+
+	listview_start(&cursor, view, model);
+	while (listview_next_chunk(&cursor, &chunk))
+	{
+		for (int block = 0; block * BLOCK_ROWS < chunk.count; block++)
+		{
+			if (!visit_block(&visit, &chunk, block))
+				break;
+		}
+	}
+	listview_end(&cursor);
+	if (visit.code != NULL)
+		pfree(visit.code);
+	if (visit.vectors != NULL)
+		pfree(visit.vectors);
+	return !generation->store->stale;
+}
+
+bool
+listview_visit_all(Generation *generation, bool with_vectors, EntryVisitor visit, void *arg)
+{
+	for (int list = 0; list < (int) generation->data.lists && !generation->store->stale; list++)
+	{
+		ListView view;
+
+		if (listview_open(generation, list, &view))
+			listview_visit(&view, NULL, with_vectors, visit, arg);
+		listview_close(&view);
+	}
+	return !generation->store->stale;
+}
+
+/* A row id can span two pages, but its offset number, which is zero if it is invalid, cannot. */
+static Spot
+find_offset_number(const ListView *view, uint64 place)
+{
+	const Generation *generation = view->generation;
+	uint64 number = (uint32) place;
+	uint64 position = offsetof(ItemPointerData, ip_posid);
+
+	if (place & PLACE_IN_CHAIN)
+		return stream_locate(generation->store, &view->records,
+							 position + number * generation->record_bytes);
+
+	position += generation_blocks_bytes(generation, number + 1) -
+				(BLOCK_ROWS - number % BLOCK_ROWS) * sizeof(ItemPointerData);
+	return stream_locate(generation->store, &view->packed, position);
+}
+
+void
+listview_kill(ListView *view, const uint64 *places, int count)
+{
+	Store *store = view->generation->store;
+
+	for (int i = 0; i < count;)
+	{
+		Spot spot = find_offset_number(view, places[i]);
+		BlockNumber block = spot.page.block;
+		PageEdit edit;
+		char *payload = store_edit(store, &spot.page, spot.offset, &edit);
+
+		while (spot.page.block == block)
+		{
+			memset(payload + spot.offset, 0, sizeof(OffsetNumber));
+			if (++i == count)
+				break;
+			spot = find_offset_number(view, places[i]);
+		}
+		store_finish_edit(store, &edit);
+	}
+}

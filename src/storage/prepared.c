@@ -1,0 +1,252 @@
+/*
+ * prepared.c
+ *	  A cache keyed by the random stamps of runs, with counted references.
+ *
+ * A stamp never names anything else, so an entry cannot be wrong, only useless.
+ * Useless ones are retired when the index's metapage no longer mentions them or
+ * its file is gone, and freed when their last user is.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "catalog/pg_class.h"
+#include "lib/ilist.h"
+#include "utils/inval.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+#include "utils/syscache.h"
+
+#include "storage/generation.h"
+#include "storage/prepared.h"
+
+typedef struct Prepared
+{
+	dlist_node node;
+	MemoryContext context; /* holds this struct too */
+	Oid index;
+	Oid file;
+	uint64 generation;		/* its directory's stamp */
+	uint64 calibration;		/* that run's stamp, if there is one */
+	struct Prepared *model; /* NULL in a model's own entry */
+	const void *value;
+	int references; /* the cache's own included */
+	bool suspect;	/* the index may have been dropped or rebuilt */
+} Prepared;
+
+static dlist_head cache = DLIST_STATIC_INIT(cache);
+static bool any_suspect = false;
+
+static void
+release(void *arg)
+{
+	Prepared *entry = arg;
+
+	while (entry != NULL && --entry->references == 0)
+	{
+		Prepared *model = entry->model;
+
+		MemoryContextDelete(entry->context);
+		entry = model;
+	}
+}
+
+static const void *
+lease(Prepared *entry)
+{
+	MemoryContextCallback *callback = palloc(sizeof(MemoryContextCallback));
+
+	callback->func = release;
+	callback->arg = entry;
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, callback);
+	entry->references++;
+	return entry->value;
+}
+
+/* The catalog cannot be read here, and most invalidations change nothing that matters. */
+static void
+suspect_relation(Datum arg, Oid relation)
+{
+	dlist_iter iter;
+
+	dlist_foreach (iter, &cache)
+	{
+		Prepared *entry = dlist_container(Prepared, node, iter.cur);
+
+		if (relation == InvalidOid || relation == entry->index)
+			entry->suspect = any_suspect = true;
+	}
+}
+
+static bool
+file_is_gone(const Prepared *entry)
+{
+	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(entry->index));
+	bool gone = true;
+
+	if (HeapTupleIsValid(tuple))
+	{
+		gone = ((Form_pg_class) GETSTRUCT(tuple))->relfilenode != entry->file;
+		ReleaseSysCache(tuple);
+	}
+	return gone;
+}
+
+static bool
+is_replaced(const Prepared *entry, const Meta *meta)
+{
+	for (uint32 i = 0; i < meta->generation_count; i++)
+	{
+		const GenerationData *data = &meta->generations[i];
+
+		if (data->directory.stamp == entry->generation)
+			return entry->model != NULL && data->calibration.stamp != entry->calibration;
+	}
+	return true;
+}
+
+static void
+retire_useless(const Store *store)
+{
+	dlist_mutable_iter iter;
+
+	any_suspect = false;
+	dlist_foreach_modify (iter, &cache)
+	{
+		Prepared *entry = dlist_container(Prepared, node, iter.cur);
+		bool suspect = entry->suspect;
+
+		entry->suspect = false;
+		if ((entry->index == RelationGetRelid(store->index) && is_replaced(entry, &store->meta)) ||
+			(suspect && file_is_gone(entry)))
+		{
+			dlist_delete(&entry->node);
+			release(entry);
+		}
+	}
+}
+
+static Prepared *
+find(const GenerationData *data, const Prepared *model)
+{
+	dlist_iter iter;
+
+	dlist_foreach (iter, &cache)
+	{
+		Prepared *entry = dlist_container(Prepared, node, iter.cur);
+
+		if (entry->generation == data->directory.stamp && entry->model == model &&
+			(model == NULL || entry->calibration == data->calibration.stamp))
+		{
+			dlist_move_head(&cache, &entry->node);
+			return entry;
+		}
+	}
+	return NULL;
+}
+
+static const Model *
+parse_model(const Store *store, const GenerationData *data, const char *bytes, Size size)
+{
+	const Meta *meta = &store->meta;
+	const Model *model = generation_is_trained(data)
+							 ? model_load(bytes, size)
+							 : model_untrained((Metric) meta->metric, (int) meta->dims);
+
+	if (model == NULL || model->dims != (int) meta->dims || model->lists != (int) data->lists ||
+		model->code_bytes != (int) data->code_bytes)
+		store_damaged(store->index, "Its model cannot be read.");
+	return model;
+}
+
+static void
+remember(Prepared *entry)
+{
+	static bool listening = false;
+
+	if (!listening)
+		CacheRegisterRelcacheCallback(suspect_relation, (Datum) 0);
+	listening = true;
+
+	MemoryContextSetParent(entry->context, CacheMemoryContext);
+	dlist_push_head(&cache, &entry->node);
+	entry->references = 1;
+	if (entry->model != NULL)
+		entry->model->references++;
+}
+
+/* Load the generation's model or, given that, its calibration.  An error leaves nothing behind. */
+static Prepared *
+load(Store *store, const GenerationData *data, Prepared *model)
+{
+	const RunRef *run = model != NULL ? &data->calibration : &data->model;
+	Size size = 0;
+	char *bytes = run_pages(run) > 0 ? blob_read(store, run, &size) : NULL;
+	MemoryContext context;
+	MemoryContext caller;
+	Prepared *entry;
+
+	if (store->stale)
+		return NULL;
+
+	if (model != NULL)
+		context = AllocSetContextCreate(CurrentMemoryContext, "batchivf calibration",
+										ALLOCSET_SMALL_SIZES);
+	else
+		context =
+			AllocSetContextCreate(CurrentMemoryContext, "batchivf model", ALLOCSET_SMALL_SIZES);
+	caller = MemoryContextSwitchTo(context);
+	MemoryContextSetIdentifier(context, pstrdup(RelationGetRelationName(store->index)));
+	entry = palloc(sizeof(Prepared));
+	*entry = (Prepared){.context = context,
+						.index = RelationGetRelid(store->index),
+						.file = store->index->rd_rel->relfilenode,
+						.generation = data->directory.stamp,
+						.calibration = data->calibration.stamp,
+						.model = model};
+	if (model != NULL)
+		entry->value = calibration_load(model->value, bytes, size);
+	else
+		entry->value = parse_model(store, data, bytes, size);
+	if (entry->value == NULL)
+		store_damaged(store->index, "Its calibration cannot be read.");
+	MemoryContextSwitchTo(caller);
+
+	if (bytes != NULL)
+		pfree(bytes);
+	remember(entry);
+	return entry;
+}
+
+static Prepared *
+find_or_load(Store *store, const GenerationData *data, Prepared *model)
+{
+	Prepared *entry;
+
+	if (any_suspect)
+		retire_useless(store);
+	entry = find(data, model);
+	if (entry != NULL)
+		return entry;
+	retire_useless(store);
+	return load(store, data, model);
+}
+
+const Model *
+prepared_model(Store *store, const GenerationData *generation)
+{
+	Prepared *entry = find_or_load(store, generation, NULL);
+
+	return entry != NULL ? lease(entry) : NULL;
+}
+
+const Calibration *
+prepared_calibration(Store *store, const GenerationData *generation)
+{
+	Prepared *entry = find_or_load(store, generation, NULL);
+
+	if (entry == NULL)
+		return NULL;
+	lease(entry);
+	entry = find_or_load(store, generation, entry);
+	return entry != NULL ? lease(entry) : NULL;
+}

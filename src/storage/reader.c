@@ -1,0 +1,380 @@
+/*
+ * reader.c
+ *	  The search's view: lists opened as they are probed, and fast access to
+ *	  scattered vectors.
+ *
+ * A VectorRef is a generation, a list and a place in it, from high bits to low.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "kernels/convert.h"
+#include "storage/listview.h"
+#include "storage/prepared.h"
+#include "storage/reader.h"
+
+#define LIST_BITS 16
+StaticAssertDecl(MAX_LISTS <= 1 << LIST_BITS, "a list's number must fit in a VectorRef");
+
+/* The table of open lists is allocated in groups, since one query opens few. */
+#define LIST_GROUP 64
+
+/* The pages of a list's blocks that reader_prefetch_list asks for. */
+#define PREFETCH_LIST_PAGES 64
+
+/*
+ * A vector is located, and the disk asked for it, LOCATE_AHEAD visits before
+ * its own; its first PREFETCH_BYTES go to the processor's cache PREFETCH_AHEAD
+ * visits before.  The hardware follows on from there.
+ */
+#define LOCATE_AHEAD 16
+#define PREFETCH_AHEAD 4
+#define PREFETCH_BYTES ((Size) 512)
+
+typedef struct ReaderState
+{
+	Store store;
+	Generation generations[MAX_GENERATIONS];
+	GenerationView views[MAX_GENERATIONS];
+	ListView ***groups[MAX_GENERATIONS];
+	ListCursor cursor;
+	VectorRef cursor_list;
+	char *stored;	/* room for a vector that spans pages */
+	float *widened; /* room for one that is stored in half precision */
+} ReaderState;
+
+/* Where a vector starts. */
+typedef struct Location
+{
+	const Stream *stream;
+	uint64 position;
+	Spot spot;
+} Location;
+
+/* The page that reader_visit_vectors has locked. */
+typedef struct HeldPage
+{
+	Buffer buffer;
+	PageId id;
+} HeldPage;
+
+static void
+open_generation(ReaderState *state, int number)
+{
+	Store *store = &state->store;
+	const GenerationData *data = &store->meta.generations[number];
+	GenerationView *view = &state->views[number];
+
+	generation_open(store, number, &state->generations[number]);
+	state->groups[number] = palloc0((data->lists / LIST_GROUP + 1) * sizeof(ListView **));
+	view->model = prepared_model(store, data);
+	view->calibration = generation_is_trained(data) ? prepared_calibration(store, data) : NULL;
+	view->has_vectors = data->vector_bytes > 0;
+	view->entries = data->entries;
+}
+
+Reader *
+reader_open(Relation index)
+{
+	Reader *reader = palloc(sizeof(Reader));
+	ReaderState *state = palloc0(sizeof(ReaderState));
+	Store *store = &state->store;
+
+	do
+	{
+		CHECK_FOR_INTERRUPTS();
+		store_open(store, index);
+		store->optimistic = true;
+		for (uint32 i = 0; i < store->meta.generation_count; i++)
+			open_generation(state, (int) i);
+	} while (store->stale);
+
+	*reader = (Reader){.index = index,
+					   .dims = (int) store->meta.dims,
+					   .generation_count = (int) store->meta.generation_count,
+					   .generations = state->views,
+					   .state = state};
+	return reader;
+}
+
+/* A list is looked up in the directory once, so all walks and VectorRefs agree. */
+static ListView *
+open_list(Reader *reader, int generation, int list)
+{
+	ReaderState *state = reader->state;
+	ListView ***group = &state->groups[generation][list / LIST_GROUP];
+	ListView **view;
+
+	if (*group == NULL)
+		*group = MemoryContextAllocZero(state->store.context, LIST_GROUP * sizeof(ListView *));
+	view = &(*group)[list % LIST_GROUP];
+	if (*view == NULL)
+	{
+		*view = MemoryContextAlloc(state->store.context, sizeof(ListView));
+		reader->stale = !listview_open(&state->generations[generation], list, *view);
+	}
+	return *view;
+}
+
+void
+reader_start_list(Reader *reader, int generation, int list)
+{
+	ReaderState *state = reader->state;
+
+	listview_start(&state->cursor, open_list(reader, generation, list),
+				   state->views[generation].model);
+	state->cursor_list = (((VectorRef) generation << LIST_BITS) + list) << PLACE_BITS;
+}
+
+bool
+reader_next_chunk(Reader *reader, Chunk *chunk)
+{
+	ReaderState *state = reader->state;
+
+	if (!reader->stale && listview_next_chunk(&state->cursor, chunk))
+	{
+		chunk->first_vector += state->cursor_list;
+		return true;
+	}
+	reader->stale = state->store.stale;
+	return false;
+}
+
+void
+reader_prefetch_list(Reader *reader, int generation, int list)
+{
+	Store *store = &reader->state->store;
+	const ListView *view = open_list(reader, generation, list);
+	uint64 bytes = PREFETCH_LIST_PAGES * PAYLOAD_BYTES;
+
+	if (reader->stale)
+		return;
+	if (view->generation->data.code_bytes > 0)
+		bytes = Min(bytes, view->vectors_start);
+	stream_read_ahead(store, &view->packed, 0, bytes);
+	if (view->packed.pages > 0)
+		hints_prefetch(&store->hints, view->packed.first, 0, 0);
+	if (view->entry.chain.count > 0)
+		store_read_ahead(store, view->entry.chain.head);
+}
+
+static inline Location
+locate(const ReaderState *state, VectorRef ref)
+{
+	uint32 generation = (uint32) (ref >> (PLACE_BITS + LIST_BITS));
+	uint32 list = (uint32) (ref >> PLACE_BITS) % (1U << LIST_BITS);
+	const ListView *view = state->groups[generation][list / LIST_GROUP][list % LIST_GROUP];
+	Location location;
+
+	location.stream = listview_find_vector(view, ref, &location.position);
+	location.spot = stream_locate(&state->store, location.stream, location.position);
+	return location;
+}
+
+static void
+reserve_scratch(ReaderState *state)
+{
+	Size bytes = state->store.meta.dims * sizeof(float);
+
+	if (state->stored != NULL)
+		return;
+	state->stored = MemoryContextAlloc(state->store.context, bytes);
+	state->widened = MemoryContextAlloc(state->store.context, bytes);
+}
+
+void
+reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out)
+{
+	ReaderState *state = reader->state;
+	Store *store = &state->store;
+	Size dims = store->meta.dims;
+	Size bytes = dims * store->meta.element_bytes;
+	char *stored = (char *) (out + count * dims) - count * bytes;
+	Location from;
+
+	if (reader->stale || count == 0)
+		return;
+	from = locate(state, first);
+	reader->stale = !stream_read(store, from.stream, from.position, count * bytes, stored);
+	if (reader->stale || stored == (char *) out)
+		return;
+
+	/* Halves were read into the second half of "out", and are widened from its start. */
+	reserve_scratch(state);
+	for (int i = 0; i < count; i++)
+	{
+		memcpy(state->stored, stored + i * bytes, bytes);
+		convert_half_to_float((const uint16 *) state->stored, out + i * dims, dims);
+	}
+}
+
+static inline void
+let_go(HeldPage *held)
+{
+	if (held->buffer != InvalidBuffer)
+		UnlockReleaseBuffer(held->buffer);
+	held->buffer = InvalidBuffer;
+}
+
+/* The bytes at a spot, on a page that stays locked; NULL if the store is stale. */
+static inline const char *
+hold(Store *store, HeldPage *held, const Spot *spot, Size size)
+{
+	Size needed = spot->offset + size;
+
+	if (held->buffer == InvalidBuffer || held->id.block != spot->page.block ||
+		held->id.stamp != spot->page.stamp ||
+		((PageHeader) BufferGetPage(held->buffer))->pd_lower < sizeof(PageHead) + needed)
+	{
+		let_go(held);
+		CHECK_FOR_INTERRUPTS();
+		held->id = spot->page;
+		held->buffer = store_read(store, &spot->page, needed);
+		if (held->buffer == InvalidBuffer)
+			return NULL;
+	}
+	return page_payload(BufferGetPage(held->buffer)) + spot->offset;
+}
+
+/* A vector in its stored form: in its page, unless it spans several. */
+static inline const char *
+fetch_vector(ReaderState *state, HeldPage *held, const Location *location, Size bytes)
+{
+	Store *store = &state->store;
+
+	if (location->spot.offset + bytes <= PAYLOAD_BYTES)
+		return hold(store, held, &location->spot, bytes);
+
+	for (Size done = 0; done < bytes;)
+	{
+		Spot spot = stream_locate(store, location->stream, location->position + done);
+		Size piece = Min(bytes - done, PAYLOAD_BYTES - spot.offset);
+		const char *from = hold(store, held, &spot, piece);
+
+		if (from == NULL)
+			return NULL;
+		memcpy(state->stored + done, from, piece);
+		done += piece;
+	}
+	return state->stored;
+}
+
+/* The page after a vector's first, if the vector reaches it, or InvalidBlockNumber. */
+static inline BlockNumber
+second_block(const Location *location, Size bytes)
+{
+	uint32 next = location->spot.page.sequence + 1;
+
+	if (location->spot.offset + bytes <= PAYLOAD_BYTES || next >= location->stream->pages)
+		return InvalidBlockNumber;
+	return stream_block(location->stream, next);
+}
+
+static inline void
+read_vector_ahead(Store *store, const Location *location, Size bytes)
+{
+	BlockNumber second = second_block(location, bytes);
+
+	store_read_ahead(store, location->spot.page.block);
+	if (second != InvalidBlockNumber)
+		store_read_ahead(store, second);
+}
+
+static inline void
+prefetch_vector(const Store *store, const Location *location, Size bytes)
+{
+	const Spot *spot = &location->spot;
+	Size here = Min(bytes, PAYLOAD_BYTES - spot->offset);
+	BlockNumber second = second_block(location, bytes);
+
+	hints_prefetch(&store->hints, spot->page.block, sizeof(PageHead) + spot->offset,
+				   Min(here, PREFETCH_BYTES));
+	if (second != InvalidBlockNumber)
+		hints_prefetch(&store->hints, second, sizeof(PageHead), Min(bytes - here, PREFETCH_BYTES));
+}
+
+void
+reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVisitor visit,
+					 void *arg)
+{
+	ReaderState *state = reader->state;
+	Store *store = &state->store;
+	Size bytes = (Size) store->meta.dims * store->meta.element_bytes;
+	Location ahead[LOCATE_AHEAD];
+	HeldPage held = {.buffer = InvalidBuffer};
+	const float *vector = NULL;
+	int located = 0;
+	int prefetched = 0;
+
+	if (reader->stale)
+		return;
+	reserve_scratch(state);
+
+	for (int i = 0; i < count; i++)
+	{
+		for (; located < count && located - i < LOCATE_AHEAD; located++)
+		{
+			ahead[located % LOCATE_AHEAD] = locate(state, refs[located]);
+			read_vector_ahead(store, &ahead[located % LOCATE_AHEAD], bytes);
+		}
+		for (; prefetched < count && prefetched - i <= PREFETCH_AHEAD; prefetched++)
+		{
+			if (prefetched == 0 || refs[prefetched] != refs[prefetched - 1])
+				prefetch_vector(store, &ahead[prefetched % LOCATE_AHEAD], bytes);
+		}
+
+		if (i == 0 || refs[i] != refs[i - 1])
+		{
+			const char *stored = fetch_vector(state, &held, &ahead[i % LOCATE_AHEAD], bytes);
+
+			if (stored == NULL)
+				break;
+			vector = generation_widen(&state->generations[0], stored, state->widened);
+		}
+		visit(arg, i, vector);
+	}
+	let_go(&held);
+	reader->stale = store->stale;
+}
+
+/* Returns false once the visitor has had enough. */
+static bool
+visit_row_ids(ListCursor *cursor, RowIdVisitor visit, void *arg)
+{
+	Chunk chunk;
+
+	while (listview_next_chunk(cursor, &chunk))
+	{
+		for (int i = 0; i < chunk.count; i++)
+		{
+			ItemPointer row = &chunk_row_ids(&chunk, i / BLOCK_ROWS)[i % BLOCK_ROWS];
+
+			if (ItemPointerIsValid(row) && !visit(arg, row))
+				return false;
+		}
+	}
+	return true;
+}
+
+void
+reader_visit_unranked(Reader *reader, RowIdVisitor visit, void *arg)
+{
+	Store *store = &reader->state->store;
+	Generation unranked;
+	ListCursor cursor = {0};
+	bool more = generation_open(store, UNRANKED_GENERATION, &unranked);
+
+	for (int list = 0; more && list < UNRANKED_LISTS; list++)
+	{
+		ListView view;
+
+		more = listview_open(&unranked, list, &view);
+		listview_start(&cursor, &view, NULL);
+		more = more && visit_row_ids(&cursor, visit, arg);
+		listview_close(&view);
+	}
+	listview_end(&cursor);
+	reader->stale = store->stale;
+}

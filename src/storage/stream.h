@@ -1,0 +1,85 @@
+/*
+ * stream.h
+ *	  Byte streams that span pages: reading any of them, and writing runs.
+ *
+ * The functions that return bool return false if the store is stale.
+ */
+#ifndef BATCHIVF_STREAM_H
+#define BATCHIVF_STREAM_H
+
+#include "storage/store.h"
+
+typedef struct Stream
+{
+	PageKind kind;
+	uint32 pages;
+	uint64 stamp;
+	uint64 start; /* where its data starts, after a run's block numbers */
+	BlockNumber first;
+	BlockNumber *blocks; /* NULL if the pages are consecutive */
+} Stream;
+
+/* A place in a stream. */
+typedef struct Spot
+{
+	PageId page;
+	Size offset; /* in the payload */
+} Spot;
+
+static inline uint32
+run_pages(const RunRef *run)
+{
+	return run->extent & ~RUN_SCATTERED;
+}
+
+static inline uint64
+stream_pages_for(uint64 bytes)
+{
+	return (bytes + PAYLOAD_BYTES - 1) / PAYLOAD_BYTES;
+}
+
+static inline BlockNumber
+stream_block(const Stream *stream, uint32 sequence)
+{
+	return stream->blocks != NULL ? stream->blocks[sequence] : stream->first + sequence;
+}
+
+static inline Spot
+stream_locate(const Store *store, const Stream *stream, uint64 position)
+{
+	uint64 sequence = (stream->start + position) / PAYLOAD_BYTES;
+
+	if (unlikely(sequence >= stream->pages))
+		store_damaged(store->index, "The stream at block %u is too short.", stream->first);
+	return (Spot){.page = {.block = stream_block(stream, (uint32) sequence),
+						   .kind = stream->kind,
+						   .stamp = stream->stamp,
+						   .sequence = (uint32) sequence},
+				  .offset = (stream->start + position) % PAYLOAD_BYTES};
+}
+
+/* Reads no page unless the run is scattered. */
+extern bool stream_open_run(Store *store, const RunRef *run, PageKind kind, Stream *stream);
+
+/* A stream whose block numbers are filled in as they become known. */
+extern void stream_open_chain(Store *store, uint64 stamp, PageKind kind, uint64 bytes,
+							  Stream *stream);
+extern void stream_close(Stream *stream);
+
+/* A chain of records must have been read up to "position" before. */
+extern bool stream_read(Store *store, const Stream *stream, uint64 position, Size size, void *out);
+extern void stream_read_ahead(Store *store, const Stream *stream, uint64 position, uint64 size);
+
+/* Writes a run in two parts that grow side by side. */
+typedef struct RunWriter RunWriter;
+
+extern RunWriter *run_begin(Store *store, PageKind kind, uint64 front_bytes, uint64 back_bytes);
+extern void run_put_front(RunWriter *writer, const void *data, Size size);
+extern void run_put_back(RunWriter *writer, const void *data, Size size);
+extern RunRef run_finish(RunWriter *writer);
+
+/* A run that is read whole.  blob_read returns NULL if the store is stale. */
+extern RunRef blob_write(Store *store, const void *data, Size size);
+extern char *blob_read(Store *store, const RunRef *run, Size *size);
+
+#endif

@@ -1,0 +1,177 @@
+/*
+ * sweep.c
+ *	  Mark and sweep over the index's pages.
+ *
+ * With the gate closed, each page is in use, free or orphaned.  Inserts that
+ * come later take only pages that were free then or lie beyond the end of the
+ * file as it was, so marking can go on beside them.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "storage/freelist.h"
+#include "storage/interlock.h"
+#include "storage/listview.h"
+#include "storage/sweep.h"
+
+typedef struct Sweep
+{
+	Store *store;
+	PageCensus census;
+	uint8 *free;
+	uint8 *used;
+} Sweep;
+
+static inline bool
+is_marked(const uint8 *bitmap, BlockNumber block)
+{
+	return (bitmap[block / BITS_PER_BYTE] >> (block % BITS_PER_BYTE)) & 1;
+}
+
+static void
+mark(const Sweep *sweep, uint8 *bitmap, BlockNumber block)
+{
+	if (block >= sweep->census.total)
+		store_damaged(sweep->store->index, "Block %u lies beyond the end of its file.", block);
+	if (is_marked(sweep->free, block) || is_marked(sweep->used, block))
+		store_damaged(sweep->store->index, "Block %u has two uses.", block);
+	bitmap[block / BITS_PER_BYTE] |= 1 << (block % BITS_PER_BYTE);
+}
+
+static void
+mark_free(void *arg, BlockNumber block)
+{
+	Sweep *sweep = arg;
+
+	mark(sweep, sweep->free, block);
+	sweep->census.free++;
+}
+
+static void
+mark_stream(const Sweep *sweep, const Stream *stream)
+{
+	bool growing = stream->kind == PAGE_RECORDS || stream->kind == PAGE_VECTORS;
+
+	for (uint32 i = 0; i < stream->pages; i++)
+	{
+		BlockNumber block = stream_block(stream, i);
+
+		if (!growing || (block < sweep->census.total && !is_marked(sweep->free, block)))
+			mark(sweep, sweep->used, block);
+	}
+}
+
+static void
+mark_blob(const Sweep *sweep, const RunRef *run)
+{
+	Stream stream;
+
+	stream_open_run(sweep->store, run, PAGE_BLOB, &stream);
+	mark_stream(sweep, &stream);
+	stream_close(&stream);
+}
+
+/*
+ * The hidden runs of a generation whose build was interrupted are left
+ * unmarked: building it again replaces every one of them unread.
+ */
+static void
+mark_generation(const Sweep *sweep, int number)
+{
+	Generation generation;
+	ListCursor cursor = {0};
+
+	generation_open(sweep->store, number, &generation);
+	mark_stream(sweep, &generation.directory);
+	mark_blob(sweep, &generation.data.model);
+	mark_blob(sweep, &generation.data.calibration);
+
+	for (int list = 0; list < (int) generation.data.lists; list++)
+	{
+		ListView view;
+		Chunk chunk;
+
+		listview_open(&generation, list, &view);
+		listview_start(&cursor, &view, NULL);
+		cursor.place = PLACE_IN_CHAIN;
+		while (listview_next_chunk(&cursor, &chunk))
+			store_pause(sweep->store);
+		mark_stream(sweep, &view.packed);
+		mark_stream(sweep, &view.records);
+		mark_stream(sweep, &view.vectors);
+		listview_close(&view);
+	}
+	listview_end(&cursor);
+	stream_close(&generation.directory);
+}
+
+static inline bool
+is_orphan(const Sweep *sweep, BlockNumber block)
+{
+	return !is_marked(sweep->used, block) && !is_marked(sweep->free, block);
+}
+
+static void
+free_orphans(const Sweep *sweep)
+{
+	BlockNumber *blocks = palloc((FREE_LIST_CAPACITY + 1) * sizeof(BlockNumber));
+	uint32 count = 0;
+	PageEdit edit;
+
+	store_edit_meta(sweep->store, &edit)->epoch++;
+	store_finish_edit(sweep->store, &edit);
+
+	for (BlockNumber block = sweep->census.total; block-- > 0;)
+	{
+		if (is_orphan(sweep, block))
+			blocks[count++] = block;
+		if (count > FREE_LIST_CAPACITY || (block == 0 && count > 0))
+		{
+			freelist_give(sweep->store, blocks, count);
+			count = 0;
+		}
+	}
+	pfree(blocks);
+}
+
+static PageCensus
+sweep_pages(Store *store, bool reclaim)
+{
+	Sweep sweep = {.store = store};
+	int generations;
+
+	interlock_close_gate(store->index);
+	store_refresh(store);
+	sweep.census.total = RelationGetNumberOfBlocks(store->index);
+	sweep.free = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
+	sweep.used = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
+	freelist_visit(store, mark_free, &sweep);
+	interlock_open_gate(store->index);
+
+	mark(&sweep, sweep.used, META_BLOCK);
+	mark_blob(&sweep, &store->meta.sample);
+	generations = (int) store->meta.generation_count;
+	for (int number = UNRANKED_GENERATION; number < generations; number++)
+		mark_generation(&sweep, number);
+
+	for (BlockNumber block = 0; block < sweep.census.total; block++)
+		sweep.census.orphaned += is_orphan(&sweep, block);
+	if (reclaim && sweep.census.orphaned > 0)
+		free_orphans(&sweep);
+	pfree(sweep.free);
+	pfree(sweep.used);
+	return sweep.census;
+}
+
+PageCensus
+sweep_count(Store *store)
+{
+	return sweep_pages(store, false);
+}
+
+PageCensus
+sweep_reclaim(Store *store)
+{
+	return sweep_pages(store, true);
+}

@@ -1,0 +1,26 @@
+/*
+ * sweep.h
+ *	  Finding the pages that nothing refers to.  It is the only way that pages
+ *	  are freed, whether maintenance, an error or a crash left them behind.
+ *
+ * The caller holds the maintenance lock, and has no run half written.
+ */
+#ifndef BATCHIVF_SWEEP_H
+#define BATCHIVF_SWEEP_H
+
+#include "storage/store.h"
+
+typedef struct PageCensus
+{
+	BlockNumber total;
+	BlockNumber free;
+	BlockNumber orphaned; /* neither free nor in use */
+} PageCensus;
+
+/* Changes nothing.  A page with two uses is damage. */
+extern PageCensus sweep_count(Store *store);
+
+/* The same, and then frees the orphans. */
+extern PageCensus sweep_reclaim(Store *store);
+
+#endif
