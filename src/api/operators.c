@@ -13,6 +13,7 @@
 #include "parser/parse_coerce.h"
 #include "utils/lsyscache.h"
 
+#include "compat.h"
 #include "types/pgvector.h"
 #include "types/values.h"
 
