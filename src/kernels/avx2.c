@@ -13,7 +13,7 @@
 
 #define LOAD(pointer) _mm256_loadu_si256((const __m256i *) (pointer))
 #define STORE(pointer, value) _mm256_storeu_si256((__m256i *) (pointer), value)
-#define LOAD_TWICE(pointer) \
+#define LOAD_TWICE(pointer)                                                                        \
 	_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *) (pointer)))
 
 /* For each 8-bit mask, the numbers of its set bits, a byte each. */

@@ -28,32 +28,32 @@ typedef float Octet __attribute__((vector_size(32), aligned(4), may_alias));
  * Run STEP(sum, x, y) over two vectors.  Element i goes to lane i % 8 of sum
  * i / 8 % 4, except that what follows the last whole 32 all goes to sum 0.
  */
-#define FOR_EACH_OCTET(STEP) \
-	do \
-	{ \
-		int i = 0; \
-\
-		for (; i + 32 <= dims; i += 32) \
-		{ \
-			STEP(0, OCTET_AT(a + i), OCTET_AT(b + i)); \
-			STEP(1, OCTET_AT(a + i + 8), OCTET_AT(b + i + 8)); \
-			STEP(2, OCTET_AT(a + i + 16), OCTET_AT(b + i + 16)); \
-			STEP(3, OCTET_AT(a + i + 24), OCTET_AT(b + i + 24)); \
-		} \
-		for (; i + 8 <= dims; i += 8) \
-			STEP(0, OCTET_AT(a + i), OCTET_AT(b + i)); \
-		if (i < dims) \
-		{ \
-			float a_rest[8] = {0}; \
-			float b_rest[8] = {0}; \
-\
-			for (int j = 0; j < dims - i; j++) \
-			{ \
-				a_rest[j] = a[i + j]; \
-				b_rest[j] = b[i + j]; \
-			} \
-			STEP(0, OCTET_AT(a_rest), OCTET_AT(b_rest)); \
-		} \
+#define FOR_EACH_OCTET(STEP)                                                                       \
+	do                                                                                             \
+	{                                                                                              \
+		int i = 0;                                                                                 \
+                                                                                                   \
+		for (; i + 32 <= dims; i += 32)                                                            \
+		{                                                                                          \
+			STEP(0, OCTET_AT(a + i), OCTET_AT(b + i));                                             \
+			STEP(1, OCTET_AT(a + i + 8), OCTET_AT(b + i + 8));                                     \
+			STEP(2, OCTET_AT(a + i + 16), OCTET_AT(b + i + 16));                                   \
+			STEP(3, OCTET_AT(a + i + 24), OCTET_AT(b + i + 24));                                   \
+		}                                                                                          \
+		for (; i + 8 <= dims; i += 8)                                                              \
+			STEP(0, OCTET_AT(a + i), OCTET_AT(b + i));                                             \
+		if (i < dims)                                                                              \
+		{                                                                                          \
+			float a_rest[8] = {0};                                                                 \
+			float b_rest[8] = {0};                                                                 \
+                                                                                                   \
+			for (int j = 0; j < dims - i; j++)                                                     \
+			{                                                                                      \
+				a_rest[j] = a[i + j];                                                              \
+				b_rest[j] = b[i + j];                                                              \
+			}                                                                                      \
+			STEP(0, OCTET_AT(a_rest), OCTET_AT(b_rest));                                           \
+		}                                                                                          \
 	} while (0)
 
 KERNEL_INLINE float
@@ -290,18 +290,18 @@ count_below_each(const float *restrict values, int count, int32_t *restrict rank
 	}
 }
 
-#define PORTABLE_KERNELS \
-	.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums, .all_finite = all_finite, \
-	.half_to_float = half_to_float, .shift_and_scale = shift_and_scale, \
-	.round_to_int16 = round_to_int16, .lookup_table = lookup_table, \
-	.nearest_words = nearest_words, .cosine_rule = cosine_rule, .count_at_most = count_at_most, \
+#define PORTABLE_KERNELS                                                                           \
+	.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums, .all_finite = all_finite,    \
+	.half_to_float = half_to_float, .shift_and_scale = shift_and_scale,                            \
+	.round_to_int16 = round_to_int16, .lookup_table = lookup_table,                                \
+	.nearest_words = nearest_words, .cosine_rule = cosine_rule, .count_at_most = count_at_most,    \
 	.fold_minima = fold_minima, .count_below_each = count_below_each
 
 /* Call a KERNEL_INLINE function with a constant number of lanes, so that sums stay in registers. */
-#define WITH_CONSTANT_LANES(function, rows, pairs, queries, lanes, sums) \
-	((lanes) == 4	? function(rows, pairs, queries, 4, sums) \
-	 : (lanes) == 3 ? function(rows, pairs, queries, 3, sums) \
-	 : (lanes) == 2 ? function(rows, pairs, queries, 2, sums) \
+#define WITH_CONSTANT_LANES(function, rows, pairs, queries, lanes, sums)                           \
+	((lanes) == 4	? function(rows, pairs, queries, 4, sums)                                      \
+	 : (lanes) == 3 ? function(rows, pairs, queries, 3, sums)                                      \
+	 : (lanes) == 2 ? function(rows, pairs, queries, 2, sums)                                      \
 					: function(rows, pairs, queries, 1, sums))
 
 #endif

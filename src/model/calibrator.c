@@ -81,9 +81,9 @@ add_trials(Calibrator *calibrator, const float *vectors, const uint64 *ids, int 
 
 		if (!frame_query(model->frame, vectors + (Size) i * model->dims, query, &unused))
 			continue;
-		*trial = (Trial) {.deep = i < Min(DEEP_TRIALS, Max(count / 4, 16))};
+		*trial = (Trial){.deep = i < Min(DEEP_TRIALS, Max(count / 4, 16))};
 		trial->sightings = palloc(sizeof(Sighting) * capacity_of(trial));
-		*lookout = (Lookout) {.own_row = ids ? ids[i] : NO_ROW, .limit = INFINITY};
+		*lookout = (Lookout){.own_row = ids ? ids[i] : NO_ROW, .limit = INFINITY};
 		if (!frame_by_product(model->frame))
 			lookout->square = kernels()->dot_sum(query, query, model->dims);
 		if (model->coder != NULL)
@@ -187,7 +187,8 @@ sight_block(Calibrator *calibrator, const Passing *rows, int t)
 	Lookout *lookout = &calibrator->lookouts[t];
 	const float *keys = rows->keys + (Size) t * rows->stride;
 	int32 near[BLOCK_ROWS + SELECT_SLACK];
-	int found = kernels()->positions_at_most(keys, rows->count, lookout->limit - lookout->square, near);
+	int found =
+		kernels()->positions_at_most(keys, rows->count, lookout->limit - lookout->square, near);
 	float estimates[BLOCK_ROWS];
 
 	if (found > 0 && model->coder != NULL)
@@ -300,7 +301,8 @@ complete_trial(void *arg, int t, float *scores, const int32 *lists, int count)
 		else
 		{
 			sighting->estimate += score;
-			sighting->error *= codes_error(calibrator->model, &calibrator->lookouts[t].table, score);
+			sighting->error *=
+				codes_error(calibrator->model, &calibrator->lookouts[t].table, score);
 		}
 	}
 }

@@ -40,10 +40,10 @@ codes_lane(const Model *model, const Table *table, float base, float margin, flo
 {
 	float weight = frame_by_product(model->frame) ? -1 : -2;
 
-	return (Lane) {.step = weight * table->step,
-				   .offset = weight * table->offset - margin * codes_error(model, table, base),
-				   .base = base,
-				   .limit = limit};
+	return (Lane){.step = weight * table->step,
+				  .offset = weight * table->offset - margin * codes_error(model, table, base),
+				  .base = base,
+				  .limit = limit};
 }
 
 /* The room that codes_open_block needs for a panel; 0 if it needs none. */
@@ -78,7 +78,8 @@ codes_score(const Model *model, const uint8 *block, const void *opened, const vo
 	return kernel->score_sums(sums, (const RowTerms *) block, lane, lanes, scores, hits);
 }
 
-/* Replace a row, in the model's frame, by its residual's direction; returns the residual's length. */
+/* Replace a row, in the model's frame, by its residual's direction; returns the residual's length.
+ */
 extern double codes_direction(const Model *model, float *row, int list, float *centroid);
 
 #endif

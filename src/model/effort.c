@@ -21,8 +21,8 @@ blend(Effort a, Effort b, double share)
 {
 	float t = (float) Max(share, 0);
 
-	return (Effort) {a.probes + t * (b.probes - a.probes), a.reach + t * (b.reach - a.reach),
-					 a.margin + t * (b.margin - a.margin), a.depth + t * (b.depth - a.depth)};
+	return (Effort){a.probes + t * (b.probes - a.probes), a.reach + t * (b.reach - a.reach),
+					a.margin + t * (b.margin - a.margin), a.depth + t * (b.depth - a.depth)};
 }
 
 /* Linear in the logarithm of the share of neighbours missed. */
@@ -42,8 +42,8 @@ effort_in_row(const Effort *row, double recall)
 
 	/* Beyond what a sample can show, be generous. */
 	effort = row[r + 1];
-	return (Effort) {effort.probes * (float) (share * share), effort.reach * (float) sqrt(share),
-					 effort.margin * (float) share, effort.depth * (float) (share * share)};
+	return (Effort){effort.probes * (float) (share * share), effort.reach * (float) sqrt(share),
+					effort.margin * (float) share, effort.depth * (float) (share * share)};
 }
 
 /* Linear in the logarithm of k; past the table, the work grows as k does. */
@@ -71,7 +71,7 @@ effort_for(const Calibration *calibration, double k, double recall)
 Effort
 effort_unmeasured(const Model *model, int k)
 {
-	return (Effort) {.probes = (float) model->lists, .margin = 4, .depth = 100 + 10 * (float) k};
+	return (Effort){.probes = (float) model->lists, .margin = 4, .depth = 100 + 10 * (float) k};
 }
 
 void

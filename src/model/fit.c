@@ -153,8 +153,9 @@ reaches_needed(const Fit *fit, const Trial *trial, int k, float *values)
 		if (rank < probes)
 			values[i] = 0;
 		else
-			values[i] = effort_reach_for(fit->model, sighting->list_score, fit->radii[sighting->list],
-										 rank < 3 * probes ? early_key : trial->sightings[k - 1].key);
+			values[i] =
+				effort_reach_for(fit->model, sighting->list_score, fit->radii[sighting->list],
+								 rank < 3 * probes ? early_key : trial->sightings[k - 1].key);
 	}
 }
 
@@ -165,7 +166,8 @@ reach_for(Fit *fit, const TrialSet *set, int k, double missed)
 
 	if (total == 0)
 		return 0;
-	missed -= 1 - (double) kernels()->count_at_most(fit->needs.values, total, fit->effort.margin) / total;
+	missed -=
+		1 - (double) kernels()->count_at_most(fit->needs.values, total, fit->effort.margin) / total;
 	gather_needs(fit, set, k, reaches_needed);
 	return cautious_quantile(&fit->needs, Max(missed, 0));
 }
@@ -185,8 +187,9 @@ depth_for(Fit *fit, const TrialSet *set, int k)
 		if (!trial->deep || trial->count == 0)
 			continue;
 		for (int i = 0; i < trial->count; i++)
-			within += trial->sightings[i].estimate - fit->effort.margin * trial->sightings[i].error <=
-					  trial->sightings[Min(k, trial->count) - 1].key;
+			within +=
+				trial->sightings[i].estimate - fit->effort.margin * trial->sightings[i].error <=
+				trial->sightings[Min(k, trial->count) - 1].key;
 
 		/* Nearly all that were seen means more that were not. */
 		depths[count++] = (float) (within > trial->count * 0.8 ? within * 3 : within);
@@ -201,7 +204,7 @@ fit_effort(Fit *fit, const TrialSet *sets, int set_count, int level, double miss
 	int k = effort_counts[level];
 	float probes;
 
-	*effort = (Effort) {.probes = 1, .margin = LEAST_MARGIN, .depth = (float) k};
+	*effort = (Effort){.probes = 1, .margin = LEAST_MARGIN, .depth = (float) k};
 	for (int s = 0; s < set_count; s++)
 	{
 		if (gather_needs(fit, &sets[s], k, probes_needed) == 0)
@@ -224,10 +227,11 @@ fit_effort(Fit *fit, const TrialSet *sets, int set_count, int level, double miss
 	for (int s = 0; s < set_count; s++)
 	{
 		for (int c = level; c < EFFORT_COUNTS; c++)
-			effort->reach = fmaxf(effort->reach, reach_for(fit, &sets[s], effort_counts[c], missed));
+			effort->reach =
+				fmaxf(effort->reach, reach_for(fit, &sets[s], effort_counts[c], missed));
 		effort->probes = 0;
-		effort->reach =
-			fmaxf(effort->reach, reach_for(fit, &sets[s], effort_counts[EFFORT_COUNTS - 1], missed));
+		effort->reach = fmaxf(effort->reach,
+							  reach_for(fit, &sets[s], effort_counts[EFFORT_COUNTS - 1], missed));
 		effort->probes = probes;
 		effort->depth = fmaxf(effort->depth, depth_for(fit, &sets[s], k));
 	}

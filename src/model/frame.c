@@ -46,9 +46,10 @@ frame_fit(Metric metric, int dims, const float *rows, int count)
 	int used = 0;
 	float longest;
 
-	*frame = (Frame) {.metric = metric, .dims = dims, .center = palloc(dims * sizeof(float))};
+	*frame = (Frame){.metric = metric, .dims = dims, .center = palloc(dims * sizeof(float))};
 	for (Size i = 0; i < (Size) count; i++)
-		lengths[i] = metric == METRIC_COSINE ? 1 : (float) sqrt(distance_norm2(rows + i * dims, dims));
+		lengths[i] =
+			metric == METRIC_COSINE ? 1 : (float) sqrt(distance_norm2(rows + i * dims, dims));
 	longest = select_nth(lengths, count, count - count / 10) * OUTLIER_RATIO;
 
 	/* The first pass finds the centre, and the second the spread around it. */
@@ -95,7 +96,8 @@ frame_row(const Frame *frame, const float *row, float *out)
 		frame_normalize(row, dims, out);
 		row = out;
 	}
-	if (kernels()->shift_and_scale(row, frame->center, frame->scale, dims, out) <= LONGEST * LONGEST)
+	if (kernels()->shift_and_scale(row, frame->center, frame->scale, dims, out) <=
+		LONGEST * LONGEST)
 		return true;
 	for (int d = 0; d < dims; d++)
 		out[d] = (float) fmax(-LONGEST, fmin(LONGEST, out[d]));
@@ -112,13 +114,13 @@ frame_query(const Frame *frame, const float *query, float *out, KeyMap *map)
 	{
 		double length = frame_normalize(query, frame->dims, out);
 
-		*map = (KeyMap) {.shift = -distance_between(METRIC_IP, query, frame->center, frame->dims),
-						 .factor = length > 0 ? scale / length : 1};
+		*map = (KeyMap){.shift = -distance_between(METRIC_IP, query, frame->center, frame->dims),
+						.factor = length > 0 ? scale / length : 1};
 		return length > 0;
 	}
 	if (frame->metric == METRIC_L2)
-		*map = (KeyMap) {.square = true, .factor = scale * scale};
+		*map = (KeyMap){.square = true, .factor = scale * scale};
 	else
-		*map = (KeyMap) {.factor = 2 * scale * scale};
+		*map = (KeyMap){.factor = 2 * scale * scale};
 	return frame_row(frame, query, out);
 }

@@ -35,7 +35,7 @@ model_untrained(Metric metric, int dims)
 {
 	Model *model = palloc(sizeof(Model));
 
-	*model = (Model) {.metric = metric, .dims = dims, .quantizer = QUANTIZER_FLAT, .lists = 1};
+	*model = (Model){.metric = metric, .dims = dims, .quantizer = QUANTIZER_FLAT, .lists = 1};
 	return model;
 }
 
@@ -167,10 +167,11 @@ model_load(const char *bytes, Size size)
 	model->trained = true;
 	model->lists = stored.lists;
 	model->frame = palloc(sizeof(Frame));
-	*model->frame = (Frame) {stored.metric, stored.dims, stored.scale,
-							 blob_get_copy(&reader, sizeof(float) * stored.dims)};
+	*model->frame = (Frame){stored.metric, stored.dims, stored.scale,
+							blob_get_copy(&reader, sizeof(float) * stored.dims)};
 	model->router = router_load(&reader, stored.lists, stored.dims);
 	if (stored.quantizer != QUANTIZER_FLAT)
-		adopt_coder(model, stored.quantizer, quantizer_load(&reader, stored.quantizer, stored.dims));
+		adopt_coder(model, stored.quantizer,
+					quantizer_load(&reader, stored.quantizer, stored.dims));
 	return reader.damaged || reader.left > 0 ? NULL : model;
 }

@@ -53,8 +53,8 @@ pq4_make_table(const Quantizer *coder, const float *query, Table *table, void *s
 {
 	int parts = 2 * coder->pairs;
 
-	table->step = kernels()->lookup_table(query, coder->codebook, coder->starts, parts, scratch,
-										  table->data);
+	table->step =
+		kernels()->lookup_table(query, coder->codebook, coder->starts, parts, scratch, table->data);
 	table->offset = -table->step * (float) (parts * LOOKUP_ZERO);
 	table->noise = table->step * sqrtf((float) coder->subvectors / 12);
 }
@@ -95,7 +95,8 @@ pq8_prepare(Quantizer *coder)
 			pair->whole = d + 1 < coder->starts[s + 1];
 			for (int i = 0; i <= pair->whole; i++)
 				for (int w = 0; w < 256; w++)
-					pair->words[w][i] = (int16) rintf(coder->codebook[(d + i) * 256 + w] / WORD_UNIT);
+					pair->words[w][i] =
+						(int16) rintf(coder->codebook[(d + i) * 256 + w] / WORD_UNIT);
 		}
 	}
 }

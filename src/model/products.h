@@ -17,9 +17,10 @@ products_of(const float *a, int a_count, const float *b, int b_count, int dims, 
 	const char *trouble = blas_load();
 
 	if (trouble != NULL)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_FILE),
-						errmsg("batchivf could not load OpenBLAS: %s", trouble),
-						errhint("Install OpenBLAS on the server; Debian's package is libopenblas0.")));
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_FILE),
+				 errmsg("batchivf could not load OpenBLAS: %s", trouble),
+				 errhint("Install OpenBLAS on the server; Debian's package is libopenblas0.")));
 	CHECK_FOR_INTERRUPTS();
 	blas_products(a, a_count, b, b_count, dims, factor, out);
 }

@@ -104,6 +104,7 @@ typedef struct SearchRequest
 	int query_count;
 	int64 first_query_index; /* the query_index of queries[0], for errors; 0 to name none */
 	SearchStats *stats;
+	Size memory; /* what widening may use, beyond search_bytes_per_query; 0 for 32MB */
 } SearchRequest;
 
 /*

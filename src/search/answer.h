@@ -1,0 +1,41 @@
+/*
+ * answer.h
+ *	  What every kind of search does with its request and its answers.
+ */
+#ifndef BATCHIVF_ANSWER_H
+#define BATCHIVF_ANSWER_H
+
+#include "search/search.h"
+
+/* An answer in the making, from rows that are sure to count. */
+typedef struct Nearest
+{
+	Answer answer;
+	int64 capacity;
+	double limit; /* no row further than this can enter */
+} Nearest;
+
+static inline bool
+distance_in_range(const SearchOptions *options, double distance)
+{
+	return distance >= options->min_distance && distance <= options->max_distance;
+}
+
+/* May lower the limit, which starts as max_distance. */
+extern void nearest_add(Nearest *nearest, int64 k, Neighbor neighbor);
+
+/* Sort the answer and cut it to k rows. */
+extern void nearest_trim(Nearest *nearest, int64 k);
+
+extern void answer_sort(Answer *answer);
+
+static inline Size
+request_memory(const SearchRequest *request)
+{
+	return request->memory > 0 ? request->memory : (Size) 32 * 1024 * 1024;
+}
+
+/* Raise an error unless every query has this length.  With no index, it is a row's length. */
+extern void request_check_dims(const SearchRequest *request, int dims, Relation index);
+
+#endif

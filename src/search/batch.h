@@ -1,0 +1,164 @@
+/*
+ * batch.h
+ *	  The state of a search of an index, shared by the engine's parts.
+ *
+ * A query goes through waves.  In each, probe.c picks some lists, scan.c scores
+ * their rows into the query's pool, and settle.c reranks and fetches until the
+ * best k rows so far are known.  A round takes every unfinished query one scan
+ * further, reading each list once.
+ *
+ * Why a batch equals its queries, and a mask changes nothing: a row's score
+ * depends on the query alone.  Its key is its true distance, or its score if
+ * that is higher.  A wave yields exactly the k lowest keys among the rows that
+ * pass; as no key is below its score, rows can be pruned by score in any order
+ * without loss.  The next wave's lists follow from that result.
+ */
+#ifndef BATCHIVF_BATCH_H
+#define BATCHIVF_BATCH_H
+
+#include "model/codes.h"
+#include "model/effort.h"
+#include "model/router.h"
+#include "search/answer.h"
+#include "search/pool.h"
+#include "search/shortlist.h"
+
+#define NO_BUDGET PG_INT64_MAX
+
+/* The options, as they apply to one generation. */
+typedef struct Strategy
+{
+	bool every_list; /* one wave of all the lists, with no routing */
+	bool flat;		 /* score from the stored vectors, not from codes */
+	bool blind;		 /* rerank every row that is scanned */
+	int first_probes;
+	int max_probes;
+	bool adaptive; /* probe by reach; otherwise widen only to fill k */
+	float reach;
+	float margin;
+	bool prune;	  /* scores bound keys; otherwise they only order the candidates */
+	int64 budget; /* how many of a wave's best passing rows may be reranked */
+	int64 keep;	  /* how many candidates a pool should hold at first */
+} Strategy;
+
+typedef struct Probe
+{
+	int32 list;
+	float score;
+} Probe;
+
+/* A candidate that is being reranked, or has been. */
+typedef struct Finding
+{
+	double key;
+	double distance;
+	void *payload;
+	VectorRef vector;
+	ItemPointerData row;
+	uint8 flags;
+	float score; /* the candidate's; once ranked, a float just above the key */
+} Finding;
+
+/* One query vector. */
+typedef struct Query
+{
+	Pool pool;
+	Table table;
+	bool blind;
+	int number; /* its query's position in the request */
+	Vectors value;
+	KeyMap row_keys;
+
+	/* probe.c */
+	Point point;
+	KeyMap list_keys;
+	Probe *wave;
+	int wave_count;
+	int probed;
+	uint8 *seen;	/* a bit for each list that has been in a wave */
+	Probe *reserve; /* the unprobed lists with the lowest bounds */
+	float *bounds;
+	int reserve_count;
+	float beyond; /* no other unprobed list has a lower bound */
+
+	/* settle.c; between scans the findings are the best rows, fetched and in order */
+	Finding *findings;
+	int finding_count;
+	int finding_capacity;
+	int admitted; /* candidates taken from the pool */
+	int64 budget;
+	float cutoff; /* the score at which a budget ran out */
+	bool prune;
+	bool wary; /* ask the filter before reranking */
+} Query;
+
+typedef struct Batch
+{
+	const SearchRequest *request;
+	RowFilter *filter;
+	MemoryContext caller; /* for payloads */
+	Reader *reader;
+	Query *queries;
+	int query_count;
+
+	/* The queries still at work, ascending. */
+	int32 *active;
+	int active_count;
+
+	/* The generation being searched. */
+	int generation;
+	const GenerationView *view;
+	Strategy strategy;
+
+	struct Scanner *scanner;
+	struct Settler *settler;
+} Batch;
+
+/* strategy.c */
+extern Strategy strategy_for(const GenerationView *view, const SearchOptions *options);
+
+/* probe.c */
+
+/* Make every query active, and ready for this generation and strategy. */
+extern void probe_prepare(Batch *batch);
+
+/* Give the active queries their first wave, of strategy.first_probes lists. */
+extern void probe_first(Batch *batch);
+
+/* Give these queries their next wave, which is empty if they are done. */
+extern void probe_next(Batch *batch, const int32 *queries, int count);
+
+/* scan.c */
+
+/* Score the rows of the active queries' waves into their pools, leaving out rows known to fail. */
+extern void scan_waves(Batch *batch, const RowSet *mask, const RowSet *refused);
+
+/* settle.c */
+
+/* Start a query on the generation, or on a new wave in it. */
+extern void settle_prepare(Batch *batch, Query *query);
+extern void settle_start_wave(Batch *batch, Query *query);
+
+/* Use up the active queries' pools. */
+extern void settle_pools(Batch *batch);
+
+/* If rows beyond the pool's horizon could matter, set it up for them and return true. */
+extern bool settle_needs_rescan(Batch *batch, Query *query);
+
+/* The distance beyond which no row is wanted any more. */
+extern double settle_furthest(const Batch *batch, const Query *query);
+
+/* verdicts.c */
+
+/* The filter's callbacks, in the right memory context, noting what they refuse. */
+extern bool verdict_accept(const Batch *batch, int number, ItemPointer row, void **payload);
+extern bool verdict_next_round(const Batch *batch, int unfinished);
+
+/* Call "visit" for each task whose row is visible, with its value.  Keys are row numbers. */
+typedef void (*ValueVisitor)(void *arg, const Task *task, const Vectors *value);
+extern void verdict_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit, void *arg);
+
+/* Announce the row of a task that is a little way ahead. */
+extern void verdict_look_ahead(const Batch *batch, const TaskList *list, int at);
+
+#endif

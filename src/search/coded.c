@@ -1,0 +1,210 @@
+/*
+ * coded.c
+ *	  Scoring a list's rows from their codes: the innermost loop of a search.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "port/pg_bitutils.h"
+
+#include "search/scanner.h"
+
+/* Moving a row to another block costs about as much as scoring this many blocks. */
+#define MOVE_COST 5
+
+typedef struct CodedScan
+{
+	const Model *model;
+
+	/* For each member. */
+	Lane *lanes;
+	const void **tables;
+
+	/* For each block of the chunk, and for each row once they are packed together. */
+	int block_capacity;
+	uint32 *wanted;
+	int32 *origins;
+	bool packed;
+
+	int16 *panel;
+	uint8 *code;
+} CodedScan;
+
+static CodedScan *
+coded_scan_for(Scanner *scanner)
+{
+	const Model *model = scanner->batch->view->model;
+	CodedScan *scan = scanner->coded;
+
+	if (scan == NULL)
+	{
+		scanner->coded = scan = palloc0(sizeof(CodedScan));
+		scan->lanes = palloc(sizeof(Lane) * scanner->batch->query_count);
+		scan->tables = palloc(sizeof(void *) * scanner->batch->query_count);
+	}
+	if (scan->model != model)
+	{
+		scan->model = model;
+		scan->panel = palloc_lines(codes_panel_bytes(model));
+		scan->code = palloc(model->code_bytes);
+	}
+	return scan;
+}
+
+static void
+prepare_lanes(const Scanner *scanner, CodedScan *scan)
+{
+	const Batch *batch = scanner->batch;
+
+	for (int m = 0; m < scanner->member_count; m++)
+	{
+		const Query *query = &batch->queries[scanner->members[m]];
+
+		scan->tables[m] = query->table.data;
+		if (query->blind)
+			scan->lanes[m] = (Lane){.base = -INFINITY, .limit = query->pool.limit};
+		else
+			scan->lanes[m] = codes_lane(scan->model, &query->table, scanner->list_scores[m],
+										batch->strategy.margin, query->pool.limit);
+	}
+}
+
+static uint8 *
+block_at(const Chunk *chunk, int block)
+{
+	return chunk->blocks + block * chunk->block_stride;
+}
+
+/* Move the wanted rows to the front of the chunk; returns how many blocks they fill. */
+static int
+pack_wanted_rows(CodedScan *scan, const Chunk *chunk, int blocks)
+{
+	int count = 0;
+
+	for (int block = 0; block < blocks; block++)
+	{
+		for (uint32 bits = scan->wanted[block]; bits != 0; bits &= bits - 1, count++)
+		{
+			int slot = pg_rightmost_one_pos32(bits);
+
+			model_unpack(scan->model, block_at(chunk, block), slot, scan->code);
+			model_pack(scan->model, scan->code, block_at(chunk, count / BLOCK_ROWS),
+					   count % BLOCK_ROWS);
+			chunk_row_ids(chunk, count / BLOCK_ROWS)[count % BLOCK_ROWS] =
+				chunk_row_ids(chunk, block)[slot];
+			scan->origins[count] = block * BLOCK_ROWS + slot;
+		}
+	}
+	for (blocks = 0; count > 0; count -= BLOCK_ROWS)
+		scan->wanted[blocks++] = PG_UINT32_MAX >> (BLOCK_ROWS - Min(count, BLOCK_ROWS));
+	return blocks;
+}
+
+/* Work out which rows to score; returns the number of blocks. */
+static int
+choose_rows(const Scanner *scanner, CodedScan *scan, const Chunk *chunk)
+{
+	int blocks = (chunk->count + BLOCK_ROWS - 1) / BLOCK_ROWS;
+	int64 rows = 0;
+	int64 busy_blocks = 0;
+
+	if (blocks > scan->block_capacity)
+	{
+		if (scan->wanted != NULL)
+			pfree(scan->wanted);
+		scan->block_capacity = 2 * blocks;
+		scan->wanted = palloc(sizeof(int32) * scan->block_capacity * (1 + BLOCK_ROWS));
+		scan->origins = (int32 *) scan->wanted + scan->block_capacity;
+	}
+	for (int block = 0; block < blocks; block++)
+	{
+		scan->wanted[block] = scanner_wanted_rows(scanner, chunk, block);
+		rows += pg_popcount32(scan->wanted[block]);
+		busy_blocks += scan->wanted[block] != 0;
+	}
+	scanner->batch->request->stats->rows_scored += rows * scanner->member_count;
+	scan->packed = (busy_blocks - 1 - rows / BLOCK_ROWS) * scanner->member_count > rows * MOVE_COST;
+	return scan->packed ? pack_wanted_rows(scan, chunk, blocks) : blocks;
+}
+
+static inline void
+collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int block,
+			 int member, uint32 hits, const float *scores)
+{
+	Pool *pool = &scanner->batch->queries[scanner->members[member]].pool;
+	ItemPointerData *rows = chunk_row_ids(chunk, block);
+
+	for (; hits != 0; hits &= hits - 1)
+	{
+		int slot = pg_rightmost_one_pos32(hits);
+		int entry = block * BLOCK_ROWS + slot;
+
+		if (scanner_may_pass(scanner, &rows[slot]))
+			pool_add(pool, scores[slot],
+					 chunk->first_vector + (scan->packed ? scan->origins[entry] : entry),
+					 row_number(&rows[slot]));
+	}
+	pool_make_room(pool);
+	scan->lanes[member].limit = pool->limit;
+}
+
+/* Score a block for the members from "first" on that fit in the kernel's lanes. */
+static inline void
+score_block(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int block,
+			const void *opened, int first)
+{
+	int lanes = Min(KERNEL_LANES, scanner->member_count - first);
+	float scores[KERNEL_LANES][BLOCK_ROWS] pg_attribute_aligned(32);
+	uint32 hits[KERNEL_LANES];
+	uint32 wanted = scan->wanted[block];
+
+	if ((codes_score(scan->model, block_at(chunk, block), opened, scan->tables + first,
+					 scan->lanes + first, lanes, scores[0], hits) &
+		 wanted) == 0)
+		return;
+	for (int l = 0; l < lanes; l++)
+		if (hits[l] & wanted)
+			collect_hits(scanner, scan, chunk, block, first + l, hits[l] & wanted, scores[l]);
+}
+
+/*
+ * Whatever is dearer stays in the first-level cache: a few queries' lookup
+ * tables while the blocks pass, or a decoded block while the queries pass.
+ */
+static void
+score_chunk(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int blocks)
+{
+	if (codes_panel_bytes(scan->model) == 0)
+	{
+		for (int first = 0; first < scanner->member_count; first += KERNEL_LANES)
+			for (int block = 0; block < blocks; block++)
+				if (scan->wanted[block] != 0)
+					score_block(scanner, scan, chunk, block,
+								codes_open_block(scan->model, block_at(chunk, block), NULL), first);
+		return;
+	}
+	for (int block = 0; block < blocks; block++)
+	{
+		const void *opened;
+
+		if (scan->wanted[block] == 0)
+			continue;
+		opened = codes_open_block(scan->model, block_at(chunk, block), scan->panel);
+		for (int first = 0; first < scanner->member_count; first += KERNEL_LANES)
+			score_block(scanner, scan, chunk, block, opened, first);
+	}
+}
+
+void
+coded_scan_list(Scanner *scanner)
+{
+	CodedScan *scan = coded_scan_for(scanner);
+	Chunk chunk;
+
+	prepare_lanes(scanner, scan);
+	while (reader_next_chunk(scanner->batch->reader, &chunk))
+	{
+		CHECK_FOR_INTERRUPTS();
+		score_chunk(scanner, scan, &chunk, choose_rows(scanner, scan, &chunk));
+	}
+}

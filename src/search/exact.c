@@ -1,0 +1,210 @@
+/*
+ * exact.c
+ *	  The exact shared scan over rows that the caller supplies.
+ *
+ * Rows gather in a tile.  One product bounds their distances to all the
+ * queries, and only a pair whose bound could matter gets its true distance.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "kernels/kernels.h"
+#include "kernels/select.h"
+#include "search/answer.h"
+#include "search/shortlist.h"
+
+struct ExactSearch
+{
+	MemoryContext caller;
+	MemoryContext context;
+	const SearchRequest *request;
+	ExactAccept accept;
+	void *arg;
+	Nearest *nearest; /* for each query */
+	int live_queries;
+
+	/* The vectors of all the queries that have a distance, and whose each is. */
+	const float **query_vectors;
+	int32 *owners;
+	int vector_count;
+
+	/* The tile: row r has vectors starts[r] .. starts[r + 1] - 1. */
+	int dims; /* 0 before the first row */
+	Shortlist *shortlist;
+	int capacity;
+	float *vectors;
+	int row_count;
+	ItemPointerData *rows;
+	int32 *starts;
+	double *sums; /* under maxsim, of the bounds of the query's vectors so far */
+	float *bounds;
+	int32 *positions;
+};
+
+ExactSearch *
+exact_begin(const SearchRequest *request, ExactAccept accept, void *arg)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf exact", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	ExactSearch *exact = palloc(sizeof(ExactSearch));
+	Size total = 0;
+
+	*exact = (ExactSearch){caller, context, request, accept, arg};
+	for (int q = 0; q < request->query_count; q++)
+		total += request->queries[q].count;
+	exact->nearest = palloc(sizeof(Nearest) * request->query_count);
+	exact->query_vectors = palloc(sizeof(float *) * total);
+	exact->owners = palloc(sizeof(int32) * (total + 1));
+	for (int q = 0; q < request->query_count; q++)
+	{
+		const Vectors *query = &request->queries[q];
+
+		exact->nearest[q] = (Nearest){.limit = request->options.max_distance};
+		if (!space_has_distance(request->space, query))
+			continue;
+		exact->live_queries++;
+		for (int v = 0; v < query->count; v++)
+		{
+			exact->query_vectors[exact->vector_count] = query->values + (Size) v * query->dims;
+			exact->owners[exact->vector_count++] = q;
+		}
+	}
+	exact->owners[exact->vector_count] = -1;
+	MemoryContextSwitchTo(caller);
+	return exact;
+}
+
+static void
+consider_rows(ExactSearch *exact, int query, const float *bounds)
+{
+	const SearchRequest *request = exact->request;
+	KeyMap keys = plain_keys(request->space->metric);
+	Nearest *nearest = &exact->nearest[query];
+	float limit = float_above(key_of(&keys, nearest->limit));
+	int count = kernels()->positions_at_most(bounds, exact->row_count, limit, exact->positions);
+
+	CHECK_FOR_INTERRUPTS();
+	for (int i = 0; i < count; i++)
+	{
+		int r = exact->positions[i];
+		Vectors row = {exact->vectors + (Size) exact->starts[r] * exact->dims, exact->dims,
+					   exact->starts[r + 1] - exact->starts[r]};
+		Neighbor neighbor = {.row = exact->rows[r]};
+		MemoryContext outer;
+
+		if (bounds[r] > limit)
+			continue;
+		neighbor.distance = space_distance(request->space, &row, &request->queries[query]);
+		request->stats->rows_reranked++;
+		if (neighbor.distance > nearest->limit ||
+			!distance_in_range(&request->options, neighbor.distance) ||
+			(exact->accept && !exact->accept(exact->arg, query, &neighbor.row)))
+			continue;
+		outer = MemoryContextSwitchTo(exact->caller);
+		nearest_add(nearest, request->options.k, neighbor);
+		MemoryContextSwitchTo(outer);
+		limit = float_above(key_of(&keys, nearest->limit));
+	}
+}
+
+static void
+visit_bounds(void *arg, int vector, const float *bounds)
+{
+	ExactSearch *exact = arg;
+	int query = exact->owners[vector];
+	bool first = vector == 0 || exact->owners[vector - 1] != query;
+
+	if (exact->request->space->metric != METRIC_MAXSIM)
+	{
+		consider_rows(exact, query, bounds);
+		return;
+	}
+	for (int r = 0; r < exact->row_count; r++)
+	{
+		float best = INFINITY;
+
+		for (int v = exact->starts[r]; v < exact->starts[r + 1]; v++)
+			best = Min(best, bounds[v]);
+		exact->sums[r] = (first ? 0 : exact->sums[r]) + best;
+	}
+	if (exact->owners[vector + 1] == query)
+		return;
+	for (int r = 0; r < exact->row_count; r++)
+		exact->bounds[r] = float_below(exact->sums[r]);
+	consider_rows(exact, query, exact->bounds);
+}
+
+static void
+flush_tile(ExactSearch *exact)
+{
+	if (exact->row_count == 0)
+		return;
+	shortlist_run(exact->shortlist, exact->vectors, exact->starts[exact->row_count], NULL,
+				  exact->vector_count, visit_bounds, exact);
+	exact->request->stats->rows_scored += (int64) exact->row_count * exact->live_queries;
+	exact->row_count = 0;
+}
+
+static void
+start_tiles(ExactSearch *exact, int dims)
+{
+	MemoryContext outer = MemoryContextSwitchTo(exact->context);
+	int most = shortlist_tile_rows(dims);
+
+	exact->dims = dims;
+	exact->shortlist = shortlist_create(exact->request->space->metric, dims, exact->query_vectors,
+										exact->vector_count);
+	exact->capacity = most;
+	exact->vectors = palloc(sizeof(float) * most * dims);
+	exact->rows = palloc(sizeof(ItemPointerData) * most);
+	exact->starts = palloc0(sizeof(int32) * (most + 1));
+	exact->sums = palloc(sizeof(double) * most);
+	exact->bounds = palloc(sizeof(float) * most);
+	exact->positions = palloc(sizeof(int32) * (most + SELECT_SLACK));
+	MemoryContextSwitchTo(outer);
+}
+
+void
+exact_add(ExactSearch *exact, ItemPointer row, const Vectors *value)
+{
+	int used;
+
+	if (value->count > 0 && value->dims != exact->dims)
+		request_check_dims(exact->request, value->dims, NULL);
+	if (exact->live_queries == 0 || !space_has_distance(exact->request->space, value))
+		return;
+	if (exact->dims == 0)
+		start_tiles(exact, value->dims);
+	if (exact->row_count == shortlist_tile_rows(exact->dims) ||
+		exact->starts[exact->row_count] + value->count > exact->capacity)
+		flush_tile(exact);
+	if (value->count > exact->capacity)
+	{
+		exact->capacity = value->count;
+		exact->vectors = repalloc_huge(exact->vectors, sizeof(float) * value->count * exact->dims);
+	}
+	used = exact->starts[exact->row_count];
+	memcpy(exact->vectors + (Size) used * exact->dims, value->values,
+		   sizeof(float) * value->count * exact->dims);
+	exact->rows[exact->row_count++] = *row;
+	exact->starts[exact->row_count] = used + value->count;
+}
+
+Answer *
+exact_finish(ExactSearch *exact)
+{
+	int count = exact->request->query_count;
+	Answer *answers = MemoryContextAlloc(exact->caller, sizeof(Answer) * count);
+
+	flush_tile(exact);
+	for (int q = 0; q < count; q++)
+	{
+		nearest_trim(&exact->nearest[q], exact->request->options.k);
+		answers[q] = exact->nearest[q].answer;
+	}
+	MemoryContextDelete(exact->context);
+	return answers;
+}

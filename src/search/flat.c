@@ -1,0 +1,141 @@
+/*
+ * flat.c
+ *	  Scoring a list's rows from their stored vectors.
+ *
+ * The score is the true key, rounded down.  The shortlist only decides for
+ * which pairs it is computed, since its own figures vary with the batch.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "kernels/select.h"
+#include "search/scanner.h"
+
+typedef struct FlatScan
+{
+	Shortlist *shortlist;
+	int capacity;
+	int count;
+	float *vectors;
+	Candidate *rows;
+	int32 *positions;
+} FlatScan;
+
+static FlatScan *
+flat_scan_create(const Batch *batch)
+{
+	FlatScan *scan = palloc0(sizeof(FlatScan));
+	const float **queries = palloc(sizeof(float *) * batch->query_count);
+	int dims = batch->reader->dims;
+
+	for (int q = 0; q < batch->query_count; q++)
+		queries[q] = batch->queries[q].value.values;
+	scan->shortlist =
+		shortlist_create(batch->request->space->metric, dims, queries, batch->query_count);
+	scan->capacity = shortlist_tile_rows(dims);
+	scan->vectors = palloc(sizeof(float) * scan->capacity * dims);
+	scan->rows = palloc(sizeof(Candidate) * scan->capacity);
+	scan->positions = palloc(sizeof(int32) * (scan->capacity + SELECT_SLACK));
+	return scan;
+}
+
+static void
+visit_bounds(void *arg, int member, const float *bounds)
+{
+	const Scanner *scanner = arg;
+	const FlatScan *scan = scanner->flat;
+	Query *query = &scanner->batch->queries[member];
+	Pool *pool = &query->pool;
+	int count = kernels()->positions_at_most(bounds, scan->count, pool->limit, scan->positions);
+
+	for (int i = 0; i < count; i++)
+	{
+		int at = scan->positions[i];
+		Vectors row = {scan->vectors + (Size) at * query->value.dims, query->value.dims, 1};
+		double distance;
+		float score;
+
+		if (bounds[at] > pool->limit)
+			continue;
+		distance = space_distance(scanner->batch->request->space, &row, &query->value);
+		score = float_below(key_of(&query->row_keys, distance));
+		if (isnan(distance) || score > pool->limit)
+			continue;
+		pool_add(pool, score, scan->rows[at].vector, scan->rows[at].row);
+		pool_make_room(pool);
+	}
+}
+
+void
+flat_flush(Scanner *scanner)
+{
+	FlatScan *scan = scanner->flat;
+
+	if (scan == NULL || scan->count == 0)
+		return;
+	CHECK_FOR_INTERRUPTS();
+	if (!scanner->batch->reader->stale)
+		shortlist_run(scan->shortlist, scan->vectors, scan->count, scanner->members,
+					  scanner->member_count, visit_bounds, scanner);
+	scanner->batch->request->stats->rows_scored += (int64) scan->count * scanner->member_count;
+	scan->count = 0;
+}
+
+/* Copy out the vectors of the last rows of the tile, which are consecutive entries. */
+static void
+copy_run(const Scanner *scanner, int length)
+{
+	const FlatScan *scan = scanner->flat;
+	Reader *reader = scanner->batch->reader;
+	int first = scan->count - length;
+
+	if (length > 0)
+		reader_copy_vectors(reader, scan->rows[first].vector, length,
+							scan->vectors + (Size) first * reader->dims);
+}
+
+static void
+add_chunk(Scanner *scanner, const Chunk *chunk)
+{
+	FlatScan *scan = scanner->flat;
+	uint32 wanted = 0;
+	int run = 0;
+
+	for (int entry = 0; entry < chunk->count; entry++, wanted >>= 1)
+	{
+		ItemPointer row = &chunk_row_ids(chunk, entry / BLOCK_ROWS)[entry % BLOCK_ROWS];
+		bool taken;
+
+		if (entry % BLOCK_ROWS == 0)
+			wanted = scanner_wanted_rows(scanner, chunk, entry / BLOCK_ROWS);
+		taken = (wanted & 1) && scanner_may_pass(scanner, row);
+		if (taken)
+		{
+			scan->rows[scan->count++] = (Candidate){chunk->first_vector + entry, row_number(row)};
+			run++;
+		}
+		if (!taken || scan->count == scan->capacity)
+		{
+			copy_run(scanner, run);
+			run = 0;
+		}
+		if (scan->count == scan->capacity)
+			flat_flush(scanner);
+	}
+	copy_run(scanner, run);
+}
+
+void
+flat_scan_list(Scanner *scanner)
+{
+	Chunk chunk;
+
+	while (reader_next_chunk(scanner->batch->reader, &chunk))
+	{
+		if (scanner->flat == NULL)
+			scanner->flat = flat_scan_create(scanner->batch);
+		CHECK_FOR_INTERRUPTS();
+		add_chunk(scanner, &chunk);
+	}
+}

@@ -1,0 +1,348 @@
+/*
+ * maxsim.c
+ *	  Searching an index whose rows have several vectors each.
+ *
+ * Rows are nominated by their vectors and then reranked from the table, in
+ * order, until a good stretch beyond the last winner has brought nothing.  A
+ * query that runs out of nominees first is nominated for again, more widely,
+ * and in the end compared with every row.  So the search checks its own order
+ * of merit, and works harder when that is poor or a filter is strict.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "search/maxsim.h"
+
+#define STAGES 3
+#define BYTES_FOR_AN_ENTRY 128
+
+typedef struct Contest
+{
+	int number; /* in the request */
+	Nominees nominees;
+	int examined;
+	int64 passed;
+	Nearest nearest; /* a neighbour's payload points to its place among the nominees */
+} Contest;
+
+typedef struct Maxsim
+{
+	Batch *batch;
+	const SearchOptions *options;
+	double care; /* 1 at a recall of 0.95 */
+	Contest *contests;
+} Maxsim;
+
+static double
+care_for(const SearchOptions *options)
+{
+	return Max(0.4, log(1 - Min(options->recall, 0.9999)) / log(0.05));
+}
+
+static double
+rows_expected(const SearchOptions *options)
+{
+	return options->k == SEARCH_ALL_ROWS ? 10 : (double) options->k;
+}
+
+static int
+first_depth(const SearchOptions *options)
+{
+	double care = care_for(options);
+
+	return (int) Min(16384, (100 + 15 * rows_expected(options)) * care * care);
+}
+
+double
+maxsim_bytes_per_query(const GenerationView *view, const SearchOptions *options,
+					   const Vectors *query)
+{
+	double entries = Min(first_depth(options), view->entries + 1000);
+
+	return query->count * (sizeof(Query) + 12.0 * query->dims + BYTES_FOR_AN_ENTRY * entries);
+}
+
+static bool
+is_short(const Maxsim *maxsim, const Contest *contest)
+{
+	return contest->nearest.answer.count < maxsim->options->k &&
+		   maxsim->options->max_distance == INFINITY;
+}
+
+/* How many of its nominees a query should have examined, given what it has found. */
+static double
+wanted_depth(const Maxsim *maxsim, const Contest *contest)
+{
+	const Answer *answer = &contest->nearest.answer;
+	double k = rows_expected(maxsim->options);
+	int64 deepest = 0;
+
+	if (maxsim->options->refine > 0)
+		return contest->examined +
+			   ceil((double) maxsim->options->k * Max(1, maxsim->options->refine)) -
+			   (double) contest->passed;
+	if (is_short(maxsim, contest))
+		return 2 * (contest->examined + k);
+	for (int64 i = 0; i < answer->count; i++)
+		deepest =
+			Max(deepest, (uint64 *) answer->neighbors[i].payload - contest->nominees.rows + 1);
+	return ceil((double) deepest * (1 + maxsim->care) + 12 * maxsim->care);
+}
+
+static void
+rerank_nominee(void *arg, const Task *task, const Vectors *value)
+{
+	const Maxsim *maxsim = arg;
+	const SearchRequest *request = maxsim->batch->request;
+	Contest *contest = &maxsim->contests[task->query];
+	double distance = space_distance(request->space, value, &request->queries[contest->number]);
+
+	request->stats->rows_reranked++;
+	contest->passed += distance >= maxsim->options->min_distance;
+	if (distance_in_range(maxsim->options, distance))
+		nearest_add(
+			&contest->nearest, maxsim->options->k,
+			(Neighbor){distance, row_from_number(task->key), &contest->nominees.rows[task->item]});
+}
+
+static bool
+passes(const Batch *batch, int number, ItemPointer row)
+{
+	return (batch->filter->mask == NULL || rowset_contains(batch->filter->mask, row)) &&
+		   verdict_accept(batch, number, row, NULL);
+}
+
+/* Examine nominees in steps, until each query has seen enough or has no more. */
+static void
+hold_contests(Maxsim *maxsim, int count)
+{
+	TaskList tasks = {0};
+	bool moved = true;
+
+	while (moved)
+	{
+		moved = false;
+		tasks.count = 0;
+		for (int c = 0; c < count; c++)
+		{
+			Contest *contest = &maxsim->contests[c];
+			int end;
+
+			nearest_trim(&contest->nearest, maxsim->options->k);
+			end = (int) Min(wanted_depth(maxsim, contest), contest->nominees.count);
+			for (; contest->examined < end; contest->examined++, moved = true)
+			{
+				uint64 number = contest->nominees.rows[contest->examined];
+				ItemPointerData row = row_from_number(number);
+
+				if (passes(maxsim->batch, contest->number, &row))
+					tasks_add(&tasks, number, c, contest->examined);
+			}
+		}
+		verdict_fetch_each(maxsim->batch, &tasks, rerank_nominee, maxsim);
+	}
+}
+
+/* The tail of the nominees is no better than the rows that were never met. */
+static bool
+is_decided(const Maxsim *maxsim, const Contest *contest, bool all_lists)
+{
+	if (maxsim->options->probes > 0 && !all_lists)
+		return !is_short(maxsim, contest);
+	return wanted_depth(maxsim, contest) <=
+		   contest->nominees.count / (maxsim->options->refine > 0 ? 1.0 : 2.0);
+}
+
+static void
+keep_answer(const Batch *batch, const Answer *found, Answer *answer)
+{
+	Size bytes = sizeof(Neighbor) * found->count;
+
+	if (answer->neighbors != NULL)
+		pfree(answer->neighbors);
+	*answer = (Answer){MemoryContextAllocHuge(batch->caller, bytes), found->count};
+	if (bytes > 0)
+		memcpy(answer->neighbors, found->neighbors, bytes);
+}
+
+static int
+most_lists(const Reader *reader)
+{
+	int lists = 0;
+
+	for (int g = 0; g < reader->generation_count; g++)
+		if (reader->generations[g].model->trained)
+			lists = Max(lists, reader->generations[g].model->lists);
+	return lists;
+}
+
+/* Search for some queries; those left undecided are appended to "undecided". */
+static void
+run_group(Maxsim *maxsim, const int32 *numbers, int count, Canvass canvass, Answer *answers,
+		  int32 *undecided, int *undecided_count)
+{
+	MemoryContext outer = MemoryContextSwitchTo(
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf maxsim", ALLOCSET_DEFAULT_SIZES));
+	Nominees *nominees = palloc(sizeof(Nominees) * count);
+	bool all_lists = maxsim->options->probes >= most_lists(maxsim->batch->reader);
+
+	nominate_rows(maxsim->batch, numbers, count, canvass, nominees);
+	maxsim->contests = palloc(sizeof(Contest) * count);
+	for (int c = 0; c < count; c++)
+		maxsim->contests[c] = (Contest){numbers[c], nominees[c], .nearest.limit = INFINITY};
+	hold_contests(maxsim, count);
+	for (int c = 0; c < count; c++)
+	{
+		const Contest *contest = &maxsim->contests[c];
+
+		keep_answer(maxsim->batch, &contest->nearest.answer, &answers[contest->number]);
+		if (!is_decided(maxsim, contest, all_lists))
+			undecided[(*undecided_count)++] = contest->number;
+	}
+	MemoryContextDelete(MemoryContextSwitchTo(outer));
+}
+
+/* Take as many queries at a time as fit in memory.  Returns how many are left in "numbers". */
+static int
+run_stage(Maxsim *maxsim, int32 *numbers, int count, int stage, Answer *answers)
+{
+	const SearchRequest *request = maxsim->batch->request;
+	Canvass canvass = {first_depth(maxsim->options) << 2 * stage, 1 << stage};
+	Size room = request_memory(request) * (stage == 0 ? 2 : 1);
+	int undecided = 0;
+
+	for (int first = 0, end = 0; first < count && !maxsim->batch->reader->stale; first = end)
+	{
+		Size vectors = request->queries[numbers[end++]].count;
+
+		while (end < count && (vectors += request->queries[numbers[end]].count) * canvass.depth *
+									  BYTES_FOR_AN_ENTRY <=
+								  room)
+			end++;
+		run_group(maxsim, numbers + first, end - first, canvass, answers, numbers, &undecided);
+	}
+	return undecided;
+}
+
+typedef struct Exhaustive
+{
+	Batch *batch;
+	const int32 *numbers;
+	ExactSearch *exact;
+	RowSet *met;
+	TaskList rows;
+} Exhaustive;
+
+static bool
+accept_exact(void *arg, int query, ItemPointer row)
+{
+	const Exhaustive *all = arg;
+
+	return verdict_accept(all->batch, all->numbers[query], row, NULL);
+}
+
+static void
+add_value(void *arg, const Task *task, const Vectors *value)
+{
+	ItemPointerData row = row_from_number(task->key);
+
+	exact_add(((Exhaustive *) arg)->exact, &row, value);
+}
+
+static void
+compare_list(Exhaustive *all, int generation, int list)
+{
+	Batch *batch = all->batch;
+	Chunk chunk;
+
+	batch->request->stats->lists_read++;
+	reader_start_list(batch->reader, generation, list);
+	while (reader_next_chunk(batch->reader, &chunk))
+	{
+		all->rows.count = 0;
+		for (int entry = 0; entry < chunk.count; entry++)
+		{
+			ItemPointer row = &chunk_row_ids(&chunk, entry / BLOCK_ROWS)[entry % BLOCK_ROWS];
+
+			if (!ItemPointerIsValid(row) || rowset_contains(all->met, row))
+				continue;
+			rowset_add(all->met, row);
+			if (batch->filter->per_query || passes(batch, all->numbers[0], row))
+				tasks_add(&all->rows, row_number(row), 0, 0);
+		}
+		verdict_fetch_each(batch, &all->rows, add_value, all);
+	}
+}
+
+/* The exact shared scan of every row in the index. */
+static void
+compare_all_rows(Batch *batch, const int32 *numbers, int count, Answer *answers)
+{
+	Exhaustive all = {batch, numbers, .met = rowset_create(MaxAllocHugeSize)};
+	SearchRequest request = *batch->request;
+	Vectors *queries = palloc(sizeof(Vectors) * count);
+	Answer *found;
+
+	for (int i = 0; i < count; i++)
+		queries[i] = request.queries[numbers[i]];
+	request.queries = queries;
+	request.query_count = count;
+	all.exact = exact_begin(&request, batch->filter->per_query ? accept_exact : NULL, &all);
+	for (int g = 0; g < batch->reader->generation_count; g++)
+		for (int list = 0; list < batch->reader->generations[g].model->lists; list++)
+			compare_list(&all, g, list);
+	found = exact_finish(all.exact);
+	for (int i = 0; i < count; i++)
+		keep_answer(batch, &found[i], &answers[numbers[i]]);
+}
+
+/* A winner has been read under the snapshot already, so only a volatile filter refuses it now. */
+static void
+fetch_winners(const Batch *batch, Answer *answers)
+{
+	for (int q = 0; q < batch->request->query_count; q++)
+	{
+		int64 kept = 0;
+
+		for (int64 i = 0; i < answers[q].count; i++)
+		{
+			Neighbor neighbor = {answers[q].neighbors[i].distance, answers[q].neighbors[i].row};
+
+			if (verdict_accept(batch, q, &neighbor.row, &neighbor.payload))
+				answers[q].neighbors[kept++] = neighbor;
+		}
+		answers[q].count = kept;
+	}
+}
+
+bool
+maxsim_search(Batch *batch, Answer *answers)
+{
+	const SearchRequest *request = batch->request;
+	const SearchOptions *options = &request->options;
+	Maxsim maxsim = {batch, options, care_for(options)};
+	int lists = most_lists(batch->reader);
+	bool capped = options->max_probes > 0 && options->max_probes < lists;
+	bool exact = lists == 0 || (options->recall >= 1 && options->probes == 0 && !capped);
+	int32 *numbers = palloc(sizeof(int32) * request->query_count);
+	int count = 0;
+
+	for (int q = 0; q < request->query_count; q++)
+		if (space_has_distance(request->space, &request->queries[q]))
+			numbers[count++] = q;
+	for (int stage = 0; stage < STAGES && count > 0 && !exact; stage++)
+	{
+		count = run_stage(&maxsim, numbers, count, stage, answers);
+		if (batch->reader->stale)
+			return true;
+		if (count > 0 && !verdict_next_round(batch, count))
+			return false;
+	}
+	if (count > 0 && !capped)
+		compare_all_rows(batch, numbers, count, answers);
+	if (!batch->reader->stale)
+		fetch_winners(batch, answers);
+	return true;
+}

@@ -1,0 +1,106 @@
+/*
+ * scan.c
+ *	  Reading each probed list once, in page order, for all the queries that probe it.
+ */
+#include "postgres.h"
+
+#include "search/scanner.h"
+
+/* How many lists ahead the reader is told what is coming. */
+#define LISTS_AHEAD 8
+
+static void
+scan_list(Scanner *scanner, int list)
+{
+	Batch *batch = scanner->batch;
+
+	batch->request->stats->lists_read++;
+	reader_start_list(batch->reader, batch->generation, list);
+	if (batch->strategy.flat)
+		flat_scan_list(scanner);
+	else
+		coded_scan_list(scanner);
+}
+
+static void
+scan_every_list(Scanner *scanner)
+{
+	Batch *batch = scanner->batch;
+
+	scanner->member_count = batch->active_count;
+	memcpy(scanner->members, batch->active, sizeof(int32) * batch->active_count);
+	memset(scanner->list_scores, 0, sizeof(float) * batch->active_count);
+	for (int list = 0; list < batch->view->model->lists && !batch->reader->stale; list++)
+		scan_list(scanner, list);
+	flat_flush(scanner);
+}
+
+/* The position of the first task for the next list. */
+static int
+end_of_list(const TaskList *probes, int at)
+{
+	uint64 list = probes->tasks[at].key;
+
+	while (at < probes->count && probes->tasks[at].key == list)
+		at++;
+	return at;
+}
+
+static void
+scan_probed_lists(Scanner *scanner)
+{
+	Batch *batch = scanner->batch;
+	TaskList *probes = &scanner->probes;
+	int announced = 0;
+	int lead = 0;
+
+	probes->count = 0;
+	for (int a = 0; a < batch->active_count; a++)
+	{
+		const Query *query = &batch->queries[batch->active[a]];
+
+		for (int p = 0; p < query->wave_count; p++)
+			tasks_add(probes, query->wave[p].list, batch->active[a], 0)->score =
+				query->wave[p].score;
+	}
+	tasks_sort(probes);
+
+	for (int at = 0; at < probes->count && !batch->reader->stale;
+		 at += scanner->member_count, lead--)
+	{
+		for (; lead <= LISTS_AHEAD && announced < probes->count; lead++)
+		{
+			reader_prefetch_list(batch->reader, batch->generation,
+								 (int) probes->tasks[announced].key);
+			announced = end_of_list(probes, announced);
+		}
+		scanner->member_count = end_of_list(probes, at) - at;
+		for (int m = 0; m < scanner->member_count; m++)
+		{
+			scanner->members[m] = probes->tasks[at + m].query;
+			scanner->list_scores[m] = probes->tasks[at + m].score;
+		}
+		scan_list(scanner, (int) probes->tasks[at].key);
+		flat_flush(scanner);
+	}
+}
+
+void
+scan_waves(Batch *batch, const RowSet *mask, const RowSet *refused)
+{
+	Scanner *scanner = batch->scanner;
+
+	if (scanner == NULL)
+	{
+		batch->scanner = scanner = palloc0(sizeof(Scanner));
+		scanner->batch = batch;
+		scanner->members = palloc(sizeof(int32) * batch->query_count);
+		scanner->list_scores = palloc(sizeof(float) * batch->query_count);
+	}
+	scanner->mask = mask;
+	scanner->refused = refused != NULL && rowset_count(refused) > 0 ? refused : NULL;
+	if (batch->strategy.every_list)
+		scan_every_list(scanner);
+	else
+		scan_probed_lists(scanner);
+}

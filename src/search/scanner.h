@@ -1,0 +1,52 @@
+/*
+ * scanner.h
+ *	  What the two ways of scoring a list share: from its codes (coded.c), or
+ *	  from its vectors (flat.c).
+ */
+#ifndef BATCHIVF_SCANNER_H
+#define BATCHIVF_SCANNER_H
+
+#include "search/batch.h"
+
+/* A list is being read, for some of the queries. */
+typedef struct Scanner
+{
+	Batch *batch;
+	const RowSet *mask;	   /* may be NULL */
+	const RowSet *refused; /* NULL if it is empty */
+
+	int member_count;
+	int32 *members; /* ascending */
+	float *list_scores;
+
+	TaskList probes;
+	struct CodedScan *coded;
+	struct FlatScan *flat;
+} Scanner;
+
+/* A bit for each slot of a block that is in use and, if there is a mask, is in it. */
+static inline uint32
+scanner_wanted_rows(const Scanner *scanner, const Chunk *chunk, int block)
+{
+	int count = Min(BLOCK_ROWS, chunk->count - block * BLOCK_ROWS);
+
+	if (scanner->mask != NULL)
+		return rowset_contains_each(scanner->mask, chunk_row_ids(chunk, block), count);
+	return PG_UINT32_MAX >> (BLOCK_ROWS - count);
+}
+
+static inline bool
+scanner_may_pass(const Scanner *scanner, ItemPointer row)
+{
+	return row->ip_posid != InvalidOffsetNumber &&
+		   (scanner->refused == NULL || !rowset_contains(scanner->refused, row));
+}
+
+/* Each reads the list that the reader has started, to its end. */
+extern void coded_scan_list(Scanner *scanner);
+extern void flat_scan_list(Scanner *scanner);
+
+/* Score the rows that flat_scan_list has held back, before the members change. */
+extern void flat_flush(Scanner *scanner);
+
+#endif

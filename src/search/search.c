@@ -1,0 +1,243 @@
+/*
+ * search.c
+ *	  The engine's entry points, and the loop of rounds.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "search/maxsim.h"
+
+/* What a search is taken to hold for a query that asks for everything in range. */
+#define ROWS_IN_A_RANGE 500
+
+/* Queries that need another scan of the same lists stay active, and the rest get new lists. */
+static void
+advance_queries(Batch *batch)
+{
+	int32 *moving = palloc(sizeof(int32) * batch->active_count);
+	int moving_count = 0;
+	int next = 0;
+	int kept = 0;
+
+	for (int a = 0; a < batch->active_count; a++)
+		if (!settle_needs_rescan(batch, &batch->queries[batch->active[a]]))
+			moving[moving_count++] = batch->active[a];
+	probe_next(batch, moving, moving_count);
+	for (int a = 0; a < batch->active_count; a++)
+	{
+		Query *query = &batch->queries[batch->active[a]];
+
+		if (next < moving_count && moving[next] == batch->active[a])
+		{
+			next++;
+			if (query->wave_count == 0)
+				continue;
+			settle_start_wave(batch, query);
+		}
+		batch->active[kept++] = batch->active[a];
+	}
+	batch->active_count = kept;
+	pfree(moving);
+}
+
+/* Returns false if the search was abandoned. */
+static bool
+search_generation(Batch *batch, int generation)
+{
+	RowFilter *filter = batch->filter;
+
+	batch->generation = generation;
+	batch->view = &batch->reader->generations[generation];
+	batch->strategy = strategy_for(batch->view, &batch->request->options);
+	probe_prepare(batch);
+	probe_first(batch);
+	for (int q = 0; q < batch->query_count; q++)
+	{
+		settle_prepare(batch, &batch->queries[q]);
+		settle_start_wave(batch, &batch->queries[q]);
+	}
+	for (;;)
+	{
+		scan_waves(batch, filter->mask, filter->refused);
+		settle_pools(batch);
+		if (batch->reader->stale)
+			return true;
+		advance_queries(batch);
+		if (batch->active_count == 0)
+			return true;
+		if (!verdict_next_round(batch, batch->active_count))
+			return false;
+	}
+}
+
+static void
+collect_answers(const Batch *batch, Answer *answers)
+{
+	Size total = 0;
+	Neighbor *neighbor;
+
+	for (int q = 0; q < batch->query_count; q++)
+		total += batch->queries[q].finding_count;
+	neighbor = MemoryContextAllocHuge(batch->caller, sizeof(Neighbor) * total);
+	for (int q = 0; q < batch->query_count; q++)
+	{
+		const Query *query = &batch->queries[q];
+		Answer *answer = &answers[query->number];
+
+		*answer = (Answer){neighbor, query->finding_count};
+		for (int i = 0; i < query->finding_count; i++)
+		{
+			const Finding *finding = &query->findings[i];
+
+			*neighbor++ = (Neighbor){finding->distance, finding->row, finding->payload};
+		}
+		answer_sort(answer);
+	}
+}
+
+static bool
+search_vectors(Batch *batch, Answer *answers)
+{
+	const SearchRequest *request = batch->request;
+
+	batch->queries =
+		MemoryContextAllocHuge(CurrentMemoryContext, sizeof(Query) * request->query_count);
+	batch->active = palloc(sizeof(int32) * request->query_count);
+	for (int q = 0; q < request->query_count; q++)
+		if (space_has_distance(request->space, &request->queries[q]))
+			batch->queries[batch->query_count++] =
+				(Query){.number = q, .value = request->queries[q]};
+	for (int g = 0; g < batch->reader->generation_count && batch->query_count > 0; g++)
+	{
+		if (!search_generation(batch, g))
+			return false;
+		if (batch->reader->stale)
+			return true;
+	}
+	collect_answers(batch, answers);
+	return true;
+}
+
+/* The first block holds all that a single query needs. */
+static MemoryContext
+enter_search_context(void)
+{
+	return MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "batchivf search", 0,
+													   (Size) 32 * 1024,
+													   ALLOCSET_DEFAULT_MAXSIZE / 8));
+}
+
+static void
+leave_search_context(MemoryContext caller)
+{
+	MemoryContextDelete(MemoryContextSwitchTo(caller));
+}
+
+Answer *
+search_index(Relation index, const SearchRequest *request, RowFilter *filter)
+{
+	Answer *answers = palloc0(sizeof(Answer) * request->query_count);
+	bool finished = true;
+	bool stale;
+
+	do
+	{
+		Batch batch = {.request = request, .filter = filter, .caller = enter_search_context()};
+
+		batch.reader = reader_open(index);
+		if (batch.reader->dims > 0 && !batch.reader->stale)
+		{
+			request_check_dims(request, batch.reader->dims, index);
+			finished = request->space->metric == METRIC_MAXSIM ? maxsim_search(&batch, answers)
+															   : search_vectors(&batch, answers);
+		}
+		stale = batch.reader->stale;
+		leave_search_context(batch.caller);
+	} while (stale && finished);
+	return finished ? answers : NULL;
+}
+
+static double
+bytes_in_generation(const GenerationView *view, const SearchOptions *options, int dims, double rows)
+{
+	const Model *model = view->model;
+	Strategy strategy = strategy_for(view, options);
+	double keep = options->k == SEARCH_ALL_ROWS || strategy.blind ? rows : (double) strategy.keep;
+	double bytes =
+		sizeof(Query) + (strategy.flat ? sizeof(float) * dims : model->coder->table_bytes);
+
+	if (!strategy.every_list)
+		bytes +=
+			(double) point_bytes(dims) + model->lists / 8.0 + 160.0 * (strategy.first_probes + 2);
+	keep = Min(keep, view->entries * 1.25 + 1000);
+	return bytes + 2000 + 60 * keep + 180 * (strategy.prune ? Min(keep, 1.5 * rows) : keep);
+}
+
+Size
+search_bytes_per_query(Relation index, const SearchOptions *options, const Vectors *query)
+{
+	double rows = options->k == SEARCH_ALL_ROWS ? ROWS_IN_A_RANGE : (double) options->k;
+	double bytes = 0;
+
+	if (index == NULL)
+		bytes =
+			500 + 3 * sizeof(Neighbor) * rows + sizeof(float) * query->dims * (double) query->count;
+	else
+	{
+		MemoryContext caller = enter_search_context();
+		Reader *reader = reader_open(index);
+
+		for (int g = 0; g < reader->generation_count; g++)
+		{
+			const GenerationView *view = &reader->generations[g];
+
+			bytes += view->model->metric == METRIC_MAXSIM
+						 ? maxsim_bytes_per_query(view, options, query)
+						 : bytes_in_generation(view, options, query->dims, rows);
+		}
+		leave_search_context(caller);
+	}
+	return (Size) Min(Max(bytes, 1), (double) MaxAllocSize);
+}
+
+typedef struct UnrankedWalk
+{
+	MemoryContext caller;
+	RowSet *visited; /* a walk that starts again must not repeat them */
+	bool (*visit)(void *arg, ItemPointer row);
+	void *arg;
+	bool wants_more;
+} UnrankedWalk;
+
+static bool
+visit_unranked(void *arg, ItemPointer row)
+{
+	UnrankedWalk *walk = arg;
+
+	if (!rowset_contains(walk->visited, row))
+	{
+		MemoryContext outer = MemoryContextSwitchTo(walk->caller);
+
+		rowset_add(walk->visited, row);
+		walk->wants_more = walk->visit(walk->arg, row);
+		MemoryContextSwitchTo(outer);
+	}
+	return walk->wants_more;
+}
+
+void
+search_unranked_rows(Relation index, bool (*visit)(void *arg, ItemPointer row), void *arg)
+{
+	UnrankedWalk walk = {
+		.caller = enter_search_context(), .visit = visit, .arg = arg, .wants_more = true};
+	Reader *reader;
+
+	walk.visited = rowset_create(MaxAllocHugeSize);
+	do
+	{
+		reader = reader_open(index);
+		reader_visit_unranked(reader, visit_unranked, &walk);
+	} while (reader->stale && walk.wants_more);
+	leave_search_context(walk.caller);
+}

@@ -1,0 +1,52 @@
+/*
+ * shortlist.h
+ *	  Lower bounds on the distances between many queries and many rows, from
+ *	  one matrix product, so that few true distances need be computed.
+ *
+ * A bound is on a plain key: the distance, or its square under L2.
+ */
+#ifndef BATCHIVF_SHORTLIST_H
+#define BATCHIVF_SHORTLIST_H
+
+#include <float.h>
+
+#include "model/frame.h"
+
+typedef struct Shortlist Shortlist;
+
+static inline KeyMap
+plain_keys(Metric metric)
+{
+	return (KeyMap){.square = metric == METRIC_L2, .factor = 1};
+}
+
+/* Floats that are sure to be no less, and no more, than a key. */
+static inline float
+float_above(double key)
+{
+	double above = key + fabs(key) * FLT_EPSILON + FLT_MIN;
+
+	return above < -FLT_MAX ? -FLT_MAX : above <= FLT_MAX ? (float) above : INFINITY;
+}
+
+static inline float
+float_below(double key)
+{
+	return -float_above(-key);
+}
+
+/* How many row vectors to give at a time. */
+extern int shortlist_tile_rows(int dims);
+
+/* The vectors must outlive it. */
+extern Shortlist *shortlist_create(Metric metric, int dims, const float *const *queries, int count);
+
+/*
+ * Call "visit" for each of the chosen queries, in order, with a bound for each
+ * row.  Members ascend; with NULL, the first member_count are chosen.
+ */
+typedef void (*BoundsVisitor)(void *arg, int query, const float *bounds);
+extern void shortlist_run(Shortlist *shortlist, const float *rows, int row_count,
+						  const int32 *members, int member_count, BoundsVisitor visit, void *arg);
+
+#endif

@@ -1,0 +1,108 @@
+/*
+ * strategy.c
+ *	  From a caller's options and an index's calibration to what a search does.
+ */
+#include "postgres.h"
+
+#include "search/batch.h"
+
+/* Beyond this the calibration has nothing to say, and every list is probed. */
+#define HIGHEST_RECALL 0.9999
+
+/* With a fixed number of probes, reranking should lose next to nothing. */
+#define RECALL_OF_FIXED_PROBES 0.98
+
+/* What a range holds is unknown; it is searched as if for this many rows, and more surely. */
+#define K_OF_A_RANGE 100
+
+static Effort
+effort_of(const Calibration *calibration, const SearchOptions *options)
+{
+	double recall = options->probes > 0 ? RECALL_OF_FIXED_PROBES : options->recall;
+	Effort effort;
+	Effort few;
+
+	recall = Min(recall, HIGHEST_RECALL);
+	if (options->max_distance == INFINITY)
+		return effort_for(calibration, (double) options->k, recall);
+
+	/* The range may hold just one row. */
+	recall = (1 + recall) / 2;
+	effort = effort_for(calibration,
+						options->k == SEARCH_ALL_ROWS ? K_OF_A_RANGE : (double) options->k, recall);
+	few = effort_for(calibration, 3, recall);
+	effort.reach = Max(effort.reach, few.reach);
+	effort.margin = Max(effort.margin, few.margin);
+	return effort;
+}
+
+static int64
+rows_up_to(double count)
+{
+	return count < 1e15 ? (int64) ceil(count) : NO_BUDGET;
+}
+
+static void
+plan_probes(Strategy *strategy, int lists, const SearchOptions *options, Effort effort)
+{
+	double first = options->probes > 0 ? options->probes : rint(effort.probes);
+
+	strategy->adaptive = options->probes == 0;
+	strategy->reach = effort.reach;
+	strategy->max_probes = options->max_probes > 0 ? Min(options->max_probes, lists) : lists;
+	if (strategy->adaptive && options->recall > HIGHEST_RECALL)
+		first = lists;
+	strategy->first_probes =
+		(int) Min(Max(first, Max(1, options->min_probes)), strategy->max_probes);
+}
+
+/*
+ * A pool that overflows costs another scan.  Fixed probes promise one read of
+ * each list, so they get a budget that the pool is sure to cover.
+ */
+static void
+plan_reranking(Strategy *strategy, const SearchOptions *options, Effort effort)
+{
+	double k = (double) options->k;
+
+	strategy->margin = effort.margin;
+	strategy->keep = rows_up_to(Max(effort.depth, k) * 1.1 + 4);
+	if (options->refine > 0)
+	{
+		strategy->prune = false;
+		strategy->margin = 0;
+		strategy->budget = rows_up_to(k * Max(options->refine, 1));
+	}
+	else if (options->probes > 0)
+		strategy->budget = rows_up_to(1.5 * Max(effort.depth, k) + 8);
+	if (strategy->budget != NO_BUDGET || !strategy->prune)
+		strategy->keep = rows_up_to((double) strategy->budget * 1.125 + 4);
+}
+
+Strategy
+strategy_for(const GenerationView *view, const SearchOptions *options)
+{
+	const Model *model = view->model;
+	bool exact = options->recall >= 1 && options->probes == 0;
+	Strategy strategy = {
+		.every_list = !model->trained || (exact && options->max_probes == 0),
+		.flat = model->coder == NULL || (exact && view->has_vectors),
+		.blind = exact && !view->has_vectors,
+		.first_probes = model->lists,
+		.max_probes = model->lists,
+		.prune = true,
+		.budget = NO_BUDGET,
+		.keep = rows_up_to((double) options->k * 1.125 + 4),
+	};
+	Effort effort;
+
+	if (strategy.blind)
+		strategy.keep = NO_BUDGET;
+	if (strategy.every_list)
+		return strategy;
+	effort = effort_of(view->calibration, options);
+	plan_probes(&strategy, model->lists, options, effort);
+	if (!strategy.flat && !strategy.blind)
+		plan_reranking(&strategy, options, effort);
+	return strategy;
+}

@@ -1,0 +1,60 @@
+/*
+ * tasks.h
+ *	  A list of small jobs for a batch's queries, done in the order of what
+ *	  they touch, so that each list or page is visited once.
+ */
+#ifndef BATCHIVF_TASKS_H
+#define BATCHIVF_TASKS_H
+
+#include "storage/itemptr.h"
+
+typedef struct Task
+{
+	uint64 key;
+	int32 query;
+	union
+	{
+		int32 item;
+		float score;
+	};
+} Task;
+
+/* Starts out zeroed. */
+typedef struct TaskList
+{
+	Task *tasks;
+	int count;
+	int capacity;
+} TaskList;
+
+extern void tasks_grow(TaskList *list);
+
+static inline Task *
+tasks_add(TaskList *list, uint64 key, int query, int item)
+{
+	if (unlikely(list->count == list->capacity))
+		tasks_grow(list);
+	list->tasks[list->count] = (Task){key, query, {item}};
+	return &list->tasks[list->count++];
+}
+
+/* By key; tasks with equal keys keep their order. */
+extern void tasks_sort(TaskList *list);
+
+/* A number that orders as the row id does. */
+static inline uint64
+row_number(const ItemPointerData *row)
+{
+	return (uint64) BlockIdGetBlockNumber(&row->ip_blkid) << 16 | row->ip_posid;
+}
+
+static inline ItemPointerData
+row_from_number(uint64 number)
+{
+	ItemPointerData row;
+
+	ItemPointerSet(&row, (BlockNumber) (number >> 16), (OffsetNumber) number);
+	return row;
+}
+
+#endif

@@ -1,0 +1,85 @@
+/*
+ * verdicts.c
+ *	  The engine's side of the row filter's callbacks.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "search/batch.h"
+
+#define ROWS_AHEAD 6
+
+bool
+verdict_accept(const Batch *batch, int number, ItemPointer row, void **payload)
+{
+	RowFilter *filter = batch->filter;
+	MemoryContext outer;
+	bool passes;
+
+	CHECK_FOR_INTERRUPTS();
+	if (filter->refused != NULL && rowset_contains(filter->refused, row))
+		return false;
+	outer = MemoryContextSwitchTo(batch->caller);
+	passes = filter->accept(filter->arg, number, row, payload);
+	MemoryContextSwitchTo(outer);
+	if (!passes && !filter->per_query && filter->refused != NULL)
+		rowset_add(filter->refused, row);
+	return passes;
+}
+
+bool
+verdict_next_round(const Batch *batch, int unfinished)
+{
+	RowFilter *filter = batch->filter;
+	MemoryContext outer = MemoryContextSwitchTo(batch->caller);
+	bool go_on = filter->next_round == NULL || filter->next_round(filter->arg, filter, unfinished);
+
+	MemoryContextSwitchTo(outer);
+	return go_on;
+}
+
+void
+verdict_look_ahead(const Batch *batch, const TaskList *list, int at)
+{
+	RowFilter *filter = batch->filter;
+
+	if (filter->prefetch == NULL)
+		return;
+	for (int i = at == 0 ? 0 : at + ROWS_AHEAD; i <= at + ROWS_AHEAD && i < list->count; i++)
+	{
+		ItemPointerData row = row_from_number(list->tasks[i].key);
+
+		filter->prefetch(filter->arg, &row);
+	}
+}
+
+void
+verdict_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit, void *arg)
+{
+	MemoryContext outer = CurrentMemoryContext;
+	MemoryContext context = AllocSetContextCreate(outer, "batchivf row", ALLOCSET_DEFAULT_SIZES);
+	bool visible = false;
+	Vectors value = {0};
+
+	tasks_sort(list);
+	for (int i = 0; i < list->count; i++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		verdict_look_ahead(batch, list, i);
+		if (i == 0 || list->tasks[i].key != list->tasks[i - 1].key)
+		{
+			ItemPointerData row = row_from_number(list->tasks[i].key);
+
+			MemoryContextReset(context);
+			MemoryContextSwitchTo(context);
+			visible = batch->filter->fetch(batch->filter->arg, &row, &value) && value.count > 0 &&
+					  value.dims == batch->reader->dims;
+			MemoryContextSwitchTo(outer);
+		}
+		if (visible)
+			visit(arg, &list->tasks[i], &value);
+	}
+	MemoryContextDelete(context);
+}
