@@ -58,7 +58,7 @@ def main() -> None:
     compiled = [file for file in c_files if file.startswith("src/") and file.endswith(".c")]
     if compiled:
         server.make(*(file.removesuffix(".c") + ".o" for file in compiled))
-    typed = [file for file in python_files if file.startswith(("bench/", "tools/"))]
+    typed = [file for file in python_files if file.startswith(("bench/", "python/", "tools/"))]
     mypy = [sys.executable, "-m", "mypy", f"--cache-dir={cache_dir('mypy', server.home.name)}"]
     checks = {
         "clang-format": passes(["clang-format", "--dry-run", "--Werror"], c_files),

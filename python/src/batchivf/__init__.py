@@ -1,0 +1,18 @@
+"""Search batches of vectors in PostgreSQL with the batchivf extension.
+
+The adapters are imported by name: batchivf.sqlalchemy, .django, .ray and .spark.
+"""
+
+from batchivf._call import SearchArguments
+from batchivf._neighbors import Neighbors
+from batchivf._search import search
+from batchivf._session import ConnectionLost, SearchSession, open_search
+
+__all__ = [
+    "ConnectionLost",
+    "Neighbors",
+    "SearchArguments",
+    "SearchSession",
+    "open_search",
+    "search",
+]

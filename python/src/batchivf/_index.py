@@ -1,0 +1,50 @@
+"""The parts of an index definition that the ORMs share."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from batchivf._call import OPERATORS
+
+QUANTIZERS = ("auto", "flat", "sq8", "pq4", "pq8", "rabitq")
+
+
+class IndexOptions(TypedDict, total=False):
+    """What may stand in CREATE INDEX ... WITH (...)."""
+
+    lists: int
+    quantizer: str
+    subvectors: int
+    store_vectors: bool
+    recall: float
+    dimensions: int
+
+
+def checked_metric(metric: str) -> str:
+    if metric.lower() not in OPERATORS:
+        raise ValueError(f"unknown metric {metric!r}: the metrics are {', '.join(OPERATORS)}")
+    return metric.lower()
+
+
+def operator_class(column_type: str, metric: str) -> str:
+    """Name the operator class for a column type as SQL writes it, such as "VECTOR(3)"."""
+    base = column_type.lower().partition("(")[0].partition("[")[0].strip()
+    if base in ("vector", "halfvec"):
+        return f"{base}_{metric}_ops"
+    if base in ("real", "float4") and "[" in column_type:
+        return f"array_{metric}_ops"
+    raise TypeError(f"batchivf indexes real[], vector and halfvec columns, not {column_type}")
+
+
+def storage_parameters(options: Mapping[str, Any]) -> dict[str, str]:
+    """Write the options as SQL.  The ORMs paste them into DDL, so only known words pass."""
+    written = {}
+    for name, value in options.items():
+        if name not in IndexOptions.__annotations__:
+            raise TypeError(f"unknown index option {name!r}")
+        if name == "quantizer":
+            if str(value).lower() not in QUANTIZERS:
+                raise ValueError(f"unknown quantizer {value!r}: they are {', '.join(QUANTIZERS)}")
+        elif not isinstance(value, int | float):
+            raise TypeError(f"index option {name!r} cannot be {value!r}")
+        written[name] = str(value).lower()
+    return written

@@ -1,0 +1,243 @@
+"""Django: a field for real[], the index, and a search that returns a QuerySet."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from django import forms
+from django.contrib.postgres.indexes import PostgresIndex
+from django.contrib.postgres.operations import CreateExtension
+from django.core.exceptions import EmptyResultSet, ValidationError
+from django.db import models
+from django.db.models.functions import Cast
+from django.db.models.sql.constants import INNER
+
+from batchivf._batch import as_batch, floats
+from batchivf._call import (
+    OPERATORS,
+    SearchArguments,
+    TuningArguments,
+    orm_filter,
+    quote,
+    select_keys,
+)
+from batchivf._index import IndexOptions, checked_metric, operator_class, storage_parameters
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["BatchIvfExtension", "BatchIvfIndex", "Distance", "VectorField", "search"]
+
+
+class BatchIvfExtension(CreateExtension):
+    """The migration operation that creates the extension."""
+
+    def __init__(self) -> None:
+        super().__init__("batchivf")
+
+
+class VectorField(models.Field):
+    """A real[] column.  It takes lists and NumPy arrays, and gives lists."""
+
+    description = "Vector"
+    empty_strings_allowed = False
+
+    def __init__(self, *args: Any, dimensions: int | None = None, **kwargs: Any) -> None:
+        self.dimensions = dimensions
+        super().__init__(*args, **kwargs)
+
+    @property
+    def non_db_attrs(self) -> tuple[str, ...]:
+        return (*super().non_db_attrs, "dimensions")
+
+    def deconstruct(self) -> Any:
+        name, path, args, kwargs = super().deconstruct()
+        if self.dimensions is not None:
+            kwargs["dimensions"] = self.dimensions
+        return name, path, args, kwargs
+
+    def db_type(self, connection: Any) -> str:
+        return "real[]"
+
+    def get_placeholder(self, value: Any, compiler: Any, connection: Any) -> str:
+        return "%s::real[]"
+
+    def to_python(self, value: Any) -> list[Any] | None:
+        if value is None:
+            return None
+        try:
+            vector = floats(json.loads(value) if isinstance(value, str) else value)
+        except (TypeError, ValueError) as error:
+            raise ValidationError("Enter a list of numbers.", code="invalid") from error
+        if not np.isfinite(vector).all():
+            raise ValidationError("A vector's elements must be finite.", code="not_finite")
+        if self.dimensions not in (None, vector.shape[-1]):
+            message = f"Expected {self.dimensions} dimensions, not {vector.shape[-1]}."
+            raise ValidationError(message, code="dimensions")
+        return list(vector.tolist())
+
+    def get_prep_value(self, value: Any) -> str | None:
+        """Write an array literal, which takes the column's type wherever it stands."""
+        vector = self.to_python(value)
+        return None if vector is None else json.dumps(vector).replace("[", "{").replace("]", "}")
+
+    def value_to_string(self, obj: Any) -> str:
+        return json.dumps(self.to_python(self.value_from_object(obj)))
+
+    def formfield(self, **kwargs: Any) -> Any:
+        return super().formfield(**{"form_class": forms.JSONField, **kwargs})
+
+
+class Distance(models.Func):
+    """The distance from a column to a vector or an expression, for order_by() and annotate()."""
+
+    template = "(%(expressions)s)"
+    output_field = models.FloatField()
+
+    def __init__(self, column: Any, query: Any, *, metric: str) -> None:
+        if not hasattr(query, "resolve_expression"):
+            query = Cast(models.Value(query, VectorField()), VectorField())
+        super().__init__(column, query, arg_joiner=f" {OPERATORS[checked_metric(metric)]} ")
+
+
+class BatchIvfIndex(PostgresIndex):
+    """A batchivf index on one field: a VectorField, or one of pgvector's."""
+
+    suffix = "batchivf"
+
+    def __init__(
+        self,
+        *,
+        fields: Sequence[str],
+        name: str,
+        metric: str,
+        condition: Any = None,
+        db_tablespace: str | None = None,
+        **options: "Unpack[IndexOptions]",
+    ) -> None:
+        super().__init__(fields=fields, name=name, condition=condition, db_tablespace=db_tablespace)
+        if len(self.fields) != 1:
+            raise ValueError("a batchivf index has exactly one field")
+        self.metric = checked_metric(metric)
+        self.options = options
+        self.parameters = storage_parameters(options)
+
+    def deconstruct(self) -> Any:
+        path, args, kwargs = super().deconstruct()
+        return path, args, {**kwargs, "metric": self.metric, **self.options}
+
+    def get_with_params(self) -> list[str]:
+        return [f"{name} = {value}" for name, value in self.parameters.items()]
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
+        column_type = model._meta.get_field(self.fields[0]).db_type(schema_editor.connection)
+        typed = self.clone()
+        typed.opclasses = [operator_class(column_type, self.metric)]
+        return PostgresIndex.create_sql(typed, model, schema_editor, using, **kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class HitsJoin:
+    """The join from a model's table to the search, with what a Query needs of its joins."""
+
+    sql: str
+    values: list[Any]
+    keys: list[str]
+    parent_alias: str
+    table_alias: str
+    table_name = "batchivf_hits"
+    join_type = INNER
+    join_field = None
+    filtered_relation = None
+    nullable = False
+
+    def as_sql(self, compiler: Any, connection: Any) -> tuple[str, list[Any]]:
+        own, parent = map(compiler.quote_name_unless_alias, (self.table_alias, self.parent_alias))
+        equal = [f"{parent}.{quote(key)} = {own}.key{n}" for n, key in enumerate(self.keys)]
+        return f"{INNER} ({self.sql}) {own} ON ({' AND '.join(equal)})", self.values
+
+    def relabeled_clone(self, change_map: dict[str, str]) -> "HitsJoin":
+        return replace(
+            self,
+            parent_alias=change_map.get(self.parent_alias, self.parent_alias),
+            table_alias=change_map.get(self.table_alias, self.table_alias),
+        )
+
+
+class HitsColumn(models.Expression):
+    """A column of a HitsJoin."""
+
+    def __init__(self, alias: str, name: str, output_field: Any) -> None:
+        super().__init__(output_field)
+        self.alias = alias
+        self.name = name
+
+    def as_sql(self, compiler: Any, connection: Any) -> tuple[str, list[Any]]:
+        return f"{compiler.quote_name_unless_alias(self.alias)}.{self.name}", []
+
+    def relabeled_clone(self, change_map: dict[str, str]) -> "HitsColumn":
+        return HitsColumn(change_map.get(self.alias, self.alias), self.name, self.output_field)
+
+    def get_group_by_cols(self) -> list["HitsColumn"]:
+        return [self]
+
+
+def key_fields(model: Any) -> list[Any]:
+    return list(getattr(model._meta, "pk_fields", [model._meta.pk]))
+
+
+def prefilter(queryset: Any, owner: Any) -> SearchArguments:
+    """Express the queryset's rows as a condition on the table of `owner`, which has the column."""
+
+    def compile_keys(rows: Any) -> tuple[str, Sequence[Any]]:
+        keys = rows.order_by().values_list(*(key.attname for key in key_fields(owner)))
+        sql, values = keys.query.get_compiler(queryset.db).as_sql()
+        return sql, values
+
+    try:
+        sql, values = compile_keys(queryset)
+    except EmptyResultSet:
+        return {"filter": "false"}
+    everything, _ = compile_keys(models.QuerySet(owner))
+    if sql == everything:
+        return {}
+    if sql.startswith(prefix := f"{everything} WHERE ") and queryset.query.group_by is None:
+        return orm_filter(sql.removeprefix(prefix), values)
+    keys = ", ".join(quote(key.column) for key in key_fields(owner))
+    return orm_filter(f"({keys}) IN ({sql})", values)
+
+
+def search(
+    rows: Any, field: str, queries: Any, *, prefix: str = "", **arguments: "Unpack[TuningArguments]"
+) -> Any:
+    """Search a model, manager or QuerySet, whose filters apply before the nearest rows are chosen.
+
+    Returns a QuerySet with an instance for each neighbour, annotated with query_index, rank and
+    distance; `prefix` goes before those names.  A filter() on it is applied after the search.
+    """
+    queryset = (rows._default_manager if hasattr(rows, "_default_manager") else rows).all()
+    indexed = queryset.model._meta.get_field(field)
+    owner = indexed.model._meta.concrete_model
+    table = owner._meta.db_table
+    sql, values = select_keys(
+        table if table.startswith('"') else quote(table),
+        indexed.column,
+        [key.column for key in key_fields(owner)],
+        as_batch(queries),
+        {**arguments, **prefilter(queryset, owner)},
+    )
+
+    query = queryset.query
+    parent = query.get_initial_alias()
+    alias, _ = query.table_alias(HitsJoin.table_name, create=True)
+    keys = [key.column for key in key_fields(queryset.model)]
+    query.alias_map[alias] = HitsJoin(sql, values, keys, parent, alias)
+    outputs = {
+        "query_index": models.IntegerField(),
+        "rank": models.IntegerField(),
+        "distance": models.FloatField(),
+    }
+    annotations = {prefix + name: HitsColumn(alias, name, kind) for name, kind in outputs.items()}
+    return queryset.annotate(**annotations).order_by(f"{prefix}query_index", f"{prefix}rank")
