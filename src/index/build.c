@@ -9,51 +9,112 @@
 #include "commands/progress.h"
 #include "pgstat.h"
 #include "utils/memutils.h"
+#include "utils/rel.h"
 
 #include "index/am.h"
 #include "index/options.h"
+#include "index/rowkeys.h"
 #include "index/train.h"
 #include "storage/pack.h"
 
 typedef struct Build
 {
+	Relation table;
 	const Space *space;
 	Meta meta;
+	bool length_settled; /* it is declared, or that of a live row */
 	MemoryContext row_context;
+	ItemPointer row; /* the one being read, or NULL */
 	Spool ranked;
 	Spool unranked[UNRANKED_LISTS];
 	double rows;
 } Build;
 
 static void
+name_row(void *arg)
+{
+	const Build *build = arg;
+
+	if (build->row != NULL)
+		errcontext("while indexing row (%u,%u) of table \"%s\"",
+				   ItemPointerGetBlockNumber(build->row), ItemPointerGetOffsetNumber(build->row),
+				   RelationGetRelationName(build->table));
+}
+
+/* An EntrySink for a spool of row ids alone.  Under maxsim it may get a row several times. */
+static void
+spool_row_id(void *spool, ItemPointer row, const float *vector)
+{
+	const float nothing = 0;
+
+	if (row_number(row) != row_number(&((Spool *) spool)->last))
+		spool_add(spool, row, &nothing);
+}
+
+/*
+ * Does the row have the index's length?  Deleted rows need not, so that one
+ * transaction can replace all vectors by longer ones and then index them.  They
+ * are kept as rows without a distance, for the snapshots that still see them.
+ */
+static bool
+accept_length(Build *build, Relation index, int dims, bool alive)
+{
+	Meta *meta = &build->meta;
+
+	if (meta->dims == 0 || (alive && !build->length_settled && dims != (int) meta->dims))
+	{
+		spool_scan(&build->ranked, spool_row_id, &build->unranked[UNRANKED_NULLS]);
+		spool_close(&build->ranked);
+		build->ranked = (Spool) {.dims = dims};
+		meta->dims = dims;
+	}
+	if (alive && dims != (int) meta->dims)
+		options_refuse_length(index, meta, dims);
+	build->length_settled |= alive;
+	return dims == (int) meta->dims;
+}
+
+static void
 spool_row(Relation index, ItemPointer row, Datum *values, bool *isnull, bool alive, void *arg)
 {
 	Build *build = arg;
+	MemoryContext caller = MemoryContextSwitchTo(build->row_context);
 	Vectors value = {0};
-	const float nothing = 0;
 
+	build->row = row;
 	if (!isnull[0])
-	{
-		MemoryContext caller = MemoryContextSwitchTo(build->row_context);
-
 		space_read_row(build->space, values[0], &value);
-		MemoryContextSwitchTo(caller);
-		if (build->meta.dims == 0)
-			build->meta.dims = value.dims;
-		if (value.dims != (int) build->meta.dims)
-			options_refuse_length(index, &build->meta, value.dims);
-		build->ranked.dims = value.dims;
-	}
+	MemoryContextSwitchTo(caller);
 
-	if (!space_has_distance(build->space, &value))
-		spool_add(&build->unranked[isnull[0] ? UNRANKED_NULLS : UNRANKED_ZEROS], row, &nothing);
+	if (isnull[0] || !accept_length(build, index, value.dims, alive))
+		spool_row_id(&build->unranked[UNRANKED_NULLS], row, NULL);
+	else if (!space_has_distance(build->space, &value))
+		spool_row_id(&build->unranked[UNRANKED_ZEROS], row, NULL);
 	else
 	{
 		for (Size i = 0; i < (Size) value.count; i++)
 			spool_add(&build->ranked, row, value.values + i * value.dims);
 	}
+	build->row = NULL;
 	build->rows++;
 	MemoryContextReset(build->row_context);
+}
+
+/* No synchronized scan, so that the same table gives the same index. */
+static double
+spool_table(Build *build, Relation index, IndexInfo *info)
+{
+	ErrorContextCallback context = {
+		.previous = error_context_stack, .callback = name_row, .arg = build};
+	double scanned;
+
+	build->length_settled = build->meta.dims != 0;
+	build->ranked.dims = (int) build->meta.dims;
+	pgstat_progress_update_param(PROGRESS_CREATEIDX_SUBPHASE, PHASE_SCAN);
+	error_context_stack = &context;
+	scanned = table_index_build_scan(build->table, index, info, false, true, spool_row, build, NULL);
+	error_context_stack = context.previous;
+	return scanned;
 }
 
 static void
@@ -80,7 +141,7 @@ write_unranked(Build *build, Store *store)
 }
 
 static void
-write_ranked(Build *build, Store *store, Relation table)
+write_ranked(Build *build, Store *store)
 {
 	Training training = {.source = {.spool = &build->ranked,
 									.store = store,
@@ -89,7 +150,7 @@ write_ranked(Build *build, Store *store, Relation table)
 						 .rows = build->rows,
 						 .report_progress = true};
 
-	training.workers = train_plan_workers(&training.source, table);
+	training.workers = train_plan_workers(&training.source, build->table);
 	if (build->ranked.count > 0)
 		train_generation(&training);
 	spool_close(&build->ranked);
@@ -102,21 +163,18 @@ build_index(Relation table, Relation index, IndexInfo *info)
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf build", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
-	Build build = {.space = space_for_index(index)};
+	Build build = {.table = table, .space = space_for_index(index)};
 	Store store;
 
 	build.row_context = AllocSetContextCreate(context, "batchivf row", ALLOCSET_DEFAULT_SIZES);
 	options_make_meta(index, build.space, &build.meta);
 
-	/* No synchronized scan, so that the same table gives the same index. */
-	pgstat_progress_update_param(PROGRESS_CREATEIDX_SUBPHASE, PHASE_SCAN);
-	result->heap_tuples =
-		table_index_build_scan(table, index, info, false, true, spool_row, &build, NULL);
+	result->heap_tuples = spool_table(&build, index, info);
 	result->index_tuples = build.rows;
 
 	store_create(index, MAIN_FORKNUM, &build.meta);
 	store_open(&store, index);
-	write_ranked(&build, &store, table);
+	write_ranked(&build, &store);
 	write_unranked(&build, &store);
 
 	MemoryContextSwitchTo(caller);

@@ -45,6 +45,7 @@ spool_add(Spool *spool, ItemPointer row, const float *vector)
 	BufFileWrite(spool->file, row, sizeof(ItemPointerData));
 	BufFileWrite(spool->file, unconstify(float *, vector), spool->dims * sizeof(float));
 	spool->count++;
+	spool->last = *row;
 }
 
 static void

@@ -21,6 +21,7 @@ typedef struct Spool
 	int dims;
 	BufFile *file;
 	uint64 count;
+	ItemPointerData last; /* the row of the last entry */
 } Spool;
 
 typedef struct Source

@@ -1,0 +1,162 @@
+"""Damage gives an error with a REINDEX hint, and batchivf_check finds it."""
+
+import struct
+from contextlib import contextmanager
+
+import psycopg
+import pytest
+from indexes import (
+    EVERYTHING,
+    assert_exact,
+    check,
+    create_index,
+    create_table,
+    load,
+    scalar,
+    search,
+)
+
+from tools.vectors import clustered
+
+PAGE = 8192
+KINDS = {"meta": 1, "free": 2, "directory": 3, "blob": 4, "packed": 5, "records": 6, "vectors": 7}
+
+
+def zero_page(page):
+    page[:] = bytes(PAGE)
+
+
+def flip_last_bit(page):
+    page[struct.unpack_from("H", page, 12)[0] - 1] ^= 1
+
+
+def change_stamp(page):
+    page[32] ^= 1
+
+
+@contextmanager
+def damaged_copy(cluster, database, path, damage):
+    """A copy of the database, whose index file is changed before any of it is in memory."""
+    cluster.execute(f"CREATE DATABASE damaged TEMPLATE {database} STRATEGY file_copy")
+    try:
+        [(oid,)] = cluster.execute("SELECT oid FROM pg_database WHERE datname = 'damaged'")
+        file = cluster.data_dir / "base" / str(oid) / path.rpartition("/")[2]
+        data = bytearray(file.read_bytes())
+        damage(data)
+        file.write_bytes(data)
+        with cluster.connect("damaged") as conn:
+            conn.execute("SET ignore_checksum_failure = on")
+            yield conn
+    finally:
+        cluster.execute("DROP DATABASE damaged WITH (FORCE)")
+
+
+def in_last_page_of(kind, change):
+    def damage(data):
+        starts = range(0, len(data), PAGE)
+        start = max(at for at in starts if struct.unpack_from("I", data, at + 28)[0] == KINDS[kind])
+        with memoryview(data) as view:
+            change(view[start : start + PAGE])
+
+    return damage
+
+
+@contextmanager
+def reported(match="is damaged"):
+    with pytest.raises(psycopg.errors.IndexCorrupted, match=match) as caught:
+        yield
+    assert "REINDEX" in caught.value.diag.message_hint
+
+
+@pytest.fixture
+def vectors(rng):
+    return clustered(rng, 1_300, 16)
+
+
+@pytest.fixture
+def path(conn, vectors):
+    """The file of an index with every kind of page, of which only those of the free list are
+    beside pages that are not in use."""
+    create_table(conn, vectors[:1_000])
+    create_index(conn, "lists = 2")
+    load(conn, vectors[1_000:], 1_000)
+    path = scalar(conn, "SELECT pg_relation_filepath('items_idx')")
+    conn.close()
+    return path
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "free"])
+def test_a_damaged_page(cluster, database, path, vectors, kind):
+    for change in (zero_page, flip_last_bit, change_stamp):
+        with damaged_copy(cluster, database, path, in_last_page_of(kind, change)) as conn:
+            for _ in range(2):
+                with reported():
+                    search(conn, vectors[:1], 2_000, EVERYTHING)
+            with reported():
+                check(conn)
+            with reported():
+                conn.execute("SELECT batchivf_optimize('items_idx', retrain => true)")
+                assert kind != "blob"
+            conn.execute("REINDEX INDEX items_idx")
+            assert_exact(conn, vectors[:1])
+
+
+def test_a_damaged_free_list(cluster, database, path, vectors):
+    cluster.execute("SELECT batchivf_optimize('items_idx')", database)
+    with damaged_copy(cluster, database, path, in_last_page_of("free", flip_last_bit)) as conn:
+        assert_exact(conn, vectors[:1])
+        with reported("wrong checksum"):
+            check(conn)
+        with reported("wrong checksum"):
+            load(conn, vectors, 5_000)
+
+
+@pytest.mark.parametrize("pages", [0, 1, 10])
+def test_a_file_cut_short(cluster, database, path, vectors, pages):
+    def cut(data):
+        del data[pages * PAGE :]
+
+    with damaged_copy(cluster, database, path, cut) as conn:
+        with reported():
+            search(conn, vectors[:1], 10, EVERYTHING)
+        with reported():
+            check(conn)
+
+
+def test_an_unknown_format_version(cluster, database, path, vectors):
+    with damaged_copy(cluster, database, path, lambda d: struct.pack_into("I", d, 68, 2)) as conn:
+        for statement in (
+            "SELECT * FROM batchivf_info('items_idx')",
+            "INSERT INTO items VALUES (-1, NULL)",
+            "VACUUM items",
+        ):
+            with reported("has format version 2"):
+                conn.execute(statement)
+        with reported("has format version 2"):
+            search(conn, vectors[:1])
+
+
+@pytest.mark.parametrize(
+    ("options", "at_build", "at_check", "problem"),
+    [
+        ("", "v[1:2]", "v[2:3]", "has another value in the index"),
+        ("", "NULL", "v", "has another value in the index"),
+        ("store_vectors = off", "v[1:2]", "v", "is missing from the index"),
+        ("store_vectors = off", "v", "v[1:2]", "is in the index more than once"),
+    ],
+)
+def test_check_compares_the_index_with_the_table(conn, rng, options, at_build, at_check, problem):
+    """A function that breaks its promise to be immutable changes one row behind the index."""
+
+    def define(value):
+        conn.execute(f"""CREATE OR REPLACE FUNCTION value(id bigint, v real[]) RETURNS real[]
+                         IMMUTABLE LANGUAGE plpgsql
+                         AS 'BEGIN RETURN CASE id WHEN 4 THEN {value} ELSE v END; END'""")
+
+    create_table(conn, clustered(rng, 900, 4).reshape(300, 3, 4))
+    define(at_build)
+    create_index(conn, options, "value(id, v) array_maxsim_ops")
+    check(conn)
+    define(at_check)
+    with reported(rf"Row \(0,5\) of the table {problem}"):
+        check(conn)
