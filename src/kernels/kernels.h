@@ -22,6 +22,8 @@
 /* This many bytes of a row's code can be summed in 16 bits. */
 #define LOOKUP_SPILL 256
 
+#define FOLD_STRIP 32
+
 /* How one query turns a row's sum into a score, and the highest score it wants. */
 typedef struct Lane
 {
@@ -104,7 +106,10 @@ typedef struct Kernels
 	int (*count_at_most)(const float *values, int count, float limit);
 	int (*positions_at_most)(const float *values, int count, float limit, int32_t *positions);
 
-	/* out[i] = the least of values[i], values[i + width], ...; count is at least width. */
+	/*
+	 * out[i] = the least of values[i], values[i + width], ..., leaving out any
+	 * after the last whole FOLD_STRIP.  width is a multiple of that, and at most count.
+	 */
 	void (*fold_minima)(const float *values, int count, int width, float *out);
 
 	/* ranks[i] = how many values are below values[i]. */

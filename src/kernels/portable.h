@@ -21,6 +21,7 @@
 
 /* Eight floats, at any alignment. */
 typedef float Octet __attribute__((vector_size(32), aligned(4), may_alias));
+typedef int32_t OctetBits __attribute__((vector_size(32)));
 
 #define OCTET_AT(pointer) (*(const Octet *) (pointer))
 
@@ -260,13 +261,22 @@ count_at_most(const float *values, int count, float limit)
 KERNEL void
 fold_minima(const float *restrict values, int count, int width, float *restrict out)
 {
-	memcpy(out, values, width * sizeof(float));
-	for (int start = width; start < count; start += width)
+	for (int column = 0; column < width; column += FOLD_STRIP)
 	{
-		int part = count - start < width ? count - start : width;
+		Octet least[FOLD_STRIP / 8];
 
-		for (int i = 0; i < part; i++)
-			out[i] = values[start + i] < out[i] ? values[start + i] : out[i];
+		memcpy(least, values + column, sizeof(least));
+		for (size_t at = column + width; at + FOLD_STRIP <= (size_t) count; at += width)
+		{
+			for (size_t o = 0; o < FOLD_STRIP / 8; o++)
+			{
+				Octet next = OCTET_AT(values + at + o * 8);
+				OctetBits lower = next < least[o];
+
+				least[o] = (Octet) (((OctetBits) next & lower) | ((OctetBits) least[o] & ~lower));
+			}
+		}
+		memcpy(out + column, least, sizeof(least));
 	}
 }
 

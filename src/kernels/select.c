@@ -89,7 +89,7 @@ void
 select_smallest(const float *values, int count, int wanted, float *scratch, int32_t *positions)
 {
 	const Kernels *kernel = kernels();
-	int width = (2 * wanted + 39) / 8 * 8;
+	int width = (2 * wanted / FOLD_STRIP + 1) * FOLD_STRIP;
 	float limit;
 	int found;
 	int ties;
