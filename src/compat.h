@@ -59,4 +59,26 @@ extern PGDLLEXPORT void _PG_init(void);
 #define VACUUM_DELAY_POINT() vacuum_delay_point(false)
 #endif
 
+#if PG_VERSION_NUM < 160000
+#define MAY_EXECUTE(function, user) (pg_proc_aclcheck(function, user, ACL_EXECUTE) == ACLCHECK_OK)
+#define ADJUST_TO_MEMBER(root, node, rel)                                                          \
+	adjust_appendrel_attrs_multilevel(root, node, (rel)->relids, (rel)->top_parent_relids)
+#define EXPLAINS_GENERIC_PLAN(es) false
+#else
+#include "varatt.h"
+#define MAY_EXECUTE(function, user)                                                                \
+	(object_aclcheck(ProcedureRelationId, function, user, ACL_EXECUTE) == ACLCHECK_OK)
+#define ADJUST_TO_MEMBER(root, node, rel)                                                          \
+	adjust_appendrel_attrs_multilevel(root, node, rel, (rel)->top_parent)
+#define EXPLAINS_GENERIC_PLAN(es) ((es)->generic)
+#endif
+
+#if PG_VERSION_NUM < 180000
+#define PATHKEY_ASCENDS(key) ((key)->pk_strategy == BTLessStrategyNumber)
+#else
+#include "commands/explain_format.h"
+#include "commands/explain_state.h"
+#define PATHKEY_ASCENDS(key) ((key)->pk_cmptype == COMPARE_LT)
+#endif
+
 #endif

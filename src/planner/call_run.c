@@ -1,0 +1,308 @@
+/*
+ * call_run.c
+ *	  Cuts a batch into micro-batches, hands each to the tables, and returns the
+ *	  rows in order.
+ */
+#include "postgres.h"
+
+#include <limits.h>
+
+#include "access/htup_details.h"
+#include "executor/executor.h"
+#include "funcapi.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "planner/call_run.h"
+
+/* How many rows a range search finds is learned from micro-batches that start small. */
+#define FIRST_RANGE_BATCH 16
+#define RANGE_BATCH_GROWTH 8
+
+/* What a row takes in a merge, beside its fields. */
+#define MERGED_ROW_BYTES 128
+
+CallRun *
+call_run_begin(const Call *call, List *fields, Snapshot snapshot, int instrument, int eflags)
+{
+	CallRun *run = palloc0(sizeof(CallRun));
+	ListCell *cell;
+
+	run->call = call;
+	run->fields = fields;
+	PushActiveSnapshot(snapshot);
+	run->query = call_query_plan(call, fields);
+	run->executor = CreateQueryDesc(run->query->plan, call->filter != NULL ? call->filter : "",
+									GetActiveSnapshot(), InvalidSnapshot, None_Receiver,
+									run->query->params, NULL, instrument);
+	ExecutorStart(run->executor, eflags);
+	PopActiveSnapshot();
+
+	run->scans = scan_find_nodes(run->executor->planstate);
+	foreach (cell, run->scans)
+	{
+		ScanNode *scan = lfirst(cell);
+
+		scan->channel = &run->channel;
+		table_search_tune(scan->search, &call->tuning);
+	}
+	run->channel.batch.k = call->k;
+	run->channel.batch.min_distance = call->min_distance;
+	run->channel.batch.max_distance = call->max_distance;
+	run->range_batch_size = FIRST_RANGE_BATCH;
+	if (list_length(run->scans) != 1 || run->query->unsearched != NULL)
+		run->merge_context =
+			AllocSetContextCreate(CurrentMemoryContext, "batchivf merge", ALLOCSET_DEFAULT_SIZES);
+	return run;
+}
+
+void
+call_run_end(CallRun *run)
+{
+	if (!(run->executor->estate->es_top_eflags & EXEC_FLAG_EXPLAIN_ONLY))
+		ExecutorFinish(run->executor);
+	ExecutorEnd(run->executor);
+	FreeQueryDesc(run->executor);
+}
+
+void
+call_run_start(CallRun *run, const QueryBatch *queries)
+{
+	bool all_skipped = run->call->skip_unindexed && run->query->unsearched != NULL;
+
+	run->queries = *queries;
+	run->next_query = all_skipped ? queries->count : 0;
+	run->in_batch = false;
+	run->hit.query_index = 0;
+}
+
+/* The tables search one after another, so the hungriest decides. */
+static Size
+bytes_per_query(const CallRun *run, const Vectors *query)
+{
+	SearchOptions options = {.k = Min(run->call->k, INT_MAX), .recall = 1};
+	Size row_bytes = MERGED_ROW_BYTES + run->executor->plannedstmt->planTree->plan_width;
+	Size most = 1;
+	ListCell *cell;
+
+	if (run->call->k == SEARCH_ALL_ROWS)
+		options.k = 1;
+	if (run->query->unsearched != NULL)
+		most = search_bytes_per_query(NULL, &options, query);
+	foreach (cell, run->scans)
+	{
+		TableSearch *search = ((ScanNode *) lfirst(cell))->search;
+
+		most = Max(most, table_search_working_bytes(search, query, options.k) +
+							 table_search_answer_bytes(search, options.k));
+	}
+	return most + (run->merge_context != NULL ? 2 * options.k * row_bytes : 0);
+}
+
+/* With no k, size the next micro-batch by the rows that the last one found. */
+static int
+most_range_queries(CallRun *run)
+{
+	int last = run->channel.batch.count;
+
+	if (last > 0)
+	{
+		double bytes = (double) (run->batch_hits + 1) *
+					   (MERGED_ROW_BYTES + run->executor->plannedstmt->planTree->plan_width);
+		double fitting = last * (double) settings_batch_memory() / 2 / bytes;
+
+		run->range_batch_size = (int) Max(Min(fitting, (double) last * RANGE_BATCH_GROWTH), 1);
+	}
+	return run->range_batch_size;
+}
+
+/* As many of the next queries as fit in batch_memory, less a share for widening; at least one. */
+static int
+micro_batch_size(CallRun *run)
+{
+	const Vectors *queries = run->queries.queries + run->next_query;
+	int most = run->queries.count - run->next_query;
+	Size budget = settings_batch_memory() / 2;
+	Vectors shape = {0};
+	Size each = 1;
+	int count = 0;
+
+	if (run->call->k == SEARCH_ALL_ROWS)
+	{
+		int learned = most_range_queries(run);
+
+		most = Min(most, learned);
+	}
+	for (; count < most && most > 1; count++)
+	{
+		if (queries[count].count > shape.count || queries[count].dims > shape.dims)
+		{
+			shape = queries[count];
+			each = bytes_per_query(run, &shape);
+		}
+		if (each > budget)
+			break;
+		budget -= each;
+	}
+	return Max(count, 1);
+}
+
+/* The next row of the call's query.  The channel then says whether a scan has searched for it. */
+static TupleTableSlot *
+next_row(CallRun *run)
+{
+	MemoryContext caller = MemoryContextSwitchTo(run->executor->estate->es_query_cxt);
+	TupleTableSlot *row;
+
+	run->channel.query = -1;
+	row = ExecProcNode(run->executor->planstate);
+	MemoryContextSwitchTo(caller);
+	return TupIsNull(row) ? NULL : row;
+}
+
+/*
+ * Have every table search the micro-batch, and keep each query's best.  Tables
+ * return their rows one after another, so the order of arrival breaks ties by
+ * table and then by row position.
+ */
+static void
+search_tables(CallRun *run)
+{
+	const MicroBatch *batch = &run->channel.batch;
+	SearchRequest request = {
+		.space = run->query->space,
+		.options = {.k = batch->k,
+					.recall = 1,
+					.min_distance = batch->min_distance,
+					.max_distance = batch->max_distance},
+		.queries = batch->queries,
+		.query_count = batch->count,
+		.first_query_index = batch->first_query_index,
+		.stats = &run->unsearched_stats,
+	};
+	MemoryContext caller;
+	TupleTableSlot *row;
+
+	MemoryContextReset(run->merge_context);
+	caller = MemoryContextSwitchTo(run->merge_context);
+	run->merge = merge_begin(&request, list_length(run->fields));
+	MemoryContextSwitchTo(caller);
+
+	for (int64 order = 0; (row = next_row(run)) != NULL; order++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (run->channel.query >= 0)
+			merge_add(run->merge, run->channel.query, run->channel.distance, order, row);
+		else
+			merge_add_unsearched(run->merge, row);
+	}
+	merge_finish(run->merge);
+	run->merged_query = 0;
+	run->merged_position = 0;
+}
+
+static void
+start_micro_batch(CallRun *run)
+{
+	MicroBatch *batch = &run->channel.batch;
+
+	batch->count = micro_batch_size(run);
+	batch->queries = run->queries.queries + run->next_query;
+	batch->first_query_index = run->next_query + 1;
+	run->next_query += batch->count;
+	run->query_total += batch->count;
+	run->batch_hits = 0;
+	run->in_batch = true;
+	if (run->batch_total++ > 0)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(run->executor->estate->es_query_cxt);
+
+		ExecReScan(run->executor->planstate);
+		MemoryContextSwitchTo(caller);
+	}
+	if (run->merge_context != NULL)
+		search_tables(run);
+}
+
+static void
+set_hit(CallRun *run, int query, double distance, Datum *values, bool *isnull)
+{
+	int query_index = (int) run->channel.batch.first_query_index + query;
+	int rank = query_index == run->hit.query_index ? run->hit.rank + 1 : 1;
+
+	run->hit = (Hit){query_index, rank, distance, values, isnull};
+	run->batch_hits++;
+}
+
+static bool
+next_merged(CallRun *run)
+{
+	for (; run->merged_query < run->merge->query_count; run->merged_query++)
+	{
+		const Shortlist *list = &run->merge->lists[run->merged_query];
+
+		if (run->merged_position < list->count)
+		{
+			const Candidate *best = &list->candidates[run->merged_position++];
+
+			set_hit(run, run->merged_query, best->distance, best->row->values, best->row->isnull);
+			return true;
+		}
+		run->merged_position = 0;
+	}
+	return false;
+}
+
+static bool
+next_passed_on(CallRun *run)
+{
+	TupleTableSlot *row = next_row(run);
+
+	if (row == NULL)
+		return false;
+	slot_getallattrs(row);
+	set_hit(run, run->channel.query, run->channel.distance, row->tts_values, row->tts_isnull);
+	return true;
+}
+
+const Hit *
+call_run_next(CallRun *run)
+{
+	for (;;)
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (run->in_batch && (run->merge != NULL ? next_merged(run) : next_passed_on(run)))
+			return &run->hit;
+		run->in_batch = false;
+		if (run->next_query == run->queries.count)
+			return NULL;
+		start_micro_batch(run);
+	}
+}
+
+List *
+call_run_all_fields(TupleDesc item_type)
+{
+	List *fields = NIL;
+
+	for (int i = 0; i < item_type->natts; i++)
+		if (!TupleDescAttr(item_type, i)->attisdropped)
+			fields = lappend_int(fields, i + 1);
+	return fields;
+}
+
+Datum
+call_run_make_item(const CallRun *run, TupleDesc item_type)
+{
+	Datum *values = palloc0(item_type->natts * sizeof(Datum));
+	bool *isnull = memset(palloc(item_type->natts), true, item_type->natts);
+	ListCell *cell;
+
+	foreach (cell, run->fields)
+	{
+		values[lfirst_int(cell) - 1] = run->hit.values[foreach_current_index(cell)];
+		isnull[lfirst_int(cell) - 1] = run->hit.isnull[foreach_current_index(cell)];
+	}
+	return HeapTupleGetDatum(heap_form_tuple(item_type, values, isnull));
+}

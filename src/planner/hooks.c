@@ -1,0 +1,63 @@
+/*
+ * hooks.c
+ *	  Installs the planner hooks.
+ *
+ * The library is not preloaded.  Opening a batchivf index, or simplifying a call
+ * of batchivf_search, loads it in the middle of planning, in time for these two
+ * hooks but not for planner_hook.
+ */
+#include "postgres.h"
+
+#include "optimizer/paths.h"
+#include "optimizer/planner.h"
+
+#include "planner/call_node.h"
+#include "planner/call_query.h"
+#include "planner/hooks.h"
+#include "planner/join_paths.h"
+#include "planner/read_ahead.h"
+#include "planner/scan_node.h"
+#include "planner/scan_path.h"
+
+static set_rel_pathlist_hook_type previous_rel_hook;
+static create_upper_paths_hook_type previous_upper_hook;
+
+static void
+on_relation(PlannerInfo *root, RelOptInfo *rel, Index rti, RangeTblEntry *rte)
+{
+	if (previous_rel_hook != NULL)
+		previous_rel_hook(root, rel, rti, rte);
+
+	if (call_query_is_planning(root))
+		call_query_plan_relation(root, rel, rte);
+	else if (rte->rtekind == RTE_FUNCTION)
+		call_node_consider(root, rel, rte);
+	else if (rte->rtekind == RTE_RELATION && settings_enable_scan)
+		scan_path_consider(root, rel, rte);
+}
+
+static void
+on_upper_relation(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input, RelOptInfo *output,
+				  void *extra)
+{
+	if (previous_upper_hook != NULL)
+		previous_upper_hook(root, stage, input, output, extra);
+
+	if (stage == UPPERREL_ORDERED)
+		join_restore_order(root, input, output);
+	else if (stage == UPPERREL_FINAL)
+		join_add_read_ahead(root);
+}
+
+void
+hooks_install(void)
+{
+	RegisterCustomScanMethods(&call_plan_methods);
+	RegisterCustomScanMethods(&read_ahead_plan_methods);
+	RegisterCustomScanMethods(&scan_plan_methods);
+
+	previous_rel_hook = set_rel_pathlist_hook;
+	set_rel_pathlist_hook = on_relation;
+	previous_upper_hook = create_upper_paths_hook;
+	create_upper_paths_hook = on_upper_relation;
+}

@@ -1,0 +1,30 @@
+/*
+ * index_choice.h
+ *	  Which of a table's indexes serves a search, and which other vector
+ *	  indexes it has.
+ */
+#ifndef BATCHIVF_INDEX_CHOICE_H
+#define BATCHIVF_INDEX_CHOICE_H
+
+#include "nodes/pathnodes.h"
+
+#include "planner/scan_plan.h"
+
+typedef struct IndexChoice
+{
+	Oid index; /* or InvalidOid */
+	bool trained;
+
+	/* With no index: why, and a vector index on the same values that a user might expect. */
+	NoIndexReason reason;
+	Oid passed_over;
+	bool other_method; /* that one is pgvector's */
+} IndexChoice;
+
+extern Oid index_choice_method(void); /* the batchivf access method, or InvalidOid */
+extern Metric index_choice_metric(Oid index);
+
+/* "vector" is in terms of the relation.  If "only" is valid, no other index is chosen. */
+extern IndexChoice index_choose(RelOptInfo *rel, Expr *vector, Metric metric, Oid only);
+
+#endif

@@ -1,0 +1,307 @@
+/*
+ * join_read_ahead.c
+ *	  Plans BatchIvfReadAhead.
+ *
+ * The node changes neither rows nor order, and costs next to nothing, so it is
+ * put into the nested loops in place, once the planner has made them all.
+ */
+#include "postgres.h"
+
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
+#include "optimizer/optimizer.h"
+#include "optimizer/paramassign.h"
+#include "optimizer/pathnode.h"
+
+#include "planner/join_paths.h"
+#include "planner/path_walk.h"
+#include "planner/read_ahead.h"
+#include "planner/scan_plan.h"
+#include "planner/settings.h"
+
+/* A kNN join's inner side. */
+typedef struct InnerSide
+{
+	List *scans;  /* ScanPlans */
+	List *params; /* the PlannerParamItems that come from the outer side */
+} InnerSide;
+
+static List *
+scans_within(SubqueryScanPath *subquery)
+{
+	PathFinds finds = {0};
+
+	path_walk(subquery->subpath, &finds);
+	for (int i = 0; i < list_length(finds.subqueries); i++)
+		path_walk(((SubqueryScanPath *) list_nth(finds.subqueries, i))->subpath, &finds);
+	return finds.scans;
+}
+
+static bool
+is_supplied_by(const Node *item, Relids outer)
+{
+	if (IsA(item, Var))
+		return bms_is_member(((const Var *) item)->varno, outer);
+	return IsA(item, PlaceHolderVar) && bms_overlap(((const PlaceHolderVar *) item)->phrels, outer);
+}
+
+static InnerSide *
+examine_inner_side(const JoinPath *join)
+{
+	InnerSide *inner = palloc0(sizeof(InnerSide));
+	PathFinds finds = {0};
+	ListCell *cell;
+	ListCell *param;
+
+	path_walk(join->innerjoinpath, &finds);
+	foreach (cell, finds.subqueries)
+	{
+		SubqueryScanPath *subquery = lfirst(cell);
+		int before = list_length(inner->params);
+
+		foreach (param, subquery->path.parent->subplan_params)
+			if (is_supplied_by(((PlannerParamItem *) lfirst(param))->item,
+							   join->outerjoinpath->parent->relids))
+				inner->params = lappend(inner->params, lfirst(param));
+		if (list_length(inner->params) > before)
+			inner->scans = list_concat(inner->scans, scans_within(subquery));
+	}
+	return inner;
+}
+
+/* Looks only into what contain_volatile_functions does not, and for row locks. */
+static bool
+hides_side_effects(Node *node, void *arg)
+{
+	PlannerInfo *root = arg;
+
+	if (node == NULL)
+		return false;
+	if (IsA(node, RestrictInfo))
+		return hides_side_effects((Node *) ((RestrictInfo *) node)->clause, root);
+	if (IsA(node, SubPlan))
+	{
+		PlannerInfo *subroot = list_nth(root->glob->subroots, ((SubPlan *) node)->plan_id - 1);
+
+		if (subroot != NULL && (contain_volatile_functions((Node *) subroot->parse) ||
+								hides_side_effects((Node *) subroot->parse, root)))
+			return true;
+	}
+	if (IsA(node, Query))
+		return ((Query *) node)->rowMarks != NIL ||
+			   query_tree_walker((Query *) node, hides_side_effects, root, 0);
+	return expression_tree_walker(node, hides_side_effects, root);
+}
+
+static bool
+has_side_effects(PlannerInfo *root, void *node)
+{
+	return contain_volatile_functions(node) || hides_side_effects(node, root);
+}
+
+static Node *
+find_cte(PlannerInfo *root, const RangeTblEntry *rte)
+{
+	ListCell *cell;
+
+	for (Index level = 0; level < rte->ctelevelsup; level++)
+		root = root->parent_root;
+	foreach (cell, root->parse->cteList)
+		if (strcmp(lfirst_node(CommonTableExpr, cell)->ctename, rte->ctename) == 0)
+			return lfirst_node(CommonTableExpr, cell)->ctequery;
+	return NULL;
+}
+
+/* Could anyone tell that more rows were read from these relations than were used? */
+static bool
+reading_is_observable(PlannerInfo *root, Relids relids)
+{
+	for (int i = 1; i < root->simple_rel_array_size; i++)
+	{
+		RelOptInfo *rel = root->simple_rel_array[i];
+		RangeTblEntry *rte = root->simple_rte_array[i];
+
+		if (rel == NULL ||
+			!(bms_is_member(i, relids) || bms_overlap(rel->top_parent_relids, relids)))
+			continue;
+		if (has_side_effects(root, list_make4(rte->subquery, rte->functions, rte->values_lists,
+											  rte->tablefunc)) ||
+			has_side_effects(
+				root, list_make3(rel->baserestrictinfo, rel->joininfo, rel->reltarget->exprs)) ||
+			(rte->rtekind == RTE_CTE && has_side_effects(root, find_cte(root, rte))))
+			return true;
+	}
+	return false;
+}
+
+/* A custom scan cannot carry the row id of a partitioned table that is being changed. */
+static bool
+carries_row_identity(const Path *path)
+{
+	ListCell *cell;
+
+	foreach (cell, path->pathtarget->exprs)
+		if (IsA(lfirst(cell), Var) && lfirst_node(Var, cell)->varno == ROWID_VAR)
+			return true;
+	return false;
+}
+
+static Batching
+judge_outer_side(PlannerInfo *root, const Path *outer)
+{
+	if (!settings_enable_batching)
+		return BATCHING_DISABLED;
+	if (reading_is_observable(root, outer->parent->relids))
+		return BATCHING_SIDE_EFFECTS;
+	return carries_row_identity(outer) ? BATCHING_UPDATES_PARTITIONS : BATCHING_ON;
+}
+
+static Batching
+judge_scan(const ScanPlan *scan)
+{
+	if (scan->facts.volatile_filter)
+		return BATCHING_VOLATILE_FILTER;
+	if (contain_subplans((Node *) list_make3(scan->query, scan->limit, scan->range_quals)))
+		return BATCHING_INDIRECT;
+	return BATCHING_ON;
+}
+
+/* The column, from 0, that has this outer value; or -1.  Outer joins may have marked either. */
+static int
+find_column(List *tlist, Node *item)
+{
+	ListCell *cell;
+
+	foreach (cell, tlist)
+	{
+		Node *column = (Node *) lfirst_node(TargetEntry, cell)->expr;
+
+		if (IsA(item, Var) && IsA(column, Var) &&
+			((Var *) item)->varno == ((Var *) column)->varno &&
+			((Var *) item)->varattno == ((Var *) column)->varattno)
+			return foreach_current_index(cell);
+		if (IsA(item, PlaceHolderVar) && IsA(column, PlaceHolderVar) &&
+			((PlaceHolderVar *) item)->phid == ((PlaceHolderVar *) column)->phid)
+			return foreach_current_index(cell);
+	}
+	return -1;
+}
+
+static bool
+reads_every_row(const PlannerInfo *root)
+{
+	for (; root != NULL; root = root->parent_root)
+		if (root->tuple_fraction > 0)
+			return false;
+	return true;
+}
+
+/* A join plans its outer side first, so the scans can still be told where to find the node. */
+static Plan *
+create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist, List *clauses,
+				 List *children)
+{
+	InnerSide *inner = linitial(path->custom_private);
+	List *input = ((Plan *) linitial(children))->targetlist;
+	CustomScan *node = makeNode(CustomScan);
+	int self = assign_special_exec_param(root);
+	List *params = NIL;
+	List *columns = NIL;
+	ListCell *cell;
+
+	foreach (cell, inner->params)
+	{
+		PlannerParamItem *param = lfirst(cell);
+		int column = find_column(input, param->item);
+
+		if (column < 0)
+			continue;
+		params = lappend_int(params, param->paramId);
+		columns = lappend_int(columns, column);
+	}
+	foreach (cell, inner->scans)
+	{
+		ScanPlan *scan = lfirst(cell);
+
+		scan->facts.batching = judge_scan(scan);
+		scan->facts.read_ahead_param = self;
+	}
+
+	node->scan.plan.targetlist = tlist;
+	node->methods = &read_ahead_plan_methods;
+	node->custom_plans = children;
+	node->custom_scan_tlist = copyObject(input);
+	node->custom_private =
+		list_make4(makeInteger(self), makeBoolean(reads_every_row(root)), params, columns);
+	return &node->scan.plan;
+}
+
+static const CustomPathMethods path_methods = {"BatchIvfReadAhead", create_plan_node};
+
+static Path *
+wrap(Path *outer, InnerSide *inner)
+{
+	CustomPath *path = makeNode(CustomPath);
+
+	path->path = *outer;
+	path->path.type = T_CustomPath;
+	path->path.pathtype = T_CustomScan;
+	path->path.parallel_aware = false;
+	path->path.parallel_safe = false;
+	path->methods = &path_methods;
+	path->custom_paths = list_make1(outer);
+	path->custom_private = list_make1(inner);
+	return &path->path;
+}
+
+static void
+consider_join(PlannerInfo *root, JoinPath *join)
+{
+	Path *outer = join->outerjoinpath;
+	InnerSide *inner;
+	Batching verdict;
+	bool useful = false;
+	ListCell *cell;
+
+	if (IsA(outer, CustomPath) && ((CustomPath *) outer)->methods == &path_methods)
+		return;
+	inner = examine_inner_side(join);
+	if (inner->scans == NIL)
+		return;
+
+	verdict = judge_outer_side(root, outer);
+	foreach (cell, inner->scans)
+	{
+		ScanPlan *scan = lfirst(cell);
+		Batching own = verdict == BATCHING_ON ? judge_scan(scan) : verdict;
+
+		if (own == BATCHING_ON)
+			useful = true;
+		else
+			scan->facts.batching = own;
+	}
+	if (useful)
+		join->outerjoinpath = wrap(outer, inner);
+}
+
+void
+join_add_read_ahead(PlannerInfo *root)
+{
+	ListCell *rel;
+	ListCell *cell;
+
+	if (!root->hasLateralRTEs)
+		return;
+	foreach (rel, root->join_rel_list)
+		foreach (cell, lfirst_node(RelOptInfo, rel)->pathlist)
+		{
+			Path *path = lfirst(cell);
+
+			while (IsA(path, ProjectionPath) || IsA(path, ProjectSetPath))
+				path = IsA(path, ProjectionPath) ? ((ProjectionPath *) path)->subpath
+												 : ((ProjectSetPath *) path)->subpath;
+			if (IsA(path, NestPath))
+				consider_join(root, (JoinPath *) path);
+		}
+}

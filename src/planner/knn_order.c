@@ -1,0 +1,167 @@
+/*
+ * knn_order.c
+ *	  Decides which plain-SQL queries a BatchIvfScan may serve.
+ */
+#include "postgres.h"
+
+#include "access/stratnum.h"
+#include "catalog/pg_type.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
+#include "optimizer/optimizer.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
+
+#include "compat.h"
+#include "planner/knn_order.h"
+#include "planner/path_walk.h"
+#include "types/space.h"
+
+/* Does each row that the scans return count towards the LIMIT, unless a join drops it? */
+static bool
+limits_scanned_rows(const PlannerInfo *root)
+{
+	const Query *query = root->parse;
+
+	if (query->commandType != CMD_SELECT || query->sortClause == NIL || query->limitCount == NULL ||
+		root->query_pathkeys == NIL)
+		return false;
+	if (IsA(query->limitCount, Const) && ((Const *) query->limitCount)->constisnull)
+		return false;
+	if (query->groupClause || query->groupingSets || query->distinctClause || query->hasAggs ||
+		query->hasWindowFuncs || query->hasTargetSRFs || root->hasHavingQual || query->rowMarks)
+		return false;
+	return !contain_volatile_functions(query->limitCount) &&
+		   !contain_volatile_functions(query->limitOffset);
+}
+
+/*
+ * The first sort key, if it ascends with NULLs last and equals nothing else: a
+ * merge join on it would rely on an order that is only kept within the LIMIT.
+ */
+static EquivalenceMember *
+first_sort_key(const PlannerInfo *root)
+{
+	PathKey *key = linitial(root->query_pathkeys);
+	EquivalenceMember *found = NULL;
+	ListCell *cell;
+
+	if (!PATHKEY_ASCENDS(key) || key->pk_nulls_first || key->pk_eclass->ec_has_volatile)
+		return NULL;
+	foreach (cell, key->pk_eclass->ec_members)
+	{
+		EquivalenceMember *member = lfirst(cell);
+
+		if (member->em_is_child)
+			continue;
+		if (found != NULL)
+			return NULL;
+		found = member;
+	}
+	return found;
+}
+
+static bool
+varies_by_row(Node *expression)
+{
+	return contain_var_clause(expression) || contain_volatile_functions(expression);
+}
+
+static Expr *
+make_int8(int64 value)
+{
+	return (Expr *) makeConst(INT8OID, -1, InvalidOid, sizeof(int64), Int64GetDatum(value), false,
+							  FLOAT8PASSBYVAL);
+}
+
+static Expr *
+call_int8(Oid function, Expr *a, Expr *b)
+{
+	return (Expr *) makeFuncExpr(function, INT8OID, list_make2(a, b), InvalidOid, InvalidOid,
+								 COERCE_EXPLICIT_CALL);
+}
+
+Expr *
+knn_rows_wanted(const Query *query)
+{
+	Expr *count = (Expr *) copyObject(query->limitCount);
+	CoalesceExpr *offset;
+	Expr *room;
+
+	if (query->limitOffset == NULL)
+		return count;
+	offset = makeNode(CoalesceExpr);
+	offset->coalescetype = INT8OID;
+	offset->args = list_make2(copyObject(query->limitOffset), make_int8(0));
+	offset->location = -1;
+	room = call_int8(F_INT8MI, make_int8(PG_INT64_MAX), copyObject(count));
+	return (Expr *) eval_const_expressions(
+		NULL, (Node *) call_int8(F_INT8PL, count, call_int8(F_INT8SMALLER, (Expr *) offset, room)));
+}
+
+static bool
+choose_mode(const PlannerInfo *root, ScanMode *mode)
+{
+	bool with_ties = root->parse->limitOption == LIMIT_OPTION_WITH_TIES;
+
+	if (bms_membership(root->all_baserels) != BMS_SINGLETON)
+	{
+		*mode = SCAN_OPEN_ENDED;
+		return !with_ties;
+	}
+	*mode = with_ties || list_length(root->query_pathkeys) > 1 ? SCAN_WITH_TIES : SCAN_LIMIT;
+	return true;
+}
+
+bool
+knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+{
+	EquivalenceMember *key = limits_scanned_rows(root) ? first_sort_key(root) : NULL;
+	OpExpr *distance;
+	Space *space;
+	bool commuted;
+
+	if (key == NULL || !IsA(key->em_expr, OpExpr) ||
+		!bms_equal(key->em_relids, IS_OTHER_REL(rel) ? rel->top_parent_relids : rel->relids))
+		return false;
+	space = space_for_operator(((OpExpr *) key->em_expr)->opno);
+	if (space == NULL || !choose_mode(root, &plan->facts.mode))
+		return false;
+
+	distance = (OpExpr *) path_translate(root, (Node *) key->em_expr, rel);
+	commuted = varies_by_row(lsecond(distance->args));
+	if (commuted && (varies_by_row(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
+		return false;
+
+	plan->facts.type = space->type;
+	plan->facts.metric = space->metric;
+	plan->distance = (Expr *) distance;
+	plan->vector = list_nth(distance->args, commuted);
+	plan->query = list_nth(distance->args, !commuted);
+	plan->limit = knn_rows_wanted(root->parse);
+	return true;
+}
+
+Expr *
+knn_match_range(const ScanPlan *plan, Expr *condition)
+{
+	OpExpr *comparison = (OpExpr *) condition;
+	Oid function;
+
+	if (!is_opclause(condition) || list_length(comparison->args) != 2)
+		return NULL;
+	function = get_opcode(comparison->opno);
+	if (function != F_FLOAT8LT && function != F_FLOAT8LE && function != F_FLOAT8GT &&
+		function != F_FLOAT8GE)
+		return NULL;
+
+	comparison = copyObject(comparison);
+	if (equal(lsecond(comparison->args), plan->distance))
+		CommuteOpExpr(comparison);
+	if (!equal(linitial(comparison->args), plan->distance) ||
+		varies_by_row(lsecond(comparison->args)))
+		return NULL;
+	set_opfuncid(comparison);
+	return (Expr *) comparison;
+}

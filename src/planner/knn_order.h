@@ -1,0 +1,25 @@
+/*
+ * knn_order.h
+ *	  Recognises "ORDER BY distance LIMIT k" in plain SQL.
+ */
+#ifndef BATCHIVF_KNN_ORDER_H
+#define BATCHIVF_KNN_ORDER_H
+
+#include "nodes/pathnodes.h"
+
+#include "planner/scan_plan.h"
+
+/*
+ * If the query level is sorted first by a distance to this table's rows, and
+ * takes a limited number of them, fill in the plan's mode, type, metric, vector,
+ * distance, query and limit.
+ */
+extern bool knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
+
+/* LIMIT + OFFSET, as an expression that cannot overflow. */
+extern Expr *knn_rows_wanted(const Query *query);
+
+/* If the condition bounds the distance, return it in the form of a range_qual; else NULL. */
+extern Expr *knn_match_range(const ScanPlan *plan, Expr *condition);
+
+#endif

@@ -1,0 +1,74 @@
+/*
+ * path_walk.c
+ *	  Knows the children of each kind of path that can stand above a scan.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "optimizer/appendinfo.h"
+
+#include "compat.h"
+#include "planner/path_walk.h"
+#include "planner/scan_path.h"
+
+#define ONLY_CHILD(Type)                                                                           \
+	case T_##Type:                                                                                 \
+		return list_make1(((Type *) path)->subpath)
+
+static List *
+children_of(Path *path)
+{
+	switch (nodeTag(path))
+	{
+		ONLY_CHILD(AggPath);
+		ONLY_CHILD(GroupPath);
+		ONLY_CHILD(GroupingSetsPath);
+		ONLY_CHILD(LimitPath);
+		ONLY_CHILD(MaterialPath);
+		ONLY_CHILD(MemoizePath);
+		ONLY_CHILD(ProjectionPath);
+		ONLY_CHILD(ProjectSetPath);
+		ONLY_CHILD(UniquePath);
+		ONLY_CHILD(UpperUniquePath);
+		ONLY_CHILD(WindowAggPath);
+		case T_SortPath:
+		case T_IncrementalSortPath:
+			return list_make1(((SortPath *) path)->subpath);
+		case T_AppendPath:
+			return ((AppendPath *) path)->subpaths;
+		case T_MergeAppendPath:
+			return ((MergeAppendPath *) path)->subpaths;
+		case T_CustomPath:
+			return ((CustomPath *) path)->custom_paths;
+		case T_NestPath:
+		case T_MergePath:
+		case T_HashPath:
+			return list_make2(((JoinPath *) path)->outerjoinpath,
+							  ((JoinPath *) path)->innerjoinpath);
+		default:
+			return NIL;
+	}
+}
+
+void
+path_walk(Path *path, PathFinds *finds)
+{
+	ScanPlan *scan = scan_path_plan(path);
+	List *children = children_of(path);
+	ListCell *cell;
+
+	check_stack_depth();
+	if (scan != NULL)
+		finds->scans = lappend(finds->scans, scan);
+	else if (IsA(path, SubqueryScanPath))
+		finds->subqueries = lappend(finds->subqueries, path);
+	else
+		foreach (cell, children)
+			path_walk(lfirst(cell), finds);
+}
+
+Node *
+path_translate(PlannerInfo *root, Node *expression, RelOptInfo *rel)
+{
+	return IS_OTHER_REL(rel) ? ADJUST_TO_MEMBER(root, expression, rel) : expression;
+}

@@ -1,0 +1,23 @@
+/*
+ * path_walk.h
+ *	  Moves about the planner's structures: down trees of paths, and from a
+ *	  parent table to a partition.
+ */
+#ifndef BATCHIVF_PATH_WALK_H
+#define BATCHIVF_PATH_WALK_H
+
+#include "nodes/pathnodes.h"
+
+typedef struct PathFinds
+{
+	List *scans;	  /* the ScanPlans of this query level */
+	List *subqueries; /* its SubqueryScanPaths, which are not entered */
+} PathFinds;
+
+/* Adds to the lists. */
+extern void path_walk(Path *path, PathFinds *finds);
+
+/* An expression of the query's, in terms of a relation that may be a partition or a branch. */
+extern Node *path_translate(PlannerInfo *root, Node *expression, RelOptInfo *rel);
+
+#endif

@@ -1,0 +1,253 @@
+/*
+ * read_ahead.c
+ *	  Executes BatchIvfReadAhead.  It returns its input's rows unchanged and in
+ *	  order; the searching is done by the scans, when the join first needs them.
+ */
+#include "postgres.h"
+
+#include "access/detoast.h"
+#include "executor/executor.h"
+#include "utils/datum.h"
+#include "utils/memutils.h"
+
+#include "compat.h"
+#include "planner/read_ahead.h"
+#include "planner/settings.h"
+
+/* If the query may stop early, batches start small, so that little is read in vain. */
+#define FIRST_BATCH 8
+#define BATCH_GROWTH 8
+#define MAX_BATCH 16384
+
+/* The buffer may take this share of batch_memory. */
+#define BUFFER_SHARE 4
+
+static void *
+plan_item(const ReadAhead *ahead, int item)
+{
+	return list_nth(((CustomScan *) ahead->node.ss.ps.plan)->custom_private, item);
+}
+
+static void
+start_over(ReadAhead *ahead)
+{
+	ahead->count = 0;
+	ahead->current = 0;
+	ahead->exhausted = false;
+	ahead->next_size = boolVal(plan_item(ahead, READ_AHEAD_EAGER)) ? MAX_BATCH : FIRST_BATCH;
+}
+
+static void
+begin(CustomScanState *node, EState *estate, int eflags)
+{
+	ReadAhead *ahead = (ReadAhead *) node;
+	CustomScan *plan = (CustomScan *) node->ss.ps.plan;
+	List *params = plan_item(ahead, READ_AHEAD_PARAMS);
+	ListCell *cell;
+
+	node->custom_ps =
+		list_make1(ExecInitNode(linitial(plan->custom_plans), estate, eflags & ~EXEC_FLAG_REWIND));
+	foreach (cell, params)
+		ahead->params = bms_add_member(ahead->params, lfirst_int(cell));
+	ahead->used_params = palloc(list_length(params) * sizeof(int));
+	ahead->used_columns = palloc(list_length(params) * sizeof(int));
+	ahead->context =
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf read-ahead", ALLOCSET_DEFAULT_SIZES);
+	start_over(ahead);
+
+	/* A join starts its outer side first, so this comes before the scans look. */
+	estate->es_param_exec_vals[intVal(plan_item(ahead, READ_AHEAD_SELF))].value =
+		PointerGetDatum(ahead);
+}
+
+ReadAhead *
+read_ahead_attach(EState *estate, int self_param, const Bitmapset *params)
+{
+	ReadAhead *ahead = (ReadAhead *) DatumGetPointer(estate->es_param_exec_vals[self_param].value);
+	ListCell *param;
+	ListCell *column;
+
+	if (ahead == NULL || ahead->node.ss.ps.state != estate)
+		return NULL;
+	forboth (param, (List *) plan_item(ahead, READ_AHEAD_PARAMS), column,
+			 (List *) plan_item(ahead, READ_AHEAD_COLUMNS))
+	{
+		bool is_new = bms_is_member(lfirst_int(param), params);
+
+		for (int i = 0; i < ahead->used_count; i++)
+			is_new = is_new && ahead->used_params[i] != lfirst_int(param);
+		if (is_new)
+		{
+			ahead->used_params[ahead->used_count] = lfirst_int(param);
+			ahead->used_columns[ahead->used_count++] = lfirst_int(column);
+		}
+	}
+	return ahead;
+}
+
+static Form_pg_attribute
+column_type(const ReadAhead *ahead, int column)
+{
+	return TupleDescAttr(ahead->node.ss.ss_ScanTupleSlot->tts_tupleDescriptor, column);
+}
+
+/* Detoast what the scans read, once for all of them.  Returns the memory that this takes. */
+static Size
+detoast_params(const ReadAhead *ahead, SavedRow *row)
+{
+	Size bytes = 0;
+
+	for (int i = 0; i < ahead->used_count; i++)
+	{
+		int column = ahead->used_columns[i];
+		struct varlena *value = (struct varlena *) DatumGetPointer(row->values[column]);
+
+		if (!row->isnull[column] && column_type(ahead, column)->attlen == -1 &&
+			VARATT_IS_EXTENDED(value))
+		{
+			value = detoast_attr(value);
+			row->values[column] = PointerGetDatum(value);
+			bytes += VARSIZE(value);
+		}
+	}
+	return bytes;
+}
+
+static void
+fill(ReadAhead *ahead)
+{
+	PlanState *input = linitial(ahead->node.custom_ps);
+	int columns = ahead->node.ss.ss_ScanTupleSlot->tts_tupleDescriptor->natts;
+	Size budget = settings_batch_memory() / BUFFER_SHARE;
+	Size bytes = 0;
+
+	MemoryContextReset(ahead->context);
+	ahead->rows = MemoryContextAlloc(ahead->context, ahead->next_size * sizeof(SavedRow *));
+	ahead->count = 0;
+	ahead->current = 0;
+	while (ahead->count < ahead->next_size && bytes < budget)
+	{
+		TupleTableSlot *slot = ExecProcNode(input);
+		MemoryContext caller;
+		SavedRow *row;
+
+		if (TupIsNull(slot))
+		{
+			ahead->exhausted = true;
+			break;
+		}
+		caller = MemoryContextSwitchTo(ahead->context);
+		row = saved_row_make(slot, columns);
+		bytes += row->size + detoast_params(ahead, row);
+		MemoryContextSwitchTo(caller);
+		ahead->rows[ahead->count++] = row;
+	}
+	ahead->next_size = Min(ahead->next_size * BATCH_GROWTH, MAX_BATCH);
+	ahead->rows_read += ahead->count;
+	ahead->batch += ahead->count > 0;
+}
+
+static TupleTableSlot *
+execute(CustomScanState *node)
+{
+	ReadAhead *ahead = (ReadAhead *) node;
+	TupleTableSlot *slot = ExecClearTuple(node->ss.ss_ScanTupleSlot);
+
+	if (ahead->current + 1 < ahead->count)
+		ahead->current++;
+	else if (ahead->exhausted)
+		return NULL;
+	else
+		fill(ahead);
+	if (ahead->count == 0)
+		return NULL;
+
+	saved_row_store(ahead->rows[ahead->current], slot);
+	if (node->ss.ps.ps_ProjInfo == NULL)
+		return slot;
+	ResetExprContext(node->ss.ps.ps_ExprContext);
+	node->ss.ps.ps_ExprContext->ecxt_scantuple = slot;
+	return ExecProject(node->ss.ps.ps_ProjInfo);
+}
+
+void
+read_ahead_select(ReadAhead *ahead, int row)
+{
+	ParamExecData *params = ahead->node.ss.ps.state->es_param_exec_vals;
+
+	for (int i = 0; i < ahead->used_count; i++)
+	{
+		params[ahead->used_params[i]].value = ahead->rows[row]->values[ahead->used_columns[i]];
+		params[ahead->used_params[i]].isnull = ahead->rows[row]->isnull[ahead->used_columns[i]];
+	}
+}
+
+void
+read_ahead_image(const ReadAhead *ahead, int row, const Bitmapset *params, StringInfo image)
+{
+	for (int i = 0; i < ahead->used_count; i++)
+	{
+		int column = ahead->used_columns[i];
+		Form_pg_attribute type = column_type(ahead, column);
+		Datum value = ahead->rows[row]->values[column];
+		bool isnull = ahead->rows[row]->isnull[column];
+
+		if (!bms_is_member(ahead->used_params[i], params))
+			continue;
+		appendStringInfoChar(image, (char) isnull);
+		if (!isnull && type->attbyval)
+			appendBinaryStringInfo(image, (char *) &value, sizeof(value));
+		else if (!isnull)
+			appendBinaryStringInfo(image, DatumGetPointer(value),
+								   (int) datumGetSize(value, false, type->attlen));
+	}
+}
+
+static void
+rescan(CustomScanState *node)
+{
+	PlanState *input = linitial(node->custom_ps);
+
+	start_over((ReadAhead *) node);
+	if (node->ss.ps.chgParam != NULL)
+		UpdateChangedParamSet(input, node->ss.ps.chgParam);
+	if (input->chgParam == NULL)
+		ExecReScan(input);
+}
+
+static void
+end(CustomScanState *node)
+{
+	ExecEndNode(linitial(node->custom_ps));
+}
+
+static void
+explain(CustomScanState *node, List *ancestors, ExplainState *es)
+{
+	ReadAhead *ahead = (ReadAhead *) node;
+
+	if (!es->analyze)
+		return;
+	ExplainPropertyInteger("Queries", NULL, ahead->rows_read, es);
+	ExplainPropertyInteger("Batches", NULL, ahead->batch, es);
+}
+
+static const CustomExecMethods exec_methods = {
+	.CustomName = "BatchIvfReadAhead",
+	.BeginCustomScan = begin,
+	.ExecCustomScan = execute,
+	.EndCustomScan = end,
+	.ReScanCustomScan = rescan,
+	.ExplainCustomScan = explain,
+};
+
+static Node *
+create_state(CustomScan *plan)
+{
+	CustomScanState *node = (CustomScanState *) newNode(sizeof(ReadAhead), T_CustomScanState);
+
+	node->methods = &exec_methods;
+	return (Node *) node;
+}
+
+const CustomScanMethods read_ahead_plan_methods = {"BatchIvfReadAhead", create_state};

@@ -1,0 +1,222 @@
+/*
+ * scan_node.c
+ *	  Executes BatchIvfScan: takes neighbours from a micro-batch's answers or
+ *	  from a plain-SQL stream, and makes rows of them.
+ */
+#include "postgres.h"
+
+#include "access/sysattr.h"
+#include "executor/executor.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/optimizer.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+
+#include "planner/scan_node.h"
+
+/*
+ * The target list of the table's columns that the node's own target list reads;
+ * the others stay NULL in the scan tuple.  So do those that the planner has
+ * marked as junk, which the nodes above carry but never read.
+ */
+static List *
+choose_columns(ScanNode *scan, const CustomScan *plan)
+{
+	int width = list_length(plan->custom_scan_tlist);
+	Bitmapset *read = NULL;
+	List *columns = NIL;
+
+	pull_varattnos((Node *) plan->scan.plan.targetlist, INDEX_VAR, &read);
+	scan->distance_column = scan->plan.facts.mode == SCAN_BATCH ? -1 : width - 1;
+	scan->columns = palloc(width * sizeof(int));
+	for (int i = 0; i < width; i++)
+	{
+		TargetEntry *entry = list_nth_node(TargetEntry, plan->custom_scan_tlist, i);
+
+		if (i == scan->distance_column || entry->resjunk ||
+			!bms_is_member(i + 1 - FirstLowInvalidHeapAttributeNumber, read))
+			continue;
+		scan->columns[scan->column_count++] = i;
+		columns = lappend(
+			columns, makeTargetEntry(entry->expr, (AttrNumber) scan->column_count, NULL, false));
+	}
+	return columns;
+}
+
+static void
+begin(CustomScanState *node, EState *estate, int eflags)
+{
+	ScanNode *scan = (ScanNode *) node;
+	CustomScan *plan = (CustomScan *) node->ss.ps.plan;
+	TupleTableSlot *slot = node->ss.ss_ScanTupleSlot;
+
+	scan_plan_load(plan, &scan->plan);
+	scan->search = table_search_begin(node, &scan->plan, choose_columns(scan, plan));
+	memset(slot->tts_isnull, true, slot->tts_tupleDescriptor->natts * sizeof(bool));
+	if (scan->plan.facts.mode == SCAN_BATCH)
+		scan->answers_context =
+			AllocSetContextCreate(CurrentMemoryContext, "batchivf answers", ALLOCSET_DEFAULT_SIZES);
+	else
+		scan->stream = stream_begin(&scan->plan, scan->search);
+}
+
+static bool
+next_in_batch(ScanNode *scan, Neighbor *next)
+{
+	BatchChannel *channel = scan->channel;
+
+	if (scan->query == 0 && scan->answers == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(scan->answers_context);
+
+		scan->answers = table_search(scan->search, &channel->batch);
+		MemoryContextSwitchTo(caller);
+	}
+	for (; scan->query < channel->batch.count; scan->query++, scan->position = 0)
+		if (scan->position < scan->answers[scan->query].count)
+		{
+			*next = scan->answers[scan->query].neighbors[scan->position++];
+			channel->query = scan->query;
+			channel->distance = next->distance;
+			return true;
+		}
+
+	/* Make room for the next table's search. */
+	MemoryContextReset(scan->answers_context);
+	scan->answers = NULL;
+	return false;
+}
+
+static void
+place_columns(ScanNode *scan, const Datum *values, const bool *isnull, ItemPointerData position)
+{
+	TupleTableSlot *slot = scan->node.ss.ss_ScanTupleSlot;
+
+	for (int i = 0; i < scan->column_count; i++)
+	{
+		slot->tts_values[scan->columns[i]] = values[i];
+		slot->tts_isnull[scan->columns[i]] = isnull[i];
+	}
+
+	/* WHERE CURRENT OF reads these. */
+	slot->tts_tid = position;
+	slot->tts_tableOid = RelationGetRelid(scan->node.ss.ss_currentRelation);
+}
+
+static void
+load_row(ScanNode *scan, Neighbor *neighbor)
+{
+	TableRows *rows = scan->search->rows;
+	SavedRow *saved = neighbor->payload;
+	TupleTableSlot *fetched;
+
+	if (saved != NULL)
+	{
+		place_columns(scan, saved->values, saved->isnull, saved->position);
+		return;
+	}
+	if (!rows_fetch(rows, &neighbor->row))
+		elog(ERROR, "a row of \"%s\" is no longer visible", RelationGetRelationName(rows->table));
+	fetched = rows_project(rows);
+	place_columns(scan, fetched->tts_values, fetched->tts_isnull, rows->row_slot->tts_tid);
+}
+
+static TupleTableSlot *
+execute(CustomScanState *node)
+{
+	ScanNode *scan = (ScanNode *) node;
+	TupleTableSlot *slot = ExecClearTuple(node->ss.ss_ScanTupleSlot);
+	ExprContext *context = node->ss.ps.ps_ExprContext;
+	Neighbor next;
+
+	if (scan->stream == NULL)
+	{
+		if (!next_in_batch(scan, &next))
+			return NULL;
+	}
+	else
+	{
+		if (!stream_next(scan->stream, &next, &slot->tts_isnull[scan->distance_column]))
+			return NULL;
+		slot->tts_values[scan->distance_column] = Float8GetDatum(next.distance);
+	}
+	load_row(scan, &next);
+	ExecStoreVirtualTuple(slot);
+
+	if (node->ss.ps.ps_ProjInfo == NULL)
+		return slot;
+	ResetExprContext(context);
+	context->ecxt_scantuple = slot;
+	return ExecProject(node->ss.ps.ps_ProjInfo);
+}
+
+static void
+rescan(CustomScanState *node)
+{
+	ScanNode *scan = (ScanNode *) node;
+
+	ExecClearTuple(node->ss.ss_ScanTupleSlot);
+	if (scan->stream != NULL)
+	{
+		stream_rescan(scan->stream, node->ss.ps.chgParam);
+		return;
+	}
+	MemoryContextReset(scan->answers_context);
+	scan->answers = NULL;
+	scan->query = 0;
+	scan->position = 0;
+}
+
+static void
+end(CustomScanState *node)
+{
+	ScanNode *scan = (ScanNode *) node;
+
+	if (scan->stream != NULL)
+		stream_end(scan->stream);
+	table_search_end(scan->search);
+}
+
+static const CustomExecMethods exec_methods = {
+	.CustomName = "BatchIvfScan",
+	.BeginCustomScan = begin,
+	.ExecCustomScan = execute,
+	.EndCustomScan = end,
+	.ReScanCustomScan = rescan,
+	.ExplainCustomScan = scan_explain,
+};
+
+static Node *
+create_state(CustomScan *plan)
+{
+	CustomScanState *node = (CustomScanState *) newNode(sizeof(ScanNode), T_CustomScanState);
+
+	node->methods = &exec_methods;
+	return (Node *) node;
+}
+
+const CustomScanMethods scan_plan_methods = {"BatchIvfScan", create_state};
+
+/* A subquery in the filter may have scans of its own, which are not in SCAN_BATCH. */
+static bool
+find_nodes(PlanState *plan, void *arg)
+{
+	List **nodes = arg;
+
+	if (!IsA(plan, CustomScanState) || ((CustomScanState *) plan)->methods != &exec_methods)
+		return planstate_tree_walker(plan, find_nodes, arg);
+	if (((ScanNode *) plan)->plan.facts.mode == SCAN_BATCH)
+		*nodes = lappend(*nodes, plan);
+	return false;
+}
+
+List *
+scan_find_nodes(PlanState *plan)
+{
+	List *nodes = NIL;
+
+	find_nodes(plan, &nodes);
+	return nodes;
+}

@@ -1,0 +1,391 @@
+/*
+ * scan_path.c
+ *	  Makes BatchIvfScan paths: sorts the conditions, plans the ordinary scan that
+ *	  finds the matching rows, and sets costs.
+ *
+ * Where a LIMIT applies to the scan directly, its path replaces the table's
+ * others.  It can run the best of them itself, as its exact strategy, and
+ * chooses by true counts, so a comparison of estimates could only lose.
+ */
+#include "postgres.h"
+
+#include "access/sysattr.h"
+#include "access/table.h"
+#include "access/tableam.h"
+#include "catalog/pg_type.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
+#include "optimizer/cost.h"
+#include "optimizer/optimizer.h"
+#include "optimizer/pathnode.h"
+#include "optimizer/paths.h"
+#include "optimizer/restrictinfo.h"
+#include "optimizer/tlist.h"
+#include "utils/rel.h"
+
+#include "planner/knn_order.h"
+#include "planner/path_walk.h"
+#include "planner/scan_node.h"
+#include "planner/scan_path.h"
+#include "planner/strategy.h"
+
+/* A condition on the outer row that keeps less than this groups the queries by its values. */
+#define GROUPING_SELECTIVITY 0.25
+
+/* In units of cpu_tuple_cost: a search, and each row that it returns. */
+#define SEARCH_TUPLES 800
+#define ROW_TUPLES 25
+
+/* The rows that a LIMIT is taken to want when its value is not yet known. */
+#define UNKNOWN_LIMIT 10
+
+bool
+scan_path_applies(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
+{
+	Relation table;
+	bool is_heap;
+
+	if (rte->rtekind != RTE_RELATION || rte->inh || rte->tablesample != NULL || IS_DUMMY_REL(rel) ||
+		!bms_is_empty(rel->lateral_relids))
+		return false;
+	table = table_open(rte->relid, NoLock);
+	is_heap = table->rd_tableam == GetHeapamTableAmRoutine() && rte->relkind != RELKIND_SEQUENCE;
+	table_close(table, NoLock);
+	return is_heap;
+}
+
+/* The parameters through which this query level and those in it read outer levels' rows. */
+static Bitmapset *
+outer_row_params(const PlannerInfo *root)
+{
+	Bitmapset *params = NULL;
+	ListCell *cell;
+
+	for (root = root->parent_root; root != NULL; root = root->parent_root)
+		foreach (cell, root->plan_params)
+			params = bms_add_member(params, ((PlannerParamItem *) lfirst(cell))->paramId);
+	return params;
+}
+
+static bool
+contains(Node *node, void *wanted)
+{
+	return node != NULL && (equal(node, wanted) || expression_tree_walker(node, contains, wanted));
+}
+
+/*
+ * Is the condition best tested for each pair of query and row?  One with a
+ * subquery never is, since changing its parameters would restart the subquery.
+ */
+static bool
+is_query_qual(PlannerInfo *root, const ScanPlan *plan, RestrictInfo *info, const Bitmapset *outer)
+{
+	Node *clause = (Node *) info->clause;
+
+	if (!bms_overlap(scan_plan_add_params(NULL, clause), outer) || contain_subplans(clause))
+		return false;
+	return contains(clause, plan->distance) ||
+		   clause_selectivity(root, (Node *) info, 0, JOIN_INNER, NULL) >= GROUPING_SELECTIVITY;
+}
+
+/* Fill in the plan's lists of conditions, but for the shared ones, which are returned. */
+static List *
+sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+{
+	Bitmapset *outer = outer_row_params(root);
+	List *shared = NIL;
+	ListCell *cell;
+
+	foreach (cell, rel->baserestrictinfo)
+	{
+		RestrictInfo *info = lfirst(cell);
+		Node *clause = (Node *) info->clause;
+		Expr *range = plan->distance != NULL ? knn_match_range(plan, info->clause) : NULL;
+
+		plan->facts.volatile_filter |= contain_volatile_functions(clause);
+		if (info->pseudoconstant)
+		{
+			if (!contain_subplans(clause))
+				plan->gating_quals = lappend(plan->gating_quals, clause);
+		}
+		else if (range != NULL)
+			plan->range_quals = lappend(plan->range_quals, range);
+		else if (is_query_qual(root, plan, info, outer))
+			plan->query_quals = lappend(plan->query_quals, clause);
+		else
+			shared = lappend(shared, info);
+	}
+	return shared;
+}
+
+/* A stand-in for the relation that has only these conditions, no joins, and returns row ids. */
+static RelOptInfo *
+narrow_relation(PlannerInfo *root, const RelOptInfo *rel, List *conditions)
+{
+	RelOptInfo *copy = memcpy(palloc(sizeof(RelOptInfo)), rel, sizeof(RelOptInfo));
+	ListCell *cell;
+
+	copy->pathlist = copy->partial_pathlist = copy->ppilist = NIL;
+	copy->consider_startup = copy->consider_param_startup = copy->consider_parallel = false;
+	copy->joininfo = NIL;
+	copy->has_eclass_joins = false;
+	copy->reltarget = create_empty_pathtarget();
+	add_column_to_pathtarget(copy->reltarget,
+							 (Expr *) makeVar((int) rel->relid, SelfItemPointerAttributeNumber,
+											  TIDOID, -1, InvalidOid, 0),
+							 0);
+	copy->reltarget->width = sizeof(ItemPointerData);
+	copy->baserestrictinfo = conditions;
+	cost_qual_eval(&copy->baserestrictcost, conditions, root);
+	if (list_length(conditions) < list_length(rel->baserestrictinfo))
+		copy->rows = clamp_row_est(rel->tuples *
+								   clauselist_selectivity(root, conditions, 0, JOIN_INNER, NULL));
+
+	copy->indexlist = NIL;
+	foreach (cell, rel->indexlist)
+	{
+		IndexOptInfo *index = lfirst(cell);
+
+		if (conditions == NIL || (!index->amhasgettuple && !index->amhasgetbitmap))
+			continue;
+		index = memcpy(palloc(sizeof(IndexOptInfo)), index, sizeof(IndexOptInfo));
+		index->rel = copy;
+		index->amcanorderbyop = false; /* an approximate index would leave rows out */
+		index->indrestrictinfo = list_difference_ptr(
+			index->indrestrictinfo, list_difference_ptr(rel->baserestrictinfo, conditions));
+		copy->indexlist = lappend(copy->indexlist, index);
+	}
+	return copy;
+}
+
+static Path *
+plan_rows(PlannerInfo *root, RelOptInfo *rel, ScanFacts *facts, List *conditions)
+{
+	RelOptInfo *narrow = narrow_relation(root, rel, conditions);
+
+	add_path(narrow, create_seqscan_path(root, narrow, NULL, 0));
+	if (conditions != NIL)
+	{
+		create_index_paths(root, narrow);
+		create_tidscan_paths(root, narrow);
+	}
+	set_cheapest(narrow);
+
+	facts->table_rows = Max(rel->tuples, 1);
+	facts->shared_selectivity = Min(narrow->rows / facts->table_rows, 1);
+	facts->test_cost = strategy_test_cost(&narrow->baserestrictcost);
+	facts->collect_cost =
+		strategy_collect_cost(narrow->cheapest_total_path, &narrow->baserestrictcost);
+	return narrow->cheapest_total_path;
+}
+
+/* The columns of the function's query that some target entry reads. */
+static List *
+read_by_target_list(PlannerInfo *root, RelOptInfo *rel)
+{
+	List *vars = pull_var_clause((Node *) root->processed_tlist, PVC_RECURSE_PLACEHOLDERS);
+
+	return pull_var_clause(path_translate(root, (Node *) vars, rel), PVC_RECURSE_PLACEHOLDERS);
+}
+
+static List *
+make_scan_tlist(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan)
+{
+	List *sources = list_make5(rel->reltarget->exprs, plan->vector, plan->shared_quals,
+							   plan->query_quals, plan->distance);
+	List *tlist =
+		add_to_flat_tlist(NIL, pull_var_clause((Node *) sources, PVC_RECURSE_PLACEHOLDERS));
+	List *read;
+	ListCell *cell;
+
+	if (plan->distance != NULL)
+		return lappend(tlist, makeTargetEntry(copyObject(plan->distance),
+											  (AttrNumber) (list_length(tlist) + 1), NULL, false));
+	read = read_by_target_list(root, rel);
+	foreach (cell, tlist)
+		lfirst_node(TargetEntry, cell)->resjunk =
+			!list_member(read, lfirst_node(TargetEntry, cell)->expr);
+	return tlist;
+}
+
+/* "clauses" has the relation's conditions in the order that security and cost ask for. */
+static Plan *
+create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist, List *clauses,
+				 List *children)
+{
+	ScanPlan plan = *scan_path_plan(&path->path);
+	List *shared = ((Path *) linitial(path->custom_paths))->parent->baserestrictinfo;
+	CustomScan *node = makeNode(CustomScan);
+	ListCell *cell;
+
+	foreach (cell, clauses)
+		if (list_member_ptr(shared, lfirst(cell)))
+			plan.shared_quals = lappend(plan.shared_quals, lfirst_node(RestrictInfo, cell)->clause);
+
+	node->scan.scanrelid = rel->relid;
+	node->scan.plan.targetlist = tlist;
+	node->flags = path->flags;
+	node->methods = &scan_plan_methods;
+	node->custom_plans = children;
+	node->custom_scan_tlist = make_scan_tlist(root, rel, &plan);
+	scan_plan_store(&plan, node);
+	return &node->scan.plan;
+}
+
+static const CustomPathMethods path_methods = {"BatchIvfScan", create_plan_node};
+
+ScanPlan *
+scan_path_plan(const Path *path)
+{
+	if (!IsA(path, CustomPath) || ((const CustomPath *) path)->methods != &path_methods)
+		return NULL;
+	return linitial(((const CustomPath *) path)->custom_private);
+}
+
+static Path *
+make_path(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice *choice)
+{
+	CustomPath *path = makeNode(CustomPath);
+
+	plan->facts.index = choice->index;
+	plan->facts.no_index = choice->reason;
+	plan->facts.tables = IS_OTHER_REL(rel) ? list_length(root->append_rel_list) : 1;
+
+	path->custom_paths =
+		list_make1(plan_rows(root, rel, &plan->facts, sort_conditions(root, rel, plan)));
+	path->custom_private = list_make1(plan);
+	path->methods = &path_methods;
+	path->flags = CUSTOMPATH_SUPPORT_PROJECTION;
+	path->path.pathtype = T_CustomScan;
+	path->path.parent = rel;
+	path->path.pathtarget = rel->reltarget;
+	path->path.rows = rel->rows;
+	path->path.startup_cost = SEARCH_TUPLES * cpu_tuple_cost;
+	path->path.total_cost = path->path.startup_cost + rel->rows * ROW_TUPLES * cpu_tuple_cost;
+	return &path->path;
+}
+
+static void
+replace_paths(RelOptInfo *rel, Path *path)
+{
+	rel->pathlist = list_make1(path);
+	rel->partial_pathlist = NIL;
+}
+
+void
+scan_path_for_batch(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice *choice)
+{
+	plan->facts.mode = SCAN_BATCH;
+	replace_paths(rel, make_path(root, rel, plan, choice));
+}
+
+static bool
+has_batchivf_index(const RelOptInfo *rel, Oid method)
+{
+	ListCell *cell;
+
+	foreach (cell, rel->indexlist)
+		if (((IndexOptInfo *) lfirst(cell))->relam == method)
+			return true;
+	return false;
+}
+
+/* A partition without an index joins the shared scan if another partition has one. */
+static bool
+sibling_has_index(PlannerInfo *root, const RelOptInfo *rel)
+{
+	Oid method = index_choice_method();
+
+	for (int i = 1; IS_OTHER_REL(rel) && i < root->simple_rel_array_size; i++)
+	{
+		RelOptInfo *other = root->simple_rel_array[i];
+		ScanPlan plan = {0};
+
+		if (other != NULL && other != rel && has_batchivf_index(other, method) &&
+			!root->simple_rte_array[i]->inh &&
+			bms_equal(other->top_parent_relids, rel->top_parent_relids) &&
+			knn_match_order(root, other, &plan) &&
+			OidIsValid(index_choose(other, plan.vector, plan.facts.metric, InvalidOid).index))
+			return true;
+	}
+	return false;
+}
+
+/* Does it come from an index that sorts by an operator, as hnsw and ivfflat do? */
+static bool
+is_rival(const Path *path)
+{
+	return IsA(path, IndexPath) && ((const IndexPath *) path)->indexorderbys != NIL;
+}
+
+/* Under a join the path competes, since a selective join is better done first. */
+static void
+offer_open_ended(RelOptInfo *rel, Path *path)
+{
+	Cost whole_table = ((Path *) linitial(((CustomPath *) path)->custom_paths))->total_cost;
+	ListCell *cell;
+
+	foreach (cell, rel->pathlist)
+		if (is_rival(lfirst(cell)))
+			rel->pathlist = foreach_delete_current(rel->pathlist, cell);
+	if (rel->pathlist == NIL)
+	{
+		replace_paths(rel, path);
+		return;
+	}
+	path->total_cost += whole_table;
+	add_path(rel, path);
+}
+
+/* One unfiltered query may go to another vector index, if that is cheaper. */
+static void
+offer_limited(PlannerInfo *root, RelOptInfo *rel, Path *path, const ScanPlan *plan)
+{
+	double wanted = Min(root->limit_tuples > 0 ? root->limit_tuples : UNKNOWN_LIMIT, rel->rows);
+	bool plain = rel->baserestrictinfo == NIL && plan->facts.batching == BATCHING_NEEDLESS;
+	ListCell *cell;
+
+	path->rows = clamp_row_est(wanted);
+	path->total_cost = path->startup_cost + path->rows * ROW_TUPLES * cpu_tuple_cost;
+	foreach (cell, rel->pathlist)
+	{
+		Path *other = lfirst(cell);
+
+		if (plain && is_rival(other) && other->startup_cost < path->startup_cost)
+			return;
+	}
+	replace_paths(rel, path);
+}
+
+void
+scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
+{
+	ScanPlan found = {0};
+	ScanPlan *plan;
+	IndexChoice choice;
+	Path *path;
+
+	if (!knn_match_order(root, rel, &found) || !scan_path_applies(root, rel, rte))
+		return;
+	choice = index_choose(rel, found.vector, found.facts.metric, InvalidOid);
+	if (!OidIsValid(choice.index) && !sibling_has_index(root, rel))
+		return;
+
+	plan = memcpy(palloc(sizeof(ScanPlan)), &found, sizeof(ScanPlan));
+	path = make_path(root, rel, plan, &choice);
+	path->pathkeys = list_make1(linitial(root->query_pathkeys));
+	if (outer_row_params(root) != NULL)
+		plan->facts.batching = BATCHING_NO_JOIN;
+
+	/* With the distance in the target, a join or a gating Result above need not compute it. */
+	if (!IS_OTHER_REL(rel))
+	{
+		path->pathtarget = copy_pathtarget(rel->reltarget);
+		add_column_to_pathtarget(path->pathtarget, plan->distance, 0);
+	}
+	if (plan->facts.mode == SCAN_OPEN_ENDED)
+		offer_open_ended(rel, path);
+	else
+		offer_limited(root, rel, path, plan);
+}

@@ -1,0 +1,25 @@
+/*
+ * scan_path.h
+ *	  The planner's paths for BatchIvfScan.
+ */
+#ifndef BATCHIVF_SCAN_PATH_H
+#define BATCHIVF_SCAN_PATH_H
+
+#include "nodes/pathnodes.h"
+
+#include "planner/index_choice.h"
+
+/* Is this a table whose rows a BatchIvfScan can fetch: a local heap, not a parent of others? */
+extern bool scan_path_applies(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte);
+
+/* Plain SQL: give the relation a BatchIvfScan if the query is a kNN search that has an index. */
+extern void scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte);
+
+/* The function: make a scan in SCAN_BATCH, of the plan's vector, the relation's only path. */
+extern void scan_path_for_batch(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan,
+								const IndexChoice *choice);
+
+/* The plan that a path will become, which may still be changed; NULL for any other path. */
+extern ScanPlan *scan_path_plan(const Path *path);
+
+#endif

@@ -1,0 +1,127 @@
+/*
+ * strategy.c
+ *	  The cost model of the filter strategies.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "access/heaptoast.h"
+#include "optimizer/cost.h"
+#include "optimizer/optimizer.h"
+
+#include "planner/strategy.h"
+
+#define ROW_FETCH 0.3		/* one row by its id */
+#define ROW_SCAN 0.05		/* one row of a sequential scan */
+#define PAGE_SCAN 0.5		/* one page of it */
+#define OPERATOR 0.02		/* what cpu_operator_cost stands for */
+#define TOAST_LOOKUP 2.5	/* finding a value's chunks */
+#define BYTE_COPY 0.0005	/* a byte of a stored vector */
+#define PAIR_ELEMENT 3e-5	/* an element of a query against one of a row, in a large batch */
+#define ROW_ELEMENT 2e-4	/* an element of a row, whatever the batch */
+#define CODE_ELEMENT 7e-6	/* an element's share of scoring a code */
+#define BATCHED_QUERY 30.0	/* an unfiltered index search for ten rows */
+#define UNSHARED_WORK 70.0	/* what a query that is alone pays on top */
+#define TESTS_PER_MATCH 2.0 /* candidates that must pass, for each row returned */
+
+static double
+qual_cost(const QualCost *quals)
+{
+	return OPERATOR * quals->per_tuple / Max(cpu_operator_cost, 1e-6);
+}
+
+double
+strategy_test_cost(const QualCost *quals)
+{
+	return ROW_FETCH + qual_cost(quals);
+}
+
+double
+strategy_collect_cost(const Path *rows, const QualCost *quals)
+{
+	const RelOptInfo *table = rows->parent;
+	double whole = table->tuples * (ROW_SCAN + qual_cost(quals)) + table->pages * PAGE_SCAN;
+	double visited = rows->rows;
+	double selectivity = 0;
+	Cost ignored;
+
+	if (rows->pathtype == T_SeqScan)
+		return whole;
+	if (IsA(rows, IndexPath))
+		selectivity = ((const IndexPath *) rows)->indexselectivity;
+	else if (IsA(rows, BitmapHeapPath))
+		cost_bitmap_tree_node(((const BitmapHeapPath *) rows)->bitmapqual, &ignored, &selectivity);
+	visited = Max(visited, selectivity * table->tuples);
+	return Min(whole, 10 + visited * strategy_test_cost(quals));
+}
+
+double
+strategy_vector_cost(double bytes)
+{
+	return bytes > TOAST_TUPLE_THRESHOLD ? TOAST_LOOKUP + bytes * BYTE_COPY : 0;
+}
+
+static double
+compare_cost(const Workload *work)
+{
+	return work->matches * work->dims * (ROW_ELEMENT + work->queries * PAIR_ELEMENT);
+}
+
+double
+strategy_table_scan_cost(const Workload *work)
+{
+	double read = ROW_FETCH + strategy_vector_cost(work->dims * sizeof(float));
+
+	return work->matches * read + compare_cost(work);
+}
+
+double
+strategy_index_scan_cost(const Workload *work)
+{
+	return work->table_rows * (ROW_SCAN + work->dims * ROW_ELEMENT) + compare_cost(work);
+}
+
+double
+strategy_spent_cost(const Workload *work, const SearchStats *done)
+{
+	double list_rows = work->table_rows / Max(work->index->lists, 1);
+
+	return (double) done->lists_probed * list_rows * work->dims * CODE_ELEMENT +
+		   (double) done->rows_reranked * (ROW_FETCH + work->dims * ROW_ELEMENT);
+}
+
+static double
+rows_wanted(const Workload *work)
+{
+	return work->options->k == SEARCH_ALL_ROWS ? 100 : (double) work->options->k;
+}
+
+/* A search for k of a fraction s of the rows probes as one for k / s of them all. */
+static double
+index_search_cost(const Workload *work, double selectivity)
+{
+	double plain = BATCHED_QUERY + UNSHARED_WORK / sqrt(work->queries);
+	double widened = plain * sqrt(Max(rows_wanted(work) / 10, 0.5) / selectivity);
+	double every_list = plain + work->table_rows * work->dims * CODE_ELEMENT;
+
+	return work->queries * Min(widened, every_list);
+}
+
+/*
+ * Rows already tested count against "recheck": a run of small batches under one
+ * filter goes over to a mask once it has spent what a mask costs.
+ */
+FilterStrategy
+strategy_choose(const Workload *work)
+{
+	double selectivity = Min(Max(work->matches, 1) / Max(work->table_rows, 1), 1);
+	double search = index_search_cost(work, selectivity);
+	double exact = strategy_table_scan_cost(work);
+	double tests = work->queries * rows_wanted(work) * (TESTS_PER_MATCH / selectivity - 1);
+	double recheck = search + Min(tests + work->tested, work->table_rows) * work->test_cost;
+
+	if (recheck < work->collect_cost + Min(search, exact))
+		return STRATEGY_RECHECK;
+	return exact < search ? STRATEGY_EXACT : STRATEGY_MASK;
+}

@@ -1,0 +1,480 @@
+/*
+ * table_rows.c
+ *	  Fetches and tests a table's rows, and remembers the verdicts.
+ */
+#include "postgres.h"
+
+#include "access/heapam.h"
+#include "access/tableam.h"
+#include "access/visibilitymap.h"
+#include "common/hashfn.h"
+#include "executor/executor.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "pgstat.h"
+#include "storage/bufmgr.h"
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+
+#include "planner/settings.h"
+#include "planner/table_rows.h"
+
+/* Each set of row ids, and the kept groups together, may take this share of the table's memory. */
+#define SET_SHARE 8
+#define MIN_SET_BYTES 4096
+
+typedef struct KeptGroup
+{
+	uint32 hash;
+	char *key;
+	int key_length;
+	Verdicts *verdicts;
+} KeptGroup;
+
+static Verdicts *
+make_verdicts(TableRows *rows)
+{
+	MemoryContext context = AllocSetContextCreate(rows->groups_context, "batchivf verdicts",
+												  ALLOCSET_START_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Verdicts *verdicts = palloc0(sizeof(Verdicts));
+
+	verdicts->context = context;
+	verdicts->refused = rowset_create(rows->set_bytes);
+	if (rows->shared_quals != NULL)
+		verdicts->passed = rowset_create(rows->set_bytes);
+	MemoryContextSwitchTo(caller);
+	return verdicts;
+}
+
+/*
+ * Expressions are compiled for the kind of slot that their node scans, which
+ * for a custom scan is a virtual one.  Ours read the table's slot instead.
+ */
+static void
+expect_any_slot(PlanState *node, bool any)
+{
+	node->scanopsfixed = !any;
+}
+
+ExprState *
+rows_compile(TableRows *rows, Expr *expression)
+{
+	ExprState *state;
+
+	expect_any_slot(rows->node, true);
+	state = ExecInitExpr(expression, rows->node);
+	expect_any_slot(rows->node, false);
+	return state;
+}
+
+static void
+compile_expressions(TableRows *rows, const ScanPlan *plan, List *columns)
+{
+	PlanState *node = rows->node;
+	TupleTableSlot *result =
+		ExecInitExtraTupleSlot(node->state, ExecTypeFromTL(columns), &TTSOpsVirtual);
+
+	expect_any_slot(node, true);
+	rows->shared_quals = ExecInitQual(plan->shared_quals, node);
+	rows->query_quals = ExecInitQual(plan->query_quals, node);
+	rows->vector = ExecInitExpr(plan->vector, node);
+	rows->columns = ExecBuildProjectionInfo(columns, rows->context, result, node,
+											RelationGetDescr(rows->table));
+	expect_any_slot(node, false);
+}
+
+TableRows *
+rows_begin(CustomScanState *node, const ScanPlan *plan, const Space *space, List *columns)
+{
+	EState *estate = node->ss.ps.state;
+	TableRows *rows = palloc0(sizeof(TableRows));
+
+	rows->node = &node->ss.ps;
+	rows->table = node->ss.ss_currentRelation;
+	rows->snapshot = estate->es_snapshot;
+	rows->space = space;
+	rows->set_bytes = Max(settings_batch_memory() / SET_SHARE / plan->facts.tables, MIN_SET_BYTES);
+	rows->plan = linitial(((CustomScan *) node->ss.ps.plan)->custom_plans);
+	rows->shared_params = rows->plan->extParam;
+	rows->fetch = table_index_fetch_begin(rows->table);
+	hints_init(&rows->hints, rows->table);
+	rows->row_slot = table_slot_create(rows->table, &estate->es_tupleTable);
+	rows->vector_slot = table_slot_create(rows->table, &estate->es_tupleTable);
+	rows->context = CreateExprContext(estate);
+	rows->context->ecxt_scantuple = rows->row_slot;
+	rows->groups_context =
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf groups", ALLOCSET_SMALL_SIZES);
+	compile_expressions(rows, plan, columns);
+	rows->verdicts = make_verdicts(rows);
+	return rows;
+}
+
+void
+rows_end(TableRows *rows)
+{
+	if (rows->plan_state != NULL)
+		ExecEndNode(rows->plan_state);
+	if (BufferIsValid(rows->visibility_map))
+		ReleaseBuffer(rows->visibility_map);
+	ExecClearTuple(rows->row_slot);
+	ExecClearTuple(rows->vector_slot);
+	table_index_fetch_end(rows->fetch);
+}
+
+void
+rows_forget(TableRows *rows)
+{
+	MemoryContextReset(rows->groups_context);
+	rows->groups = NULL;
+	rows->subplans_stale = true;
+	rows->verdicts = make_verdicts(rows);
+}
+
+/* Groups are found by a hash of their key; of two that collide, the later one stays. */
+void
+rows_switch_group(TableRows *rows, const char *key, int key_length)
+{
+	uint32 hash = hash_bytes((const unsigned char *) key, key_length);
+	KeptGroup *group;
+	bool found;
+
+	if (MemoryContextMemAllocated(rows->groups_context, true) > 2 * rows->set_bytes)
+		rows_forget(rows);
+	if (rows->groups == NULL)
+	{
+		HASHCTL control = {.keysize = sizeof(uint32),
+						   .entrysize = sizeof(KeptGroup),
+						   .hcxt = rows->groups_context};
+
+		rows->groups =
+			hash_create("batchivf groups", 16, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	}
+
+	group = hash_search(rows->groups, &hash, HASH_ENTER, &found);
+	if (!found || group->key_length != key_length || memcmp(group->key, key, key_length) != 0)
+	{
+		group->verdicts = make_verdicts(rows);
+		group->key = memcpy(MemoryContextAlloc(rows->groups_context, key_length), key, key_length);
+		group->key_length = key_length;
+	}
+	rows->verdicts = group->verdicts;
+	rows->subplans_stale = true;
+}
+
+void
+rows_prefetch(TableRows *rows, ItemPointer row)
+{
+	hints_read_ahead(&rows->hints, ItemPointerGetBlockNumber(row));
+	hints_prefetch(&rows->hints, ItemPointerGetBlockNumber(row),
+				   SizeOfPageHeaderData + ItemPointerGetOffsetNumber(row) * sizeof(ItemIdData), 1);
+}
+
+/* The heap keeps the page that it has pinned if it is the right one, so pin that by its hint. */
+static bool
+fetch_into(TableRows *rows, ItemPointer row, TupleTableSlot *slot)
+{
+	IndexFetchHeapData *heap = (IndexFetchHeapData *) rows->fetch;
+	BlockNumber block = ItemPointerGetBlockNumber(row);
+	ItemPointerData position = *row;
+	Buffer hinted = heap->xs_cbuf;
+	bool call_again = false;
+	bool visible;
+
+	if (!BufferIsValid(hinted) || BufferGetBlockNumber(hinted) != block)
+	{
+		table_index_fetch_reset(rows->fetch);
+		hinted = heap->xs_cbuf = hints_pin(&rows->hints, block);
+	}
+	visible =
+		table_index_fetch_tuple(rows->fetch, &position, rows->snapshot, slot, &call_again, NULL);
+	if (!BufferIsValid(hinted))
+		hints_remember(&rows->hints, block, heap->xs_cbuf, false);
+	return visible;
+}
+
+bool
+rows_fetch(TableRows *rows, ItemPointer row)
+{
+	ResetExprContext(rows->context);
+	return fetch_into(rows, row, rows->row_slot);
+}
+
+/* The verdict on the shared conditions, if it is known without a look at the row. */
+static bool
+recall_verdict(TableRows *rows, ItemPointer row, bool *passes)
+{
+	Verdicts *verdicts = rows->verdicts;
+
+	if (verdicts->mask != NULL)
+	{
+		*passes = rowset_contains(verdicts->mask, row);
+		return true;
+	}
+	*passes = verdicts->passed != NULL && rowset_contains(verdicts->passed, row);
+	return *passes || rowset_contains(verdicts->refused, row);
+}
+
+/*
+ * A hashed subquery is rebuilt when its plan is marked as changed.  The rows
+ * plan and other partitions have tables of their own over that same plan, and
+ * the first to be rebuilt clears the mark, so set it again.
+ */
+static void
+refresh_subplans(TableRows *rows)
+{
+	ListCell *cell;
+
+	foreach (cell, rows->node->subPlan)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
+
+		UpdateChangedParamSet(lfirst_node(SubPlanState, cell)->planstate, rows->shared_params);
+		MemoryContextSwitchTo(caller);
+	}
+	rows->subplans_stale = false;
+}
+
+static bool
+test_shared(TableRows *rows, ItemPointer row)
+{
+	Verdicts *verdicts = rows->verdicts;
+	RowSet *memory;
+	bool passes;
+
+	if (rows->subplans_stale)
+		refresh_subplans(rows);
+	passes = rows_fetch(rows, row) && ExecQual(rows->shared_quals, rows->context);
+	memory = passes ? verdicts->passed : verdicts->refused;
+	if (memory != NULL)
+	{
+		rowset_add(memory, row);
+		verdicts->tested++;
+	}
+	return passes;
+}
+
+bool
+rows_pass_shared(TableRows *rows, ItemPointer row)
+{
+	bool passes;
+
+	if (rows->shared_quals == NULL &&
+		VM_ALL_VISIBLE(rows->table, ItemPointerGetBlockNumber(row), &rows->visibility_map))
+		return true;
+	return recall_verdict(rows, row, &passes) ? passes : test_shared(rows, row);
+}
+
+bool
+rows_pass_all(TableRows *rows, ItemPointer row)
+{
+	bool passes;
+
+	if (recall_verdict(rows, row, &passes))
+		return passes && rows_pass_query(rows, row);
+	return test_shared(rows, row) && ExecQual(rows->query_quals, rows->context);
+}
+
+bool
+rows_pass_query(TableRows *rows, ItemPointer row)
+{
+	return rows_fetch(rows, row) && ExecQual(rows->query_quals, rows->context);
+}
+
+TupleTableSlot *
+rows_project(TableRows *rows)
+{
+	return ExecProject(rows->columns);
+}
+
+SavedRow *
+rows_save(TableRows *rows)
+{
+	TupleTableSlot *slot = rows_project(rows);
+	SavedRow *saved = saved_row_make(slot, slot->tts_tupleDescriptor->natts);
+
+	saved->position = rows->row_slot->tts_tid;
+	return saved;
+}
+
+/* It has a slot of its own, since other rows may be tested while the value points into the page. */
+bool
+rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value)
+{
+	Datum datum;
+	bool isnull;
+
+	if (!fetch_into(rows, row, rows->vector_slot))
+		return false;
+	rows->context->ecxt_scantuple = rows->vector_slot;
+	datum = ExecEvalExpr(rows->vector, rows->context, &isnull);
+	rows->context->ecxt_scantuple = rows->row_slot;
+
+	*value = (Vectors){0};
+	if (!isnull)
+		space_read_row(rows->space, datum, value);
+	return true;
+}
+
+/* The id under which indexes know the row that a scan of the table has just returned. */
+static ItemPointerData
+root_of(TableRows *rows, TupleTableSlot *slot)
+{
+	BufferHeapTupleTableSlot *scanned = (BufferHeapTupleTableSlot *) slot;
+	ItemPointerData row = slot->tts_tid;
+	BlockNumber block = ItemPointerGetBlockNumber(&row);
+	bool heap_only;
+
+	Assert(TTS_IS_BUFFERTUPLE(slot));
+	heap_only = HeapTupleIsHeapOnly(scanned->base.tuple);
+	if (heap_only && block != rows->roots_block)
+	{
+		LockBuffer(scanned->buffer, BUFFER_LOCK_SHARE);
+		heap_get_root_tuples(BufferGetPage(scanned->buffer), rows->roots);
+		LockBuffer(scanned->buffer, BUFFER_LOCK_UNLOCK);
+		rows->roots_block = block;
+	}
+	if (heap_only)
+		ItemPointerSetOffsetNumber(&row, rows->roots[ItemPointerGetOffsetNumber(&row) - 1]);
+	return row;
+}
+
+/* Most searches never run the rows plan, so it is set up on first use. */
+static void
+start_rows_plan(TableRows *rows)
+{
+	EState *estate = rows->node->state;
+
+	if (rows->plan_state == NULL)
+	{
+		rows->roots = palloc(MaxHeapTuplesPerPage * sizeof(OffsetNumber));
+		rows->plan_state = ExecInitNode(rows->plan, estate, 0);
+		((CustomScanState *) rows->node)->custom_ps = list_make1(rows->plan_state);
+	}
+	else
+	{
+		UpdateChangedParamSet(rows->plan_state, rows->shared_params);
+		ExecReScan(rows->plan_state);
+	}
+	rows->roots_block = InvalidBlockNumber;
+	rows->subplans_stale = true;
+}
+
+void
+rows_scan(TableRows *rows, RowVisitor visit, void *arg)
+{
+	MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
+
+	start_rows_plan(rows);
+	for (;;)
+	{
+		TupleTableSlot *result = ExecProcNode(rows->plan_state);
+		ItemPointerData row;
+
+		if (TupIsNull(result))
+			break;
+		row = root_of(rows, ((ScanState *) rows->plan_state)->ss_ScanTupleSlot);
+		MemoryContextSwitchTo(caller);
+		if (!visit(arg, &row))
+			break;
+		MemoryContextSwitchTo(rows->node->state->es_query_cxt);
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+static int
+compare_row_ids(const void *a, const void *b)
+{
+	return ItemPointerCompare((ItemPointer) a, (ItemPointer) b);
+}
+
+/* Leaves the mask NULL if it outgrows its memory. */
+static void
+add_to_mask(Verdicts *verdicts, ItemPointer row)
+{
+	if (verdicts->mask != NULL && !rowset_add(verdicts->mask, row))
+	{
+		rowset_free(verdicts->mask);
+		verdicts->mask = NULL;
+	}
+}
+
+static void
+mask_from_matches(TableRows *rows)
+{
+	Verdicts *verdicts = rows->verdicts;
+	MemoryContext caller = MemoryContextSwitchTo(verdicts->context);
+
+	verdicts->mask = rowset_create(rows->set_bytes);
+	for (int64 i = 0; i < verdicts->match_count && verdicts->mask != NULL; i++)
+		add_to_mask(verdicts, &verdicts->matches[i]);
+	MemoryContextSwitchTo(caller);
+}
+
+/* Matches go into an array that doubles and, once that is too large, into the denser mask. */
+static bool
+collect_match(void *arg, ItemPointer row)
+{
+	TableRows *rows = arg;
+	Verdicts *verdicts = rows->verdicts;
+	int64 count = verdicts->match_count;
+
+	if (verdicts->matches != NULL && count > 0 && (count & (count - 1)) == 0)
+	{
+		Size bytes = 2 * count * sizeof(ItemPointerData);
+
+		if (bytes <= rows->set_bytes)
+			verdicts->matches = repalloc_huge(verdicts->matches, bytes);
+		else
+		{
+			mask_from_matches(rows);
+			pfree(verdicts->matches);
+			verdicts->matches = NULL;
+		}
+	}
+
+	if (verdicts->matches != NULL)
+		verdicts->matches[count] = *row;
+	else
+		add_to_mask(verdicts, row);
+	verdicts->match_count++;
+	return verdicts->matches != NULL || verdicts->mask != NULL;
+}
+
+void
+rows_collect(TableRows *rows)
+{
+	Verdicts *verdicts = rows->verdicts;
+
+	if (verdicts->collected)
+		return;
+	verdicts->matches = MemoryContextAlloc(verdicts->context, sizeof(ItemPointerData));
+	rows_scan(rows, collect_match, rows);
+	if (verdicts->matches != NULL)
+		qsort(verdicts->matches, verdicts->match_count, sizeof(ItemPointerData), compare_row_ids);
+	verdicts->collected = true;
+}
+
+const RowSet *
+rows_mask(TableRows *rows)
+{
+	rows_collect(rows);
+	if (rows->verdicts->mask == NULL && rows->verdicts->matches != NULL)
+		mask_from_matches(rows);
+	return rows->verdicts->mask;
+}
+
+void
+rows_visit_matches(TableRows *rows, RowVisitor visit, void *arg)
+{
+	Verdicts *verdicts = rows->verdicts;
+
+	rows_collect(rows);
+	if (verdicts->matches == NULL)
+	{
+		rows_scan(rows, visit, arg);
+		return;
+	}
+	for (int64 i = 0; i < verdicts->match_count && visit(arg, &verdicts->matches[i]); i++)
+		CHECK_FOR_INTERRUPTS();
+}

@@ -1,0 +1,393 @@
+/*
+ * table_search.c
+ *	  Runs the engine over one table under the exact, mask or recheck strategy,
+ *	  and changes strategy in mid-search when the estimate proves wrong.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "nodes/nodeFuncs.h"
+#include "pgstat.h"
+#include "storage/predicate.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+
+#include "planner/strategy.h"
+#include "planner/table_search.h"
+#include "search/answer.h"
+
+/* What a range search is taken to find for each query, until it is known. */
+#define RANGE_ROWS_GUESS 1000
+
+/* One micro-batch while it is searched. */
+typedef struct Attempt
+{
+	TableSearch *search;
+	TableRows *rows;
+	const MicroBatch *batch;
+	SearchRequest request;
+	FilterStrategy strategy;
+	SearchStats stats_before;
+	int64 payload_bytes; /* left to spend */
+
+	ExactSearch *exact;
+	MemoryContext vector_context;
+	bool all_have_distance;
+} Attempt;
+
+TableSearch *
+table_search_begin(CustomScanState *node, const ScanPlan *plan, List *columns)
+{
+	TableSearch *search = palloc0(sizeof(TableSearch));
+	ListCell *cell;
+
+	search->facts = &plan->facts;
+	search->space = space_for_type(plan->facts.type, plan->facts.metric);
+	search->rows = rows_begin(node, plan, search->space, columns);
+	search->summary.recall = 1;
+	if (OidIsValid(plan->facts.index))
+	{
+		search->index = index_open(plan->facts.index, AccessShareLock);
+		describe_index(search->index, &search->summary);
+	}
+	foreach (cell, columns)
+	{
+		Node *column = (Node *) lfirst_node(TargetEntry, cell)->expr;
+
+		search->row_width += 16 + get_typavgwidth(exprType(column), exprTypmod(column));
+	}
+	table_search_tune(search, &(Tuning){0});
+	return search;
+}
+
+void
+table_search_end(TableSearch *search)
+{
+	rows_end(search->rows);
+	if (search->index != NULL)
+		index_close(search->index, NoLock);
+}
+
+void
+table_search_tune(TableSearch *search, const Tuning *arguments)
+{
+	search->strategy = settings_resolve(arguments, search->summary.recall, &search->options);
+}
+
+static int64
+expected_rows(TableSearch *search, int64 k)
+{
+	if (k == SEARCH_ALL_ROWS)
+		return RANGE_ROWS_GUESS;
+	return Min(k, (int64) search->facts->table_rows * 2 + RANGE_ROWS_GUESS);
+}
+
+Size
+table_search_working_bytes(TableSearch *search, const Vectors *query, int64 k)
+{
+	SearchOptions options = search->options;
+
+	options.k = expected_rows(search, k);
+	return search_bytes_per_query(search->index, &options, query);
+}
+
+Size
+table_search_answer_bytes(TableSearch *search, int64 k)
+{
+	return expected_rows(search, k) * (sizeof(Neighbor) + 2 * sizeof(SavedRow) + search->row_width);
+}
+
+static Workload
+describe_work(const Attempt *attempt)
+{
+	const ScanFacts *facts = attempt->search->facts;
+	const Verdicts *verdicts = attempt->rows->verdicts;
+	Workload work = {
+		.index = &attempt->search->summary,
+		.options = &attempt->request.options,
+		.queries = attempt->batch->count,
+		.dims = attempt->search->summary.dims,
+		.table_rows = facts->table_rows,
+		.matches = facts->table_rows * facts->shared_selectivity,
+		.test_cost = facts->test_cost,
+		.collect_cost = facts->collect_cost,
+		.tested = verdicts->tested,
+	};
+
+	if (verdicts->collected)
+	{
+		bool complete = verdicts->matches != NULL || verdicts->mask != NULL;
+		double found = (double) verdicts->match_count;
+
+		work.matches = complete ? found : Max(work.matches, found);
+		work.table_rows = Max(work.table_rows, work.matches);
+		work.collect_cost = 0;
+	}
+	return work;
+}
+
+/* Under "auto": once the matches are collected, their true number decides. */
+static FilterStrategy
+cheapest_strategy(Attempt *attempt)
+{
+	TableRows *rows = attempt->rows;
+	Workload work = describe_work(attempt);
+
+	if (!rows->verdicts->collected)
+	{
+		/* A volatile filter must not be asked twice about a row. */
+		if (rows->shared_quals == NULL || strategy_choose(&work) == STRATEGY_RECHECK ||
+			(attempt->search->facts->volatile_filter && work.tested > 0))
+			return STRATEGY_RECHECK;
+		rows_collect(rows);
+		work = describe_work(attempt);
+	}
+	return strategy_choose(&work) == STRATEGY_EXACT ? STRATEGY_EXACT : STRATEGY_MASK;
+}
+
+static void
+select_query(const MicroBatch *batch, int query)
+{
+	if (batch->select_query != NULL)
+		batch->select_query(batch->select_arg, query);
+}
+
+static bool
+accept_match(void *arg, int query, ItemPointer row)
+{
+	Attempt *attempt = arg;
+
+	select_query(attempt->batch, query);
+	return rows_pass_query(attempt->rows, row);
+}
+
+/* Past its share of memory, a winner is fetched again when it is returned. */
+static bool
+accept_row(void *arg, int query, ItemPointer row, void **payload)
+{
+	Attempt *attempt = arg;
+	SavedRow *saved = NULL;
+
+	if (payload == NULL && attempt->rows->query_quals == NULL)
+		return rows_pass_shared(attempt->rows, row);
+	select_query(attempt->batch, query);
+	if (!rows_pass_all(attempt->rows, row))
+		return false;
+	if (payload == NULL)
+		return true;
+
+	if (attempt->payload_bytes > 0)
+	{
+		saved = rows_save(attempt->rows);
+		attempt->payload_bytes -= (int64) saved->size;
+	}
+	*payload = saved;
+	return true;
+}
+
+static bool
+fetch_vector(void *arg, ItemPointer row, Vectors *value)
+{
+	return rows_read_vector(((Attempt *) arg)->rows, row, value);
+}
+
+static void
+prefetch_row(void *arg, ItemPointer row)
+{
+	rows_prefetch(((Attempt *) arg)->rows, row);
+}
+
+/* What the search has cost so far, and will at least cost with one more round, twice as wide. */
+static double
+cost_with_next_round(const Attempt *attempt, const Workload *work, int unfinished)
+{
+	SearchStats done = attempt->search->stats;
+
+	done.lists_probed -= attempt->stats_before.lists_probed;
+	done.rows_reranked -= attempt->stats_before.rows_reranked;
+	return strategy_spent_cost(work, &done) * (1 + 2.0 * unfinished / work->queries);
+}
+
+/*
+ * Correct "auto" between rounds: collect the matches once testing rows has cost
+ * as much as that would, and give up on the index once it costs more than
+ * comparing with every match.
+ */
+static bool
+reconsider(void *arg, RowFilter *filter, int unfinished)
+{
+	Attempt *attempt = arg;
+	TableRows *rows = attempt->rows;
+	Workload work = describe_work(attempt);
+
+	if (!rows->verdicts->collected)
+	{
+		double tests = work.tested * (1 + 2.0 * unfinished / work.queries);
+
+		if (tests * work.test_cost <= work.collect_cost || attempt->search->facts->volatile_filter)
+			return true;
+		rows_collect(rows);
+		work = describe_work(attempt);
+		if (strategy_choose(&work) == STRATEGY_EXACT)
+			return false;
+		filter->mask = rows_mask(rows);
+		if (filter->mask != NULL)
+			attempt->strategy = STRATEGY_MASK;
+	}
+	return work.options->max_probes > 0 ||
+		   cost_with_next_round(attempt, &work, unfinished) <= strategy_table_scan_cost(&work);
+}
+
+static void
+count_in_statistics(Relation index, const Answer *answers, int count)
+{
+	for (int i = 0; i < count; i++)
+	{
+		pgstat_count_index_scan(index);
+		pgstat_count_index_tuples(index, answers[i].count);
+		for (int64 n = 0; n < answers[i].count; n++)
+			pgstat_count_heap_fetch(index);
+	}
+}
+
+/* Returns NULL if the exact scan turned out to be cheaper. */
+static Answer *
+search_with_index(Attempt *attempt, bool use_mask, bool adapt)
+{
+	TableRows *rows = attempt->rows;
+	RowFilter filter = {
+		.arg = attempt,
+		.accept = accept_row,
+		.per_query = rows->query_quals != NULL,
+		.mask = use_mask ? rows_mask(rows) : NULL,
+		.refused = rows->verdicts->refused,
+		.fetch = fetch_vector,
+		.next_round = adapt ? reconsider : NULL,
+		.prefetch = prefetch_row,
+	};
+	Answer *answers;
+
+	if (attempt->strategy == STRATEGY_MASK && filter.mask == NULL)
+		attempt->strategy = STRATEGY_RECHECK;
+
+	/* Any write to the table can change the answer. */
+	PredicateLockRelation(rows->table, rows->snapshot);
+
+	answers = search_index(attempt->search->index, &attempt->request, &filter);
+	if (answers != NULL)
+		count_in_statistics(attempt->search->index, answers, attempt->batch->count);
+	return answers;
+}
+
+static bool
+compare_row(void *arg, ItemPointer row)
+{
+	Attempt *attempt = arg;
+	MemoryContext caller = MemoryContextSwitchTo(attempt->vector_context);
+	Vectors value;
+	bool visible = rows_read_vector(attempt->rows, row, &value);
+
+	MemoryContextSwitchTo(caller);
+	if (visible && space_has_distance(attempt->request.space, &value))
+		exact_add(attempt->exact, row, &value);
+	else if (visible)
+		attempt->all_have_distance = false;
+	MemoryContextReset(attempt->vector_context);
+	return true;
+}
+
+static Answer *
+scan_table(Attempt *attempt)
+{
+	TableRows *rows = attempt->rows;
+
+	attempt->exact =
+		exact_begin(&attempt->request, rows->query_quals != NULL ? accept_match : NULL, attempt);
+	attempt->vector_context =
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf vector", ALLOCSET_DEFAULT_SIZES);
+	attempt->all_have_distance = true;
+	rows_visit_matches(rows, compare_row, attempt);
+	rows->verdicts->all_have_distance = attempt->all_have_distance;
+	MemoryContextDelete(attempt->vector_context);
+	return exact_finish(attempt->exact);
+}
+
+/* The index's copies of the vectors are cheaper to read than the table's, if most are needed. */
+static Answer *
+search_exactly(Attempt *attempt)
+{
+	TableSearch *search = attempt->search;
+	bool filtered = attempt->rows->shared_quals != NULL;
+	Workload work;
+
+	attempt->strategy = STRATEGY_EXACT;
+	attempt->request.options.recall = 1;
+	attempt->request.options.probes = 0;
+	attempt->request.options.min_probes = 0;
+	attempt->request.options.max_probes = 0;
+	attempt->request.options.refine = 0;
+	if (search->index == NULL || !search->summary.has_vectors ||
+		search->space->metric == METRIC_MAXSIM)
+		return scan_table(attempt);
+
+	if (filtered)
+		rows_collect(attempt->rows);
+	work = describe_work(attempt);
+	if (strategy_table_scan_cost(&work) <= strategy_index_scan_cost(&work))
+		return scan_table(attempt);
+	return search_with_index(attempt, filtered, false);
+}
+
+static FilterStrategy
+first_strategy(Attempt *attempt)
+{
+	TableSearch *search = attempt->search;
+
+	if (search->index == NULL)
+		return STRATEGY_EXACT;
+	if (search->strategy != STRATEGY_AUTO)
+		return search->strategy;
+	if (search->options.recall >= 1)
+		return STRATEGY_EXACT;
+	return cheapest_strategy(attempt);
+}
+
+Answer *
+table_search(TableSearch *search, const MicroBatch *batch)
+{
+	Attempt attempt = {
+		.search = search,
+		.rows = search->rows,
+		.batch = batch,
+		.request = {.space = search->space,
+					.options = search->options,
+					.queries = batch->queries,
+					.query_count = batch->count,
+					.first_query_index = batch->first_query_index,
+					.stats = &search->stats,
+					.memory = settings_batch_memory() / 2},
+		.stats_before = search->stats,
+		.payload_bytes = (int64) (settings_batch_memory() / 4 / search->facts->tables),
+	};
+	Answer *answers = NULL;
+
+	attempt.request.options.k = batch->k;
+	attempt.request.options.min_distance = batch->min_distance;
+	attempt.request.options.max_distance = batch->max_distance;
+	/* The function's errors must not depend on the strategy, so on whether the index is read. */
+	if (batch->first_query_index > 0 && search->summary.dims > 0)
+		request_check_dims(&attempt.request, search->summary.dims, search->index);
+
+	attempt.strategy = first_strategy(&attempt);
+	if (attempt.strategy != STRATEGY_EXACT)
+		answers = search_with_index(&attempt, attempt.strategy == STRATEGY_MASK,
+									search->strategy == STRATEGY_AUTO);
+	if (answers == NULL)
+		answers = search_exactly(&attempt);
+
+	search->queries += batch->count;
+	search->batches++;
+	search->strategies_used |= 1U << attempt.strategy;
+	return answers;
+}

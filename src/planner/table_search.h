@@ -1,0 +1,63 @@
+/*
+ * table_search.h
+ *	  Searches one micro-batch in one table: chooses the filter strategy and
+ *	  runs the engine.  The function and plain SQL both come through here.
+ */
+#ifndef BATCHIVF_TABLE_SEARCH_H
+#define BATCHIVF_TABLE_SEARCH_H
+
+#include "index/describe.h"
+#include "planner/settings.h"
+#include "planner/table_rows.h"
+
+typedef struct TableSearch
+{
+	const ScanFacts *facts;
+	const Space *space;
+	TableRows *rows;
+	Relation index; /* or NULL */
+	IndexSummary summary;
+	int row_width; /* of the columns that the nodes above need; an estimate */
+
+	/* The recall, probes and refine in force; each batch brings its k and distances. */
+	SearchOptions options;
+	FilterStrategy strategy;
+
+	/* For EXPLAIN. */
+	int64 queries;
+	int64 batches;
+	uint32 strategies_used; /* a bit for each FilterStrategy */
+	SearchStats stats;
+} TableSearch;
+
+typedef struct MicroBatch
+{
+	const Vectors *queries;
+	int count;
+	int64 first_query_index; /* as in SearchRequest */
+	int64 k;
+	double min_distance;
+	double max_distance;
+
+	/* With conditions on the outer row: sets the parameters to those of one query. */
+	void (*select_query)(void *arg, int query);
+	void *select_arg;
+} MicroBatch;
+
+extern TableSearch *table_search_begin(CustomScanState *node, const ScanPlan *plan, List *columns);
+extern void table_search_end(TableSearch *search);
+
+/* Put a call's arguments in force, over the settings. */
+extern void table_search_tune(TableSearch *search, const Tuning *arguments);
+
+/* About how much memory a query takes while it is searched, and how much its answer keeps. */
+extern Size table_search_working_bytes(TableSearch *search, const Vectors *query, int64 k);
+extern Size table_search_answer_bytes(TableSearch *search, int64 k);
+
+/*
+ * An Answer per query, in the current memory context.  A neighbour's payload is
+ * a SavedRow, or NULL if the row has yet to be fetched.
+ */
+extern Answer *table_search(TableSearch *search, const MicroBatch *batch);
+
+#endif
