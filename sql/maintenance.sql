@@ -133,6 +133,18 @@ ALTER TABLE items OWNER TO regress_batchivf_caller;
 CREATE INDEX loud_idx ON items USING batchivf (loud(v) array_l2_ops) WHERE id = 1;
 SELECT batchivf_check('loud_idx');
 
+-- It cannot start maintenance from within maintenance.
+CREATE FUNCTION meddling(i int) RETURNS real[] IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM public.batchivf_optimize(oid) FROM pg_class WHERE relname = 'meddled_idx';
+    RETURN public.spread(i);
+END $$;
+INSERT INTO scratch SELECT generate_series(1, 500);
+CREATE INDEX meddling_idx ON scratch USING batchivf (meddling(i) array_l2_ops)
+    WITH (store_vectors = off);
+ALTER INDEX meddling_idx RENAME TO meddled_idx;
+SELECT batchivf_optimize('meddled_idx', retrain => true);
+
 DROP TABLE items, scratch, parts, mixed;
-DROP FUNCTION spread, state, loud;
+DROP FUNCTION meddling, spread, state, loud;
 DROP ROLE regress_batchivf_caller;

@@ -20,7 +20,7 @@
 #include "storage/pack.h"
 
 /* Larger bins would only be slower, by falling out of the processor's cache. */
-#define MAX_BIN_BYTES ((Size) 64 * 1024 * 1024)
+#define MAX_BIN_BYTES ((Size) 8 * 1024 * 1024)
 
 #define TAPE_READ_BYTES ((Size) 8 * BLCKSZ)
 
@@ -52,6 +52,8 @@ struct Distributor
 	LogicalTapeSet *tape_set;
 	Bins bins;
 	Record *record;
+	char *loaded; /* one bin; kept, since fresh memory is slow to touch */
+	Size loaded_size;
 	bool report_progress;
 	int64 written;
 };
@@ -158,10 +160,23 @@ write_list(Distributor *distributor, int list, LogicalTape *tape, Record *const 
 		pgstat_progress_update_param(PROGRESS_CREATEIDX_TUPLES_DONE, distributor->written);
 }
 
+static char *
+reserve_bin(Distributor *distributor, Size size)
+{
+	if (distributor->loaded == NULL || size > distributor->loaded_size)
+	{
+		if (distributor->loaded != NULL)
+			pfree(distributor->loaded);
+		distributor->loaded = MemoryContextAllocHuge(CurrentMemoryContext, size);
+		distributor->loaded_size = size;
+	}
+	return distributor->loaded;
+}
+
 static void
 write_from_memory(Distributor *distributor, LogicalTape *tape, int first, int end, uint64 count)
 {
-	char *bytes = MemoryContextAllocHuge(CurrentMemoryContext, count * distributor->record_bytes);
+	char *bytes = reserve_bin(distributor, count * distributor->record_bytes);
 	Record **sorted = MemoryContextAllocHuge(CurrentMemoryContext, count * sizeof(Record *));
 	uint64 *next = palloc0((end - first) * sizeof(uint64));
 
@@ -176,7 +191,6 @@ write_from_memory(Distributor *distributor, LogicalTape *tape, int first, int en
 	for (int list = first; list < end; list++)
 		write_list(distributor, list, NULL,
 				   sorted + next[list - first] - distributor->counts[list]);
-	pfree(bytes);
 	pfree(sorted);
 	pfree(next);
 }
@@ -219,4 +233,6 @@ distribute_write(Distributor *distributor, bool report_progress)
 	distributor->report_progress = report_progress;
 	write_bins(distributor, &distributor->bins);
 	LogicalTapeSetClose(distributor->tape_set);
+	if (distributor->loaded != NULL)
+		pfree(distributor->loaded);
 }

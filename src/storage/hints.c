@@ -6,6 +6,7 @@
 
 #include "common/hashfn.h"
 #include "pgstat.h"
+#include "port/pg_bitutils.h"
 #include "storage/buf_internals.h"
 #include "storage/bufmgr.h"
 #include "utils/rel.h"
@@ -13,8 +14,9 @@
 #include "compat.h"
 #include "storage/hints.h"
 
-/* Two megabytes, of which only the parts in use are ever backed by memory. */
-#define HINT_SLOTS (1U << 18)
+/* A slot for each shared buffer, within these bounds.  Only those in use are backed by memory. */
+#define MIN_SLOTS (1U << 18)
+#define MAX_SLOTS (1U << 23)
 
 #define CACHE_LINE 64
 
@@ -31,11 +33,26 @@ typedef struct Hint
 	uint32 vetted : 1;
 } Hint;
 
-static Hint hint_table[HINT_SLOTS];
+static Hint *hint_table = NULL;
+static uint32 slot_mask;
+
+static void
+create_table(void)
+{
+	uint32 slots = pg_nextpower2_32(Min(Max((uint32) NBuffers, MIN_SLOTS), MAX_SLOTS));
+
+	/* palloc0 would touch every page of it. */
+	hint_table = calloc(slots, sizeof(Hint));
+	if (hint_table == NULL)
+		ereport(ERROR, (errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory")));
+	slot_mask = slots - 1;
+}
 
 void
 hints_init(Hints *hints, Relation relation)
 {
+	if (hint_table == NULL)
+		create_table();
 	hints->relation = relation;
 	hints->salt = murmurhash32(RelationGetRelid(relation));
 	hints->cold = 0;
@@ -44,7 +61,7 @@ hints_init(Hints *hints, Relation relation)
 static inline Hint *
 hint_slot(const Hints *hints, BlockNumber block)
 {
-	return &hint_table[(hints->salt + block) % HINT_SLOTS];
+	return &hint_table[(hints->salt + block) & slot_mask];
 }
 
 static inline Buffer

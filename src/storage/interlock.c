@@ -6,7 +6,8 @@
  */
 #include "postgres.h"
 
-#include "storage/lmgr.h"
+#include "storage/lock.h"
+#include "utils/rel.h"
 
 #include "storage/interlock.h"
 
@@ -18,22 +19,33 @@ typedef enum Interlock
 	INTERLOCK_LIST = 3
 } Interlock;
 
+static LOCKTAG
+lock_tag(Relation index, Interlock which, int list)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_TUPLE(tag, index->rd_lockInfo.lockRelId.dbId, RelationGetRelid(index), list, which);
+	return tag;
+}
+
+/* Maintenance can run an index's expression, which must not start it again. */
 static void
 acquire(Relation index, Interlock which, int list, LOCKMODE mode)
 {
-	ItemPointerData tag;
+	LOCKTAG tag = lock_tag(index, which, list);
 
-	ItemPointerSet(&tag, list, which);
-	LockTuple(index, &tag, mode);
+	if (LockAcquire(&tag, mode, false, false) != LOCKACQUIRE_OK)
+		ereport(ERROR, (errcode(ERRCODE_OBJECT_IN_USE),
+						errmsg("index \"%s\" is already being worked on in this session",
+							   RelationGetRelationName(index))));
 }
 
 static void
 release(Relation index, Interlock which, int list, LOCKMODE mode)
 {
-	ItemPointerData tag;
+	LOCKTAG tag = lock_tag(index, which, list);
 
-	ItemPointerSet(&tag, list, which);
-	UnlockTuple(index, &tag, mode);
+	LockRelease(&tag, mode, false);
 }
 
 void
