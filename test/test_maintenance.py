@@ -37,9 +37,13 @@ def assert_as_good_as_new(conn, queries, vectors, first_id=0):
 @pytest.mark.parametrize("start", ["empty", "200 rows", "truncated"])
 def test_autovacuum_makes_an_early_index_fast(make_cluster, rng, scale, start):
     conn = make_cluster({"autovacuum_naptime": "1s"}).connect()
-    queries, vectors = np.split(clustered(rng, (10_000 if scale == 1 else 100_000) + 200, 24), [200])
+    queries, vectors = np.split(
+        clustered(rng, (10_000 if scale == 1 else 100_000) + 200, 24), [200]
+    )
     early = 200 if start == "200 rows" else 0
-    create_table(conn, -vectors[:2_000] if start == "truncated" else vectors[:early] if early else None)
+    create_table(
+        conn, -vectors[:2_000] if start == "truncated" else vectors[:early] if early else None
+    )
     create_index(conn)
     if start == "truncated":
         conn.execute("TRUNCATE items")

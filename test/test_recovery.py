@@ -232,14 +232,18 @@ def test_a_paused_search_survives_the_reuse_of_its_pages(connect, rng, chore):
         assert found.result() == expected
 
 
-def test_a_standby_snapshot_keeps_rows_that_are_dead_on_the_primary(make_cluster, make_standby, rng):
+def test_a_standby_snapshot_keeps_rows_that_are_dead_on_the_primary(
+    make_cluster, make_standby, rng
+):
     """Retraining from the table cannot read them, and no pruning has raised a conflict."""
     primary = make_cluster()
     standby = make_standby(primary)
     conn = primary.connect()
     vectors = clustered(rng, 1_000, 8)
     create_table(conn)
-    conn.execute("ALTER TABLE items ADD padding char(900) DEFAULT '', ALTER padding SET STORAGE PLAIN")
+    conn.execute(
+        "ALTER TABLE items ADD padding char(900) DEFAULT '', ALTER padding SET STORAGE PLAIN"
+    )
     load(conn, vectors)
     create_index(conn, "store_vectors = off")
     standby.wait_for_replay(primary)

@@ -65,7 +65,7 @@ accept_length(Build *build, Relation index, int dims, bool alive)
 	{
 		spool_scan(&build->ranked, spool_row_id, &build->unranked[UNRANKED_NULLS]);
 		spool_close(&build->ranked);
-		build->ranked = (Spool) {.dims = dims};
+		build->ranked = (Spool){.dims = dims};
 		meta->dims = dims;
 	}
 	if (alive && dims != (int) meta->dims)
@@ -112,7 +112,8 @@ spool_table(Build *build, Relation index, IndexInfo *info)
 	build->ranked.dims = (int) build->meta.dims;
 	pgstat_progress_update_param(PROGRESS_CREATEIDX_SUBPHASE, PHASE_SCAN);
 	error_context_stack = &context;
-	scanned = table_index_build_scan(build->table, index, info, false, true, spool_row, build, NULL);
+	scanned =
+		table_index_build_scan(build->table, index, info, false, true, spool_row, build, NULL);
 	error_context_stack = context.previous;
 	return scanned;
 }

@@ -146,7 +146,7 @@ pen_flush(RunWriter *writer, Pen *pen)
 
 	if (pen->used == 0)
 		return;
-	id.block = stream->blocks[pen->sequence];
+	id.block = stream_block(stream, pen->sequence);
 	store_write(writer->store, &id, pen->payload, pen->used);
 	pen->sequence++;
 	pen->used = 0;
