@@ -75,8 +75,7 @@ def vectors(rng):
 
 @pytest.fixture
 def path(conn, vectors):
-    """The file of an index with every kind of page, of which only those of the free list are
-    beside pages that are not in use."""
+    """The file of an index that has every kind of page but free ones."""
     create_table(conn, vectors[:1_000])
     create_index(conn, "lists = 2")
     load(conn, vectors[1_000:], 1_000)
@@ -94,9 +93,9 @@ def test_a_damaged_page(cluster, database, path, vectors, kind):
                     search(conn, vectors[:1], 2_000, EVERYTHING)
             with reported():
                 check(conn)
-            with reported():
-                conn.execute("SELECT batchivf_optimize('items_idx', retrain => true)")
-                assert kind != "blob"
+            if kind != "blob":  # Retraining replaces the calibration without reading it.
+                with reported():
+                    conn.execute("SELECT batchivf_optimize('items_idx', retrain => true)")
             conn.execute("REINDEX INDEX items_idx")
             assert_exact(conn, vectors[:1])
 

@@ -90,7 +90,7 @@ def test_kills_lose_nothing(make_cluster, rng, scale, store_vectors):
     cluster = make_cluster({"shared_buffers": "1MB", "checkpoint_timeout": "30s"})
     with cluster.connect() as conn:
         workload = Workload(conn, rng, f"lists = 4, store_vectors = {store_vectors}")
-    most_in_use = orphans = 0
+    orphans = 0
 
     for _ in range(5 * scale):
         with repeating(*workload.writers(cluster, 8), ends_with=psycopg.OperationalError) as done:
@@ -99,15 +99,15 @@ def test_kills_lose_nothing(make_cluster, rng, scale, store_vectors):
             time.sleep(rng.uniform(0, 0.3))
             cluster.kill()
         with cluster.start().connect() as conn:
-            total, free, orphaned = workload.verify(conn)
-            most_in_use = max(most_in_use, total - free)
-            orphans += orphaned
+            orphans += workload.verify(conn)[2]
+    assert orphans > 0 or scale == 1, "no kill interrupted anything"
 
     with cluster.connect() as conn:
+        conn.execute(VACUUM)
         conn.execute(OPTIMIZE)
-        assert workload.verify(conn)[2] == 0
-        assert not info(conn).needs_optimize
-    print(f"{5 * scale} kills orphaned {orphans} pages; at most {most_in_use} were not free")
+        total, free, _ = workload.verify(conn)
+        conn.execute("REINDEX INDEX items_idx")
+        assert total - free <= check(conn)[0] + 4  # Each list's last page may differ.
 
 
 @pytest.mark.stress
