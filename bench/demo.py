@@ -30,7 +30,7 @@ CLASSES = (
     "boot",
 )
 WANTED = "sneaker"
-SINGLES = 200
+SINGLES = 50
 
 CREATE_INDEX = "CREATE INDEX ON items USING batchivf (embedding array_l2_ops)"
 SEARCH = """SELECT query_index, rank, distance, (item).id, (item).kind

@@ -1,10 +1,11 @@
 """Finds each system's fastest settings for a recall, and times them side by side."""
 
 import json
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ K = 10
 BATCH = 1000
 # A ladder is left once it is this much slower than the best setting for the recall.
 PRUNING_MARGIN = 1.5
+NOISE_MARGIN = 2
 # A system that answers queries one by one is timed on as many as take about this long.
 SLOW_SECONDS = 0.15
 
@@ -60,6 +62,7 @@ class Point:
     setting: Setting
     recall: float
     qps: float
+    quiet: bool = False
 
     @property
     def label(self) -> str:
@@ -96,18 +99,11 @@ class Sweep:
         if self.file and self.file.exists():
             self.points = {k: Point(**v) for k, v in json.loads(self.file.read_text()).items()}
 
+    def known(self, setting: Setting) -> Point | None:
+        return self.points.get(json.dumps(setting, sort_keys=True))
+
     def measure(self, setting: Setting) -> Point:
-        system, key = self.system, json.dumps(setting, sort_keys=True)
-        if key not in self.points:
-            search, queries = system.prepare(setting), system.data.queries[: system.queries]
-            search(queries[:1])
-            start = system.clock()
-            found = search(queries)
-            qps = len(queries) / (system.clock() - start)
-            self.points[key] = Point(setting, system.data.truth.recall(found, K), qps)
-            if self.file:
-                self.file.write_text(json.dumps({k: asdict(p) for k, p in self.points.items()}))
-        return self.points[key]
+        return self.known(setting) or self._try(setting)
 
     def fastest(self, level: float, to_beat: float = 0) -> list[Point]:
         """Return the finalists for a recall, from the cheapest rung of each ladder that has it."""
@@ -119,21 +115,49 @@ class Sweep:
             if rung is not None:
                 start[len(ladder)] = rung
                 reached.append(self.measure(ladder[rung]))
+
+        # Speeds that were saved on a busy machine must not decide against a peer's best setting.
+        if self.file and self.system.shares_work and is_quiet():
+            floor = max((point.qps for point in reached), default=0) / NOISE_MARGIN
+            reached = [p if p.quiet or p.qps < floor else self._try(p.setting) for p in reached]
         return sorted(reached, key=lambda point: -point.qps)[: self.system.finalists]
 
+    def _try(self, setting: Setting) -> Point:
+        system = self.system
+        search, queries = system.prepare(setting), system.data.queries[: system.queries]
+        search(queries[:1])
+        start = system.clock()
+        found = search(queries)
+        qps = len(queries) / (system.clock() - start)
+        point = Point(setting, system.data.truth.recall(found, K), qps, is_quiet())
+        self.points[json.dumps(setting, sort_keys=True)] = point
+        if self.file:
+            self.file.write_text(json.dumps({k: vars(p) for k, p in self.points.items()}))
+        return point
+
     def _climb(self, ladder: list[Setting], level: float, rung: int, floor: float) -> int | None:
-        """Find the first rung with the recall, by growing steps from a guess and then halving."""
-        below, above, step = -1, len(ladder), 1
+        """Find the first rung with the recall, by growing steps from a guess and then halving.
+
+        Nothing more is tried once a rung without the recall is slower than the floor.
+        """
+        seen = {n: point for n, setting in enumerate(ladder) if (point := self.known(setting))}
+        above = min((n for n in seen if seen[n].recall >= level), default=len(ladder))
+        below, step = max((n for n in seen if n < above), default=-1), 1
         while above - below > 1:
-            point = self.measure(ladder[rung])
-            if point.recall >= level:
-                above, rung = rung, max(rung - step, (below + rung) // 2)
-            elif point.qps < floor:
+            if below >= 0 and self.measure(ladder[below]).qps < floor:
                 return None
+            rung = min(max(rung, below + 1), above - 1)
+            if self.measure(ladder[rung]).recall >= level:
+                above, rung = rung, max(rung - step, (below + rung) // 2)
             else:
                 below, rung = rung, min(rung + step, (rung + above) // 2)
             step *= 2
         return above if above < len(ladder) else None
+
+
+def is_quiet() -> bool:
+    """Tell whether the benchmark has the machine to itself."""
+    return os.getloadavg()[0] < 1.5
 
 
 def retime(entries: Sequence[tuple[System, Point]], rounds: int) -> list[Point]:

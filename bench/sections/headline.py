@@ -45,12 +45,11 @@ def compete(run: Run, ours: Batchivf) -> tuple[Results, Point]:
     sweep = Sweep(ours)
     default = sweep.measure({})
     twin, others = ours.with_real_arrays(), peers(run, ours.data)
-    levels = LEVELS + PLOT_LEVELS if run.plot else LEVELS
     entries: list[tuple[System, Point]] = [(ours, default), (twin, default)]
     entries += [(ours, point) for point in sweep.fastest(default.recall)]
     for system in (ours, *others):
         system_sweep = sweep if system is ours else Sweep(system)
-        for level in levels:
+        for level in LEVELS + PLOT_LEVELS if run.plot and system.shares_work else LEVELS:
             finalists = system_sweep.fastest(level)[: None if level in LEVELS else 1]
             entries += [(system, point) for point in finalists]
             if system is ours and level in LEVELS:
