@@ -26,6 +26,9 @@ test:
 test-all:
 	$(run) test tools.suite $(ONLY) --servers $(or $(SERVERS),15 16 17 18) --flavor strict -- $(ARGS)
 
+test-clients:
+	$(run) clients tools.suite $(or $(ONLY),clients) -- $(ARGS)
+
 stress:
 	$(run) test tools.suite $(or $(ONLY),pytest) -- -m stress --scale $(or $(SCALE),20) $(ARGS)
 

@@ -21,6 +21,10 @@ BUILD_PACKAGES = ("gcc", "libc6-dev", "make", "libopenblas-dev")
 # A profile is a file in tools/requirements and the Debian packages beyond BUILD_PACKAGES.
 PROFILES: dict[str, tuple[str, tuple[str, ...]]] = {
     "test": ("dev", ("git",)),
+    "clients": (
+        "clients",
+        ("default-jdk-headless", "iproute2", "libpostgresql-jdbc-java", "pgbouncer"),
+    ),
     "lint": ("dev", ("git", "clang-format", "clang-tidy")),
     "arm": ("dev", ("gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user")),
     "fuzz": ("dev", ("clang", "libclang-rt-dev")),

@@ -23,7 +23,10 @@ KINDS = {
     "regress": "sql/*.sql",
     "isolation": "test/specs/*.spec",
     "pytest": "test/test_*.py",
+    "clients": "test/clients/test_*.py",
 }
+# The clients' tests need more packages, and run only when named.
+DEFAULT_KINDS = ["unit", "regress", "isolation", "pytest"]
 DIFF_LINES = 200
 
 
@@ -54,7 +57,7 @@ def select(wanted: list[str]) -> dict[str, list[Path]]:
             sys.exit(f'no test is called "{pattern}"')
     chosen: dict[str, list[Path]] = {}
     for kind, path in tests:
-        if any(matches(kind, path, pattern) for pattern in wanted or ["*"]):
+        if any(matches(kind, path, pattern) for pattern in wanted or DEFAULT_KINDS):
             chosen.setdefault(kind, []).append(path)
     return chosen
 
@@ -148,7 +151,7 @@ def main() -> None:
             print(f"== PostgreSQL {server.version}: {kind}", flush=True)
             if kind == "unit":
                 tally += run_unit(server, tests)
-            elif kind == "pytest":
+            elif kind in ("pytest", "clients"):
                 tally += run_pytest(server.install(), tests, sys.argv[split + 1 :])
             else:
                 tally += run_driver(server.install(), kind, tests, options.accept)

@@ -73,6 +73,8 @@ def is_nested(value: Any) -> bool:
 
 def floats(value: Any) -> Floats:
     value = unwrap(value)
+    if np.ma.is_masked(value):
+        raise ValueError("a query must not have masked elements")
     array = np.asarray([unwrap(item) for item in value] if is_nested(value) else value)
     if array.dtype == object and None in array.ravel().tolist():
         raise ValueError("a query must not contain None")
@@ -142,7 +144,7 @@ def micro_batches(items: Iterable[Any], size: int, multivector: bool) -> Iterato
             if held == size:
                 yield concatenate(parts, first_index)
                 parts, held, first_index = [], 0, first_index + size
-        if parts and parts[-1].values.base is not None:
+        if parts:
             # The producer may fill the same buffer again.
             parts[-1] = Batch(parts[-1].values.copy(), parts[-1].missing)
     if parts:

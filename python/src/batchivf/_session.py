@@ -3,12 +3,12 @@
 import re
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psycopg
 from psycopg import errors, sql
@@ -23,9 +23,12 @@ from batchivf._search import Columns, Connection, Search, Statement, Table, fetc
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+T = TypeVar("T")
+
 # While a connection searches one micro-batch, the next is ready for it.
 IN_FLIGHT_PER_CONNECTION = 2
 FIRST_RETRY_SECONDS = 0.1
+CANCEL_SECONDS = 0.1
 
 
 class ConnectionLost(psycopg.OperationalError):
@@ -162,6 +165,7 @@ class SearchSession:
         for worker in self._workers:
             self._idle.put(worker)
         self._pool = ThreadPoolExecutor(len(self._workers), "batchivf")
+        self._unfinished: set[Future[Any]] = set()
         self._closed = False
 
     @property
@@ -201,8 +205,11 @@ class SearchSession:
         """Cancel what is running and close the connections."""
         self._closed = True
         self._pool.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.interrupt()
+        # A cancel request that comes just before its statement is lost, so repeat it.
+        while running := [future for future in list(self._unfinished) if not future.done()]:
+            for worker in self._workers:
+                worker.interrupt()
+            wait(running, CANCEL_SECONDS)
         self._pool.shutdown()
         for worker in self._workers:
             worker.close()
@@ -213,7 +220,14 @@ class SearchSession:
             if prewarm:
                 worker.prewarm(self.ticket.search)
 
-        list(self._pool.map(start, self._workers))
+        for future in [self._submit(start, worker) for worker in self._workers]:
+            future.result()
+
+    def _submit(self, job: Callable[..., T], *arguments: Any) -> Future[T]:
+        future = self._pool.submit(job, *arguments)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
 
     def _pipeline(
         self, batches: Iterable[Any], pending: deque[Future[Neighbors]]
@@ -223,7 +237,7 @@ class SearchSession:
         for batch in micro_batches(batches, ticket.batch_size, ticket.multivector):
             self._check_open()
             queries = range(queries.stop, queries.stop + len(batch))
-            pending.append(self._pool.submit(self._run, ticket.search.statement(batch), queries))
+            pending.append(self._submit(self._run, ticket.search.statement(batch), queries))
             while pending and (
                 len(pending) >= IN_FLIGHT_PER_CONNECTION * len(self._workers) or pending[0].done()
             ):

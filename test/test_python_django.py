@@ -1,0 +1,182 @@
+"""batchivf.django: the field, the index, and searches under a QuerySet's filters."""
+
+from types import SimpleNamespace
+
+import django
+import numpy as np
+import pgvector.django
+import pytest
+from batchivf.django import BatchIvfExtension, BatchIvfIndex, Distance, VectorField, search
+from django.apps import AppConfig
+from django.conf import settings
+from django.core import serializers
+from django.core.exceptions import ValidationError
+from django.db import connection, models
+from django.db.models import Count, Exists, F, OuterRef, Q
+from django.forms import modelform_factory
+
+from tools.examples import nearest
+from tools.vectors import clustered
+
+
+class Shop(AppConfig):
+    name = __name__
+    label = "shop"
+
+
+settings.configure(
+    DATABASES={"default": {"ENGINE": "django.db.backends.postgresql"}},
+    INSTALLED_APPS=[f"{__name__}.Shop"],
+)
+django.setup()
+
+
+class Maker(models.Model):
+    name = models.TextField()
+
+
+class Item(models.Model):
+    maker = models.ForeignKey(Maker, models.CASCADE)
+    name = models.TextField()
+    doc = models.JSONField()
+    embedding = VectorField(dimensions=4, null=True, db_column="The Vector")
+
+    class Meta:
+        indexes = (BatchIvfIndex(name="by_vector", fields=["embedding"], metric="l2"),)
+
+
+class Tag(models.Model):
+    item = models.ForeignKey(Item, models.CASCADE)
+
+
+class Book(Item):
+    rank = models.IntegerField()
+
+
+class Point(models.Model):
+    full = pgvector.django.VectorField(dimensions=2)
+    half = pgvector.django.HalfVectorField(dimensions=2)
+
+    class Meta:
+        indexes = (
+            BatchIvfIndex(name="by_full", fields=["full"], metric="ip", quantizer="SQ8", lists=2),
+            BatchIvfIndex(name="by_half", fields=["half"], metric="cosine"),
+        )
+
+
+@pytest.fixture(params=[False, True], ids=["client_binding", "server_binding"])
+def create(request, cluster, database):
+    address = {"HOST": cluster.host, "PORT": cluster.port, "NAME": database, "USER": "postgres"}
+    connection.settings_dict.update(address, OPTIONS={"server_side_binding": request.param})
+    vars(connection.features).pop("uses_server_side_binding", None)
+
+    def create_tables(*chosen):
+        with connection.schema_editor() as editor:
+            for model in chosen:
+                editor.create_model(model)
+
+    yield create_tables
+    connection.close()
+
+
+@pytest.fixture
+def shop(create, rng):
+    create(Maker, Item, Tag, Book)
+    vectors = clustered(rng, 65, 4)
+    makers = [Maker.objects.create(name=name) for name in "ab"]
+    for n, vector in enumerate(vectors[:60]):
+        fields = {"maker": makers[n % 2], "name": f"{n}% it's", "doc": {"n": n % 4}}
+        item = Book(id=n, rank=n, **fields) if n % 3 == 0 else Item(id=n, **fields)
+        item.embedding = vector
+        item.save()
+    Tag.objects.bulk_create(Tag(item_id=n) for n in [*range(0, 60, 5), *range(0, 60, 10)])
+
+    def expected(ids):
+        ids = np.array(ids)
+        return nearest(ids, vectors[ids], vectors[60:], 3)
+
+    return SimpleNamespace(queries=vectors[60:], expected=expected)
+
+
+def pairs(items):
+    return [(item.query_index, item.id) for item in items]
+
+
+def test_filters_come_first(shop):
+    items = Item.objects
+    for rows, ids in [
+        (Item, range(60)),
+        (items.filter(Q(id__in=[3, 50]) | Q(name="9% it's")), [3, 9, 50]),
+        (items.filter(name__endswith="7% it's").order_by("name"), range(7, 60, 10)),
+        (items.alias(half=F("id") * 0.5).filter(half__gt=25.25), range(51, 60)),
+        (items.alias(odd=F("id") % 2).exclude(odd=1), range(0, 60, 2)),
+        (items.filter(doc__n=1), range(1, 60, 4)),
+        (items.filter(doc__contains={"n": 2}), range(2, 60, 4)),
+        (items.filter(maker__name="b"), range(1, 60, 2)),
+        (Maker.objects.get(name="a").item_set, range(0, 60, 2)),
+        (items.filter(Exists(Tag.objects.filter(item=OuterRef("pk")))), range(0, 60, 5)),
+        (items.filter(tag__isnull=False).distinct(), range(0, 60, 5)),
+        (items.annotate(tags=Count("tag")).filter(tags=2), range(0, 60, 10)),
+    ]:
+        assert pairs(search(rows, "embedding", shop.queries, k=3)) == shop.expected(ids)
+    assert not search(items.filter(id__in=[]), "embedding", shop.queries)
+
+    books = search(Book.objects.filter(rank__gt=20), "embedding", shop.queries, k=3, prefix="hit_")
+    assert list(books.values_list("hit_query_index", "id")) == shop.expected(range(21, 60, 3))
+
+
+def test_result_is_a_queryset(shop):
+    expected = shop.expected(range(60))
+    found = search(
+        Item.objects.select_related("maker"), "embedding", [None, *shop.queries[1:]], k=3
+    )
+    assert found.count() == 12
+    assert pairs(found.filter(rank=1)) == expected[3::3]
+    inside = Item.objects.filter(id__in=found.values("id"))
+    assert {item.id for item in inside} == {pk for _, pk in expected[3:]}
+    for item in found:
+        assert Item.maker.is_cached(item)
+        difference = shop.queries[item.query_index - 1] - item.embedding
+        assert item.distance == pytest.approx(np.linalg.norm(difference), rel=1e-5)
+    single = Item.objects.order_by(Distance("embedding", shop.queries[0], metric="l2"))[:3]
+    assert [(1, item.id) for item in single] == expected[:3]
+
+
+def test_field(shop):
+    item = Item.objects.get(id=1)
+    item.embedding = np.array([1, 2.5, 3, 4])
+    item.full_clean()
+    item.save()
+    assert Item.objects.get(embedding=[1, 2.5, 3, 4]).embedding == [1, 2.5, 3, 4]
+    assert '"[1.0, 2.5, 3.0, 4.0]"' in serializers.serialize("json", [item])
+    item.embedding = None
+    Item.objects.bulk_update([item], ["embedding"])
+    assert Item.objects.get(embedding=None) == item
+
+    form = modelform_factory(Item, fields=["embedding"])
+    assert form({"embedding": "[1, 2, 3, 4]"}, instance=item).is_valid()
+    assert "Expected 4 dimensions" in str(form({"embedding": "[1]"}, instance=item).errors)
+    for bad in ["words", [1, 2, 3, float("nan")], [1, 2, 3, None], [[1], [2, 3]]]:
+        with pytest.raises(ValidationError):
+            VectorField().clean(bad, None)
+
+
+def test_pgvector_fields(pgvector, conn, create):
+    create(Point)
+    Point.objects.bulk_create(Point(id=n, full=v, half=v) for n, v in [(1, [1, 0]), (2, [0, 1])])
+    for field in ("full", "half"):
+        assert pairs(search(Point, field, [[0, 2], [3, 0]], k=1)) == [(1, 2), (2, 1)]
+        assert Point.objects.order_by(Distance(field, [0, 2], metric="cosine"))[0].id == 2
+    definitions = conn.execute("""SELECT split_part(indexdef, 'USING ', 2) FROM pg_indexes
+                                  WHERE indexname LIKE 'by%' ORDER BY indexname""")
+    assert definitions.fetchall() == [
+        ("batchivf (\"full\" vector_ip_ops) WITH (quantizer=sq8, lists='2')",),
+        ("batchivf (half halfvec_cosine_ops)",),
+    ]
+
+
+def test_extension_operation(conn, create):
+    conn.execute("DROP EXTENSION batchivf")
+    with connection.schema_editor() as editor:
+        BatchIvfExtension().database_forwards("shop", editor, None, None)
+    assert conn.execute("SELECT '{3}'::real[] <-> '{1}'").fetchone() == (2,)

@@ -1,0 +1,199 @@
+"""batchivf.search: what it accepts, and what it returns."""
+
+import datetime
+import decimal
+import uuid
+
+import batchivf
+import numpy as np
+import psycopg
+import pyarrow as pa
+import pytest
+from pgvector import Vector
+from psycopg.rows import dict_row
+
+from tools.examples import nearest
+from tools.vectors import clustered, copy_rows
+
+
+def pairs(found):
+    return list(zip(found.query_index.tolist(), found["id"].tolist(), strict=True))
+
+
+@pytest.fixture
+def data(conn, rng):
+    vectors = clustered(rng, 320, 8)
+    conn.execute("CREATE TABLE items (id bigint PRIMARY KEY, tenant int, embedding real[])")
+    copy_rows(conn, "items", id=range(300), tenant=np.arange(300) % 3, embedding=vectors[:300])
+    conn.execute("CREATE INDEX ON items USING batchivf (embedding array_l2_ops)")
+    return vectors[:300], vectors[300:]
+
+
+@pytest.fixture
+def search(conn):
+    return lambda queries, **more: batchivf.search(conn, "items", "embedding", queries, **more)
+
+
+def test_equals_brute_force(search, data):
+    rows, queries = data
+    found = search(queries, k=4, exact=True)
+    assert pairs(found) == nearest(np.arange(300), rows, queries, 4)
+    assert found.rank.tolist() == [1, 2, 3, 4] * 20
+    true = np.linalg.norm(rows[found["id"]] - queries[found.query_index - 1], axis=1)
+    np.testing.assert_allclose(found.distance, true, rtol=1e-5)
+    assert found.queries == range(1, 21)
+    assert list(found.columns) == ["query_index", "rank", "distance", "id"]
+
+
+def test_containers(search, data):
+    queries = data[1]
+    expected = pairs(search(queries))
+    flat = pa.array(queries.ravel())
+    for spelling in [
+        queries.astype(">f8"),
+        np.asfortranarray(queries),
+        queries.tolist(),
+        list(queries),
+        [Vector(query) for query in queries],
+        [[decimal.Decimal(float(x)) for x in query] for query in queries],
+        pa.FixedSizeListArray.from_arrays(flat, 8),
+        pa.chunked_array([queries[:5].tolist(), queries[5:].tolist()]),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(queries),
+    ]:
+        assert pairs(search(spelling)) == expected
+    for one in [queries[0], queries[0].tolist(), Vector(queries[0])]:
+        assert pairs(search(one)) == expected[:10]
+    for none in [[], queries[:0], None, [None, None]]:
+        assert len(search(none)) == 0
+
+    gaps = [None, queries[1].tolist(), None, queries[3].tolist()]
+    for spelling in [gaps, pa.array(gaps)]:
+        assert pairs(search(spelling)) == [pair for pair in expected if pair[0] in (2, 4)]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"k": np.int64(3), "metric": "cosine", "recall": 0.9},
+        {"probes": 1, "refine": 2, "filter_strategy": "mask", "options": {}},
+        {"min_probes": 1, "max_probes": 2, "skip_unindexed": False},
+        {"k": None, "min_distance": 1, "max_distance": np.float32(2.5)},
+        {"filter": "id % 2 = 0 AND tenant = $1", "params": [1]},
+    ],
+    ids=lambda arguments: next(iter(arguments)),
+)
+def test_arguments_reach_the_function(conn, search, data, arguments):
+    written = {"options": "'{}'", "params": "'{1}'", "k": arguments.get("k") or "NULL"}
+    named = ", ".join(f"{n} => {written.get(n, repr(str(v)))}" for n, v in arguments.items())
+    expected = conn.execute(
+        "SELECT query_index, (item).id FROM batchivf_search(NULL::items, 'embedding', %s, "
+        + f"{named})".replace("%", "%%"),
+        [data[1]],
+    ).fetchall()
+    assert expected
+    assert pairs(search(data[1], **arguments)) == expected
+
+
+def test_params_are_values(search, data):
+    text = "it's \"{1,NULL}\" \\ 100% $1'); --"
+    found = search(
+        data[1][0],
+        filter="id = ANY ($1) AND md5($2) = md5($3::jsonb ->> 'a') AND $4::int IS NULL AND $5"
+        " AND $6::date = '2020-02-03' AND $7::bytea = '\\x00ff'",
+        params=[
+            np.array([5, 6]),
+            text,
+            {"a": text},
+            None,
+            True,
+            datetime.date(2020, 2, 3),
+            b"\0\xff",
+        ],
+    )
+    assert sorted(found["id"]) == [5, 6]
+
+
+def test_columns_of_every_kind(conn):
+    conn.execute("""
+        CREATE SCHEMA "É %s";
+        CREATE TABLE "É %s"."a""b" ("v:%" real[], n int2, flag bool, name text, rank numeric,
+            key uuid, doc jsonb, at timestamptz, grid int[]);
+        INSERT INTO "É %s"."a""b" VALUES
+            ('{1}', 1, true, 'é', 1.5, '00000000-0000-0000-0000-000000000001', '{"a": 1}',
+             '2020-01-01 00:00+00', '{{1},{2}}');
+        INSERT INTO "É %s"."a""b" VALUES ('{2}')""")
+    conn.row_factory = dict_row
+    conn.cursor_factory = psycopg.ClientCursor
+
+    def search(columns, queries=(0,), table=("É %s", 'a"b')):
+        return batchivf.search(conn, table, "v:%", queries, metric="l2", columns=columns)
+
+    packed = search(["n", "flag"], table='"É %s"."a""b"')
+    assert packed["n"].dtype == np.int16
+    assert (packed["n"].tolist(), packed["flag"].tolist()) == ([1, None], [True, None])
+
+    names = {name: name for name in ["v:%", "n", "name", "key", "doc", "at", "grid"]}
+    found = search(names | {"score": "rank"})
+    assert (found["key"][0], found["doc"][0]) == (uuid.UUID(int=1), {"a": 1})
+    first, second = found.to_arrow().to_pylist()
+    assert first == {
+        "query_index": 1,
+        "rank": 1,
+        "distance": 1,
+        "v:%": [1],
+        "n": 1,
+        "name": "é",
+        "key": str(uuid.UUID(int=1)),
+        "doc": '{"a": 1}',
+        "grid": [[1], [2]],
+        "score": "1.5",
+        "at": datetime.datetime(2020, 1, 1, tzinfo=datetime.timezone.utc),
+    }
+    assert [name for name, v in second.items() if v is not None] == list(first)[:4]
+    del names["grid"]
+    assert search(names, []).to_arrow().schema == search(names).to_arrow().schema
+    with pytest.raises(ValueError, match="'rank' has the name of an output"):
+        search(None)
+
+
+def test_pgvector_column(conn, pgvector):
+    conn.execute("CREATE TABLE items AS SELECT 1 AS id, '[3,4]'::halfvec AS embedding")
+    found = batchivf.search(conn, "items", "embedding", [0, 0], metric="l2", columns="embedding")
+    assert (found.distance.tolist(), found["embedding"].tolist()) == ([5], [[3, 4]])
+
+
+def test_multivectors(conn, search):
+    conn.execute("""
+        CREATE TABLE items (id int PRIMARY KEY, embedding real[]);
+        INSERT INTO items VALUES (1, '{{1,0},{0,1}}'), (2, '{{2,0}}');
+        CREATE INDEX ON items USING batchivf (embedding array_maxsim_ops);
+        CREATE VIEW renamed AS SELECT id, embedding AS tokens FROM items""")
+    long, short = np.array([[1, 0], [0, 3]]), np.array([[1, 0]])
+    found = search([short, None, long], k=1)
+    assert (pairs(found), found.distance.tolist()) == ([(1, 2), (3, 1)], [-2, -4])
+    assert (pairs(search(long, k=1)), search(long).queries) == ([(1, 1)], range(1, 2))
+    with batchivf.open_search(conn.info.dsn, "renamed", "tokens", k=1) as session:
+        [found] = session.map_batches([short, None, long, [long, short]])
+    assert pairs(found) == [(1, 2), (3, 1), (4, 1), (5, 2)]
+
+
+def test_bad_input(conn, search, data):
+    good = data[1][0]
+    for error, message, queries, arguments in [
+        (ValueError, r"query 3 has shape \(7,\)", [good, None, good[:7]], {}),
+        (ValueError, "must not contain None", [[1.0, None]], {}),
+        (ValueError, "masked elements", np.ma.masked_greater(good, good.min()), {}),
+        (TypeError, "arrays of numbers", "[1,2]", {}),
+        (TypeError, "unknown search argument 'limit'", good, {"limit": 3}),
+        (TypeError, "params must be a sequence", good, {"params": "7"}),
+        (ValueError, "no column 'nope'", good, {"columns": ["nope"]}),
+        (psycopg.DataError, "(?s)NaN.*query_index is 3", [None, good, good * np.nan], {}),
+        (psycopg.DataError, "7 dimensions", good[:7], {}),
+    ]:
+        with pytest.raises(error, match=message):
+            search(queries, **arguments)
+    with pytest.raises(psycopg.errors.UndefinedTable):
+        batchivf.search(conn, "nope", "embedding", good)
+    conn.execute("DROP EXTENSION batchivf CASCADE")
+    with pytest.raises(ValueError, match="CREATE EXTENSION"):
+        search(good)

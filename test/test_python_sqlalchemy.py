@@ -1,0 +1,190 @@
+"""batchivf.sqlalchemy: migrations, and searches under the ORM's expressions."""
+
+import asyncio
+import enum
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import produce_migrations, render_python_code
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from batchivf.sqlalchemy import index, search
+from pgvector.sqlalchemy import HALFVEC, VECTOR
+from sqlalchemy import orm
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+
+from tools.examples import nearest
+from tools.vectors import clustered
+
+
+class Color(enum.Enum):
+    RED = 1
+    BLUE = 2
+
+
+class Base(orm.DeclarativeBase):
+    pass
+
+
+class Tag(Base):
+    __tablename__ = "tags"
+    item_id = sa.Column(sa.ForeignKey("Shop.it:em%s.id"), primary_key=True)
+    name = sa.Column(sa.Text)
+
+
+class Item(Base):
+    __tablename__ = "it:em%s"
+    __table_args__ = (index("by_vector", "the vector", metric="l2"), {"schema": "Shop"})
+    __mapper_args__ = {"polymorphic_on": "kind", "polymorphic_identity": "item"}  # noqa: RUF012
+    id = sa.Column(sa.Integer, primary_key=True)
+    kind = sa.Column(sa.Text)
+    name = sa.Column(sa.Text)
+    color = sa.Column(sa.Enum(Color))
+    doc = sa.Column(JSONB)
+    embedding = sa.Column("the vector", ARRAY(sa.REAL))
+    tags = orm.relationship(Tag)
+
+
+class Sale(Item):
+    __mapper_args__ = {"polymorphic_identity": "sale"}  # noqa: RUF012
+
+
+class Book(Item):
+    __tablename__ = "books"
+    __mapper_args__ = {"polymorphic_identity": "book"}  # noqa: RUF012
+    id = sa.Column(sa.ForeignKey(Item.id), primary_key=True)
+    pages = sa.Column(sa.Integer)
+
+
+@pytest.fixture
+def engine(cluster, database):
+    address = {"host": cluster.host, "port": str(cluster.port)}
+    url = sa.URL.create("postgresql+psycopg", "postgres", database=database, query=address)
+    return sa.create_engine(url, poolclass=sa.NullPool)
+
+
+@pytest.fixture
+def shop(conn, engine, rng):
+    conn.execute('CREATE SCHEMA "Shop"')
+    Base.metadata.create_all(engine)
+    vectors = clustered(rng, 125, 4)
+    with orm.Session(engine) as session:
+        for n, vector in enumerate(vectors[:120].tolist()):
+            item = (Item, Sale, Book)[n % 3](id=n, name=f"{n}% it's", embedding=vector)
+            item.color, item.doc, item.pages = Color(1 + n % 2), {"n": n % 4}, n
+            item.tags = [Tag(name="new")] if n % 5 == 0 else []
+            session.add(item)
+        session.commit()
+
+    def expected(ids):
+        ids = np.array(ids)
+        return nearest(ids, vectors[ids], vectors[120:], 3)
+
+    return SimpleNamespace(queries=vectors[120:], expected=expected)
+
+
+def pairs(rows):
+    return [(row.query_index, row[3].id) for row in rows]
+
+
+def test_filters_come_first(engine, shop):
+    cases = [
+        (Item, None, range(120)),
+        (Item, Item.id % 7 == 0, range(0, 120, 7)),
+        (Item, Item.id * 0.5 > 55.25, range(111, 120)),
+        (Item, Item.id.in_([3, 50]) | (Item.name == "9% it's"), [3, 9, 50]),
+        (Item, Item.name.endswith("7% it's", autoescape=True), range(7, 120, 10)),
+        (Item, Item.color.in_([Color.BLUE]) & (Item.color != Color.RED), range(1, 120, 2)),
+        (Item, Item.doc.contains({"n": 1}), range(1, 120, 4)),
+        (Item, Item.doc["n"].as_integer() == 2, range(2, 120, 4)),
+        (Item, Item.tags.any(Tag.name == "new"), range(0, 120, 5)),
+        (Item, (Tag.item_id == Item.id) & (Tag.item_id < 30), range(0, 30, 5)),
+        (Item, sa.text("id < :n").bindparams(n=9), range(9)),
+        (Sale, None, range(1, 120, 3)),
+        (Book, None, range(2, 120, 3)),
+        (Book, Book.pages > 100, range(101, 120, 3)),
+    ]
+    with orm.Session(engine) as session:
+        for model, where, ids in cases:
+            rows = session.execute(search(model.embedding, shop.queries, k=3, where=where)).all()
+            assert pairs(rows) == shop.expected(ids), str(where)
+            assert all(isinstance(row[3], model) for row in rows)
+        nothing = search(Item.embedding, shop.queries, where=Item.id.in_([]))
+        assert session.execute(nothing).all() == []
+
+
+def test_statement_composes(engine, shop):
+    queries = [None, *shop.queries[1:]]
+    statement = search(Item.embedding, queries, k=3).options(orm.joinedload(Item.tags))
+    with orm.Session(engine) as session:
+        rows = session.execute(statement).unique().all()
+    assert pairs(rows) == shop.expected(range(120))[3:]
+    for row in rows:
+        assert len(row.Item.tags) == (row.Item.id % 5 == 0)
+        difference = shop.queries[row.query_index - 1] - row.Item.embedding
+        assert row.distance == pytest.approx(np.linalg.norm(difference), rel=1e-5)
+
+
+def test_asyncpg(engine, shop):
+    async def run():
+        other = create_async_engine(engine.url.set("postgresql+asyncpg"), poolclass=sa.NullPool)
+        where = Item.name.like("1%")
+        async with AsyncSession(other) as session:
+            statement = search(Item.embedding, shop.queries, k=3, where=where, options={})
+            return pairs(await session.execute(statement))
+
+    assert asyncio.run(run()) == shop.expected([1, *range(10, 20), *range(100, 120)])
+
+
+@pytest.mark.parametrize(
+    ("column_type", "opclass"),
+    [(ARRAY(sa.REAL), "array"), (VECTOR(2), "vector"), (HALFVEC(2), "halfvec")],
+)
+def test_alembic_migration(request, conn, engine, column_type, opclass):
+    if opclass != "array":
+        request.getfixturevalue("pgvector")
+
+    class Own(orm.DeclarativeBase):
+        pass
+
+    class Point(Own):
+        __tablename__ = "points"
+        id = sa.Column(sa.Integer, primary_key=True)
+        v = sa.Column(column_type)
+
+    Own.metadata.create_all(engine)
+    index("near", Point.v, metric="Cosine", lists=4, store_vectors=False, where=sa.text("id > 0"))
+    with engine.begin() as connection:
+        context = MigrationContext.configure(connection)
+        code = render_python_code(produce_migrations(context, Own.metadata).upgrade_ops)
+        exec(f"if True:\n    {code}", {"op": Operations(context), "sa": sa})
+        assert produce_migrations(context, Own.metadata).upgrade_ops.is_empty()
+    assert (
+        conn.execute("SELECT pg_get_indexdef('near'::regclass)")
+        .fetchone()[0]
+        .endswith(
+            f"USING batchivf (v {opclass}_cosine_ops) WITH (lists='4', store_vectors='false') "
+            "WHERE (id > 0)"
+        )
+    )
+
+    with orm.Session(engine) as session:
+        session.add_all([Point(id=1, v=[1, 0]), Point(id=2, v=[0, 1])])
+        rows = session.execute(search(Point.v, [[0, 2], [3, 0]], k=1, where=Point.id > 0))
+        assert pairs(rows) == [(1, 2), (2, 1)]
+
+
+def test_bad_index():
+    for error, message, options in [
+        (ValueError, "unknown metric", {"metric": "l1"}),
+        (ValueError, "unknown quantizer", {"metric": "l2", "quantizer": "pq4) --"}),
+        (TypeError, "unknown index option", {"metric": "l2", "m": 16}),
+        (TypeError, "cannot be", {"metric": "l2", "lists": "4"}),
+    ]:
+        with pytest.raises(error, match=message):
+            index("i", "v", **options)
+    with pytest.raises(TypeError, match="not FLOAT"):
+        sa.Table("t", sa.MetaData(), sa.Column("v", ARRAY(sa.Float)), index("i", "v", metric="l2"))
