@@ -64,6 +64,7 @@ extern PGDLLEXPORT void _PG_init(void);
 #define ADJUST_TO_MEMBER(root, node, rel)                                                          \
 	adjust_appendrel_attrs_multilevel(root, node, (rel)->relids, (rel)->top_parent_relids)
 #define EXPLAINS_GENERIC_PLAN(es) false
+#define COPY_PERMISSIONS(to, from) ((void) 0)
 #else
 #include "varatt.h"
 #define MAY_EXECUTE(function, user)                                                                \
@@ -71,6 +72,7 @@ extern PGDLLEXPORT void _PG_init(void);
 #define ADJUST_TO_MEMBER(root, node, rel)                                                          \
 	adjust_appendrel_attrs_multilevel(root, node, rel, (rel)->top_parent)
 #define EXPLAINS_GENERIC_PLAN(es) ((es)->generic)
+#define COPY_PERMISSIONS(to, from) ((to)->rteperminfos = copyObject((from)->rteperminfos))
 #endif
 
 #if PG_VERSION_NUM < 180000

@@ -50,7 +50,9 @@ def without_index(conn, query, params=None):
 def make_items(conn, rng, rows=3000, queries=60, partitions=0, metric="l2"):
     """items(id, tenant, price, flag, v), indexed, and queries(id, tenant, v) of the same kind."""
     layout = "PARTITION BY LIST (tenant)" if partitions else "WITH (fillfactor = 70)"
-    conn.execute(f"CREATE TABLE items (id int, tenant int, price int, flag bool, v real[]) {layout}")
+    conn.execute(
+        f"CREATE TABLE items (id int, tenant int, price int, flag bool, v real[]) {layout}"
+    )
     for number in range(partitions):
         tenants = ", ".join(map(str, range(number, 6, partitions)))
         conn.execute(f"CREATE TABLE items_{number} PARTITION OF items FOR VALUES IN ({tenants})")

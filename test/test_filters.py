@@ -120,7 +120,9 @@ def test_rows_inserted_after_the_build(conn, strategy):
 
 @each_strategy
 def test_partitions_with_equal_row_ids_and_different_columns(conn, strategy):
-    conn.execute("CREATE TABLE items (id int, part int, ok bool, v real[]) PARTITION BY LIST (part)")
+    conn.execute(
+        "CREATE TABLE items (id int, part int, ok bool, v real[]) PARTITION BY LIST (part)"
+    )
     layouts = [
         "id int, part int, ok bool, v real[]",
         "v real[], ok bool, part int, id int",
@@ -286,7 +288,10 @@ VIEWS = {
     "subquery": ("AS SELECT * FROM items WHERE tenant IN (SELECT min(tenant) FROM queries)", 1),
     "expression": ("AS SELECT id, price, v[1:4] || v[5:8] AS v FROM items", 1),
     "union": ("AS SELECT id, price, v FROM items UNION ALL SELECT -id, price, v FROM other", 2),
-    "mixed": ("AS SELECT id, price, v FROM items UNION ALL SELECT DISTINCT -id, 1, v FROM other", 1),
+    "mixed": (
+        "AS SELECT id, price, v FROM items UNION ALL SELECT DISTINCT -id, 1, v FROM other",
+        1,
+    ),
     "barrier": ("WITH (security_barrier) AS SELECT * FROM items WHERE flag", 0),
     "join": ("AS SELECT i.id, i.price, i.v FROM items i JOIN other o USING (id)", 0),
     "limit": ("AS SELECT * FROM items ORDER BY id LIMIT 500", 0),
@@ -307,6 +312,7 @@ def test_views(conn, rng):
             assert found == truth(conn, 10, "price < 700", view), name
 
         # The metric is found through the view too.
+        conn.execute("SET batchivf.filter_strategy = mask")
         plan = explain(conn, f"SELECT rank FROM batchivf_search(NULL::{view}, 'v', %s)", [queries])
         read = [scan["Lists Read"] > 0 for scan in nodes(plan, "BatchIvfScan")]
         assert read == [True] * indexes, name

@@ -40,17 +40,22 @@ BATCHED = {
     "unnest": join(
         "unnest(ARRAY(SELECT v::text FROM queries)) WITH ORDINALITY q (v, id)", query="q.v::real[]"
     ),
-    "joined outer": join("(queries a JOIN items b USING (id)) CROSS JOIN LATERAL (SELECT id, a.v) q"),
+    "joined outer": join(
+        "(queries a JOIN items b USING (id)) CROSS JOIN LATERAL (SELECT id, a.v) q"
+    ),
     "nullable outer": "SELECT a.id, n.* FROM queries a LEFT JOIN queries q ON q.id = 2 * a.id,"
     f" LATERAL ({nearest(query='coalesce(q.v, a.v)')}) n",
     "other rows": join("(SELECT * FROM items WHERE id < 200) q", where="id <> q.id"),
     "same tenant": join(where="tenant = q.tenant"),
-    "both": join("(SELECT * FROM items WHERE id < 200) q", where="tenant = q.tenant AND id <> q.id"),
+    "both": join(
+        "(SELECT * FROM items WHERE id < 200) q", where="tenant = q.tenant AND id <> q.id"
+    ),
     "not exists": join(where=NOT_BOUGHT),
+    "joined filter": join(where="id IN (SELECT id FROM items WHERE price > 9)"),
     "filtered": join(where="flag AND price > (SELECT 100)"),
     "gated": join(where="q.id <> 7 AND now() > '2000-01-01'") + " WHERE now() > '2000-01-01'",
     "threshold": join(where="v <-> q.v < 0.6"),
-    "k per row": join(limit="LIMIT 1 + q.id % 2"),
+    "k per row": join(limit="LIMIT 1 + q.tenant"),
     "aggregated": f"""SELECT q.id, a.ids FROM queries q,
                       LATERAL (SELECT array_agg(id) AS ids FROM ({nearest()}) n) a""",
     "two searches": join() + f", LATERAL ({nearest('flag', limit='LIMIT 1')}) m WHERE m.d >= 0",
@@ -110,6 +115,7 @@ def test_statements_that_write(conn, rng, partitions):
     make_items(conn, rng, partitions=partitions)
     be_thorough(conn)
     expected = without_index(conn, join(limit="LIMIT 1") + " ORDER BY 1")
+    conn.execute("SET batchivf.batch_memory = '1GB'")
     conn.execute("CREATE TABLE found (query int, id int, d float8)")
     conn.execute("ALTER TABLE queries ADD best int")
     lookup = f"FROM queries q, LATERAL ({nearest(limit='LIMIT 1')}) n WHERE q.id = t.id"
@@ -128,7 +134,6 @@ def test_statements_that_write(conn, rng, partitions):
 
 def test_cursors_read_ahead_little_by_little(conn, rng):
     make_items(conn, rng, queries=600)
-    be_thorough(conn)
     expected = conn.execute(join()).fetchall()
     [ahead] = nodes(explain(conn, join() + " LIMIT 3"), "BatchIvfReadAhead")
     assert ahead["Queries"] <= 8
@@ -150,8 +155,11 @@ def test_generic_plans(conn, rng):
     conn.execute("SET plan_cache_mode = force_generic_plan")
     conn.execute(f"PREPARE pairs AS {join(where='price < $3', limit='LIMIT $1 OFFSET $2')}")
     for limit, offset in [(3, 0), (7, 2), (0, 0), ("NULL", 1), (2**63 - 1, 5), (2, "NULL")]:
-        expected = without_index(conn, join(where="price < 9", limit=f"LIMIT {limit} OFFSET {offset}"))
+        expected = without_index(
+            conn, join(where="price < 9", limit=f"LIMIT {limit} OFFSET {offset}")
+        )
         assert conn.execute(f"EXECUTE pairs({limit}, {offset}, 9)").fetchall() == expected
+    conn.execute("RESET batchivf.refine")
     [scan] = scans(conn, "EXECUTE pairs(4, 0, 900)")
     assert (scan["Queries"], scan["Batches"]) == (60, 1)
     with pytest.raises(psycopg.errors.InvalidRowCountInLimitClause):
@@ -260,7 +268,9 @@ def test_generated_queries_with_and_without_the_index(conn, rng, scale, partitio
 def test_shapes_that_use_the_index(conn, rng):
     make_items(conn, rng, rows=20000)
     conn.execute("INSERT INTO items SELECT id + 20000, tenant, price, flag, v FROM items")
-    conn.execute("CREATE TABLE tenants AS SELECT i AS id, i < 3 AS paid FROM generate_series(0, 5) i")
+    conn.execute(
+        "CREATE TABLE tenants AS SELECT i AS id, i < 3 AS paid FROM generate_series(0, 5) i"
+    )
     conn.execute("ANALYZE")
     be_thorough(conn)
     order = f"ORDER BY v <-> {POINT}"
@@ -325,7 +335,9 @@ def test_distances_never_decrease(conn, rng, partitions):
 def test_a_threshold_stops_the_search_early(conn, rng):
     make_items(conn, rng, rows=20000, metric="cosine")
     conn.execute("DELETE FROM items WHERE v <=> %s < 0.25", [np.ones(8)])
-    conn.execute("INSERT INTO items (id, v) VALUES (-1, %s), (-2, %s)", [np.ones(8), np.ones(8) * 2])
+    conn.execute(
+        "INSERT INTO items (id, v) VALUES (-1, %s), (-2, %s)", [np.ones(8), np.ones(8) * 2]
+    )
     query = "SELECT id FROM items WHERE v <=> %(v)s < 0.2 ORDER BY v <=> %(v)s LIMIT 10"
     assert sorted(column(conn, query, {"v": np.ones(8)})) == [-2, -1]
     [scan] = scans(conn, query, {"v": np.ones(8)})

@@ -24,6 +24,7 @@
 #include "compat.h"
 #include "planner/call_node.h"
 #include "planner/call_run.h"
+#include "planner/node.h"
 
 typedef struct CallNode
 {
@@ -296,10 +297,7 @@ static const CustomExecMethods exec_methods = {
 static Node *
 create_state(CustomScan *plan)
 {
-	CustomScanState *node = (CustomScanState *) newNode(sizeof(CallNode), T_CustomScanState);
-
-	node->methods = &exec_methods;
-	return (Node *) node;
+	return node_create_state(sizeof(CallNode), &exec_methods);
 }
 
 const CustomScanMethods call_plan_methods = {"BatchIvfSearch", create_state};

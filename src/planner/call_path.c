@@ -16,6 +16,7 @@
 
 #include "planner/call.h"
 #include "planner/call_node.h"
+#include "planner/node.h"
 #include "types/symbol.h"
 
 typedef struct ItemUses
@@ -133,20 +134,14 @@ void
 call_node_consider(PlannerInfo *root, RelOptInfo *rel, RangeTblEntry *rte)
 {
 	FuncExpr *call = (FuncExpr *) linitial_node(RangeTblFunction, rte->functions)->funcexpr;
-	CustomPath *path;
+	Path *path;
 
 	if (list_length(rte->functions) != 1 || rte->funcordinality || !IsA(call, FuncExpr) ||
 		list_length(call->args) != ARG_COUNT || IS_DUMMY_REL(rel) ||
 		!function_has_symbol(call->funcid, "batchivf_search") || needs_whole_row(rel))
 		return;
 
-	path = makeNode(CustomPath);
-	path->path = *(Path *) linitial(rel->pathlist);
-	path->path.type = T_CustomPath;
-	path->path.pathtype = T_CustomScan;
-	path->path.parallel_safe = false;
-	path->flags = CUSTOMPATH_SUPPORT_PROJECTION;
-	path->methods = &path_methods;
-	path->custom_private = list_make1(call);
+	path = node_make_path(linitial(rel->pathlist), &path_methods, NIL, list_make1(call));
+	((CustomPath *) path)->flags = CUSTOMPATH_SUPPORT_PROJECTION;
 	rel->pathlist = list_make1(path);
 }

@@ -18,6 +18,7 @@
 #include "planner/read_ahead.h"
 #include "planner/scan_node.h"
 #include "planner/scan_path.h"
+#include "planner/table_merge.h"
 
 static set_rel_pathlist_hook_type previous_rel_hook;
 static create_upper_paths_hook_type previous_upper_hook;
@@ -44,7 +45,10 @@ on_upper_relation(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 		previous_upper_hook(root, stage, input, output, extra);
 
 	if (stage == UPPERREL_ORDERED)
+	{
+		table_merge_replace_sorts(root, output);
 		join_restore_order(root, input, output);
+	}
 	else if (stage == UPPERREL_FINAL)
 		join_add_read_ahead(root);
 }
@@ -55,6 +59,7 @@ hooks_install(void)
 	RegisterCustomScanMethods(&call_plan_methods);
 	RegisterCustomScanMethods(&read_ahead_plan_methods);
 	RegisterCustomScanMethods(&scan_plan_methods);
+	RegisterCustomScanMethods(&table_merge_plan_methods);
 
 	previous_rel_hook = set_rel_pathlist_hook;
 	set_rel_pathlist_hook = on_relation;

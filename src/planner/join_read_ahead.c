@@ -15,6 +15,7 @@
 #include "optimizer/pathnode.h"
 
 #include "planner/join_paths.h"
+#include "planner/node.h"
 #include "planner/path_walk.h"
 #include "planner/read_ahead.h"
 #include "planner/scan_plan.h"
@@ -204,7 +205,6 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 {
 	InnerSide *inner = linitial(path->custom_private);
 	List *input = ((Plan *) linitial(children))->targetlist;
-	CustomScan *node = makeNode(CustomScan);
 	int self = assign_special_exec_param(root);
 	List *params = NIL;
 	List *columns = NIL;
@@ -228,32 +228,12 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 		scan->facts.read_ahead_param = self;
 	}
 
-	node->scan.plan.targetlist = tlist;
-	node->methods = &read_ahead_plan_methods;
-	node->custom_plans = children;
-	node->custom_scan_tlist = copyObject(input);
-	node->custom_private =
-		list_make4(makeInteger(self), makeBoolean(reads_every_row(root)), params, columns);
-	return &node->scan.plan;
+	return pass_through_plan(
+		&read_ahead_plan_methods, tlist, children,
+		list_make4(makeInteger(self), makeBoolean(reads_every_row(root)), params, columns));
 }
 
 static const CustomPathMethods path_methods = {"BatchIvfReadAhead", create_plan_node};
-
-static Path *
-wrap(Path *outer, InnerSide *inner)
-{
-	CustomPath *path = makeNode(CustomPath);
-
-	path->path = *outer;
-	path->path.type = T_CustomPath;
-	path->path.pathtype = T_CustomScan;
-	path->path.parallel_aware = false;
-	path->path.parallel_safe = false;
-	path->methods = &path_methods;
-	path->custom_paths = list_make1(outer);
-	path->custom_private = list_make1(inner);
-	return &path->path;
-}
 
 static void
 consider_join(PlannerInfo *root, JoinPath *join)
@@ -282,7 +262,8 @@ consider_join(PlannerInfo *root, JoinPath *join)
 			scan->facts.batching = own;
 	}
 	if (useful)
-		join->outerjoinpath = wrap(outer, inner);
+		join->outerjoinpath =
+			node_make_path(outer, &path_methods, list_make1(outer), list_make1(inner));
 }
 
 void

@@ -100,18 +100,21 @@ knn_rows_wanted(const Query *query)
 		NULL, (Node *) call_int8(F_INT8PL, count, call_int8(F_INT8SMALLER, (Expr *) offset, room)));
 }
 
-static bool
-choose_mode(const PlannerInfo *root, ScanMode *mode)
+ScanMode
+knn_limited_mode(const PlannerInfo *root)
 {
 	bool with_ties = root->parse->limitOption == LIMIT_OPTION_WITH_TIES;
 
-	if (bms_membership(root->all_baserels) != BMS_SINGLETON)
-	{
-		*mode = SCAN_OPEN_ENDED;
-		return !with_ties;
-	}
-	*mode = with_ties || list_length(root->query_pathkeys) > 1 ? SCAN_WITH_TIES : SCAN_LIMIT;
-	return true;
+	return with_ties || list_length(root->query_pathkeys) > 1 ? SCAN_WITH_TIES : SCAN_LIMIT;
+}
+
+static bool
+choose_mode(const PlannerInfo *root, ScanMode *mode)
+{
+	bool joined = bms_membership(root->all_baserels) != BMS_SINGLETON;
+
+	*mode = joined ? SCAN_OPEN_ENDED : knn_limited_mode(root);
+	return !joined || root->parse->limitOption != LIMIT_OPTION_WITH_TIES;
 }
 
 bool

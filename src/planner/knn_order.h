@@ -16,6 +16,9 @@
  */
 extern bool knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
 
+/* The mode of a scan none of whose rows is dropped before the LIMIT. */
+extern ScanMode knn_limited_mode(const PlannerInfo *root);
+
 /* LIMIT + OFFSET, as an expression that cannot overflow. */
 extern Expr *knn_rows_wanted(const Query *query);
 

@@ -11,6 +11,7 @@
 #include "utils/memutils.h"
 
 #include "compat.h"
+#include "planner/node.h"
 #include "planner/read_ahead.h"
 #include "planner/settings.h"
 
@@ -41,12 +42,10 @@ static void
 begin(CustomScanState *node, EState *estate, int eflags)
 {
 	ReadAhead *ahead = (ReadAhead *) node;
-	CustomScan *plan = (CustomScan *) node->ss.ps.plan;
 	List *params = plan_item(ahead, READ_AHEAD_PARAMS);
 	ListCell *cell;
 
-	node->custom_ps =
-		list_make1(ExecInitNode(linitial(plan->custom_plans), estate, eflags & ~EXEC_FLAG_REWIND));
+	pass_through_begin(node, estate, eflags);
 	foreach (cell, params)
 		ahead->params = bms_add_member(ahead->params, lfirst_int(cell));
 	ahead->used_params = palloc(list_length(params) * sizeof(int));
@@ -163,11 +162,7 @@ execute(CustomScanState *node)
 		return NULL;
 
 	saved_row_store(ahead->rows[ahead->current], slot);
-	if (node->ss.ps.ps_ProjInfo == NULL)
-		return slot;
-	ResetExprContext(node->ss.ps.ps_ExprContext);
-	node->ss.ps.ps_ExprContext->ecxt_scantuple = slot;
-	return ExecProject(node->ss.ps.ps_ProjInfo);
+	return node_project(node);
 }
 
 void
@@ -206,13 +201,8 @@ read_ahead_image(const ReadAhead *ahead, int row, const Bitmapset *params, Strin
 static void
 rescan(CustomScanState *node)
 {
-	PlanState *input = linitial(node->custom_ps);
-
 	start_over((ReadAhead *) node);
-	if (node->ss.ps.chgParam != NULL)
-		UpdateChangedParamSet(input, node->ss.ps.chgParam);
-	if (input->chgParam == NULL)
-		ExecReScan(input);
+	pass_through_rescan(node);
 }
 
 static void
@@ -244,10 +234,7 @@ static const CustomExecMethods exec_methods = {
 static Node *
 create_state(CustomScan *plan)
 {
-	CustomScanState *node = (CustomScanState *) newNode(sizeof(ReadAhead), T_CustomScanState);
-
-	node->methods = &exec_methods;
-	return (Node *) node;
+	return node_create_state(sizeof(ReadAhead), &exec_methods);
 }
 
 const CustomScanMethods read_ahead_plan_methods = {"BatchIvfReadAhead", create_state};

@@ -74,12 +74,16 @@ attach(Batcher *batcher, EState *estate)
 	List *own = list_make3(plan->query, plan->query_quals, plan->gating_quals);
 	Bitmapset *group_params;
 	Bitmapset *all;
+	ListCell *cell;
 
 	batcher->own_params = scan_plan_add_params(NULL, (Node *) own);
+	foreach (cell, batcher->search->rows->query_subplans)
+		batcher->own_params = bms_add_members(
+			batcher->own_params, lfirst_node(SubPlanState, cell)->planstate->plan->extParam);
 	batcher->option_params = scan_plan_add_params(NULL, (Node *) plan->limit);
-	for (int i = 0; i < list_length(plan->range_quals); i++)
-		batcher->option_params = scan_plan_add_params(
-			batcher->option_params, lsecond(list_nth_node(OpExpr, plan->range_quals, i)->args));
+	foreach (cell, plan->range_quals)
+		batcher->option_params =
+			scan_plan_add_params(batcher->option_params, lsecond(lfirst_node(OpExpr, cell)->args));
 	group_params = bms_union(batcher->option_params, batcher->search->rows->shared_params);
 	all = bms_union(group_params, batcher->own_params);
 
@@ -259,6 +263,7 @@ select_member(void *arg, int query)
 	Batcher *batcher = arg;
 
 	read_ahead_select(batcher->ahead, batcher->members[query]);
+	rows_switch_query(batcher->search->rows, batcher->ahead->params);
 }
 
 /* Search the current query, in the window's row "row", and whichever others can go with it. */
@@ -285,7 +290,7 @@ search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBa
 	MemoryContextSwitchTo(window->context);
 	answers = table_search(batcher->search, &batch);
 	if (batch.select_query != NULL)
-		read_ahead_select(batcher->ahead, row);
+		select_member(batcher, 0);
 	for (int i = 0; i < batch.count; i++)
 	{
 		window->answers[batcher->members[i] - window->first] = answers[i];

@@ -14,6 +14,7 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
+#include "planner/node.h"
 #include "planner/scan_node.h"
 
 /*
@@ -128,7 +129,6 @@ execute(CustomScanState *node)
 {
 	ScanNode *scan = (ScanNode *) node;
 	TupleTableSlot *slot = ExecClearTuple(node->ss.ss_ScanTupleSlot);
-	ExprContext *context = node->ss.ps.ps_ExprContext;
 	Neighbor next;
 
 	if (scan->stream == NULL)
@@ -144,12 +144,7 @@ execute(CustomScanState *node)
 	}
 	load_row(scan, &next);
 	ExecStoreVirtualTuple(slot);
-
-	if (node->ss.ps.ps_ProjInfo == NULL)
-		return slot;
-	ResetExprContext(context);
-	context->ecxt_scantuple = slot;
-	return ExecProject(node->ss.ps.ps_ProjInfo);
+	return node_project(node);
 }
 
 static void
@@ -191,10 +186,7 @@ static const CustomExecMethods exec_methods = {
 static Node *
 create_state(CustomScan *plan)
 {
-	CustomScanState *node = (CustomScanState *) newNode(sizeof(ScanNode), T_CustomScanState);
-
-	node->methods = &exec_methods;
-	return (Node *) node;
+	return node_create_state(sizeof(ScanNode), &exec_methods);
 }
 
 const CustomScanMethods scan_plan_methods = {"BatchIvfScan", create_state};

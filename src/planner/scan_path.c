@@ -24,6 +24,7 @@
 #include "optimizer/tlist.h"
 #include "utils/rel.h"
 
+#include "planner/anti_join.h"
 #include "planner/knn_order.h"
 #include "planner/path_walk.h"
 #include "planner/scan_node.h"
@@ -75,8 +76,8 @@ contains(Node *node, void *wanted)
 }
 
 /*
- * Is the condition best tested for each pair of query and row?  One with a
- * subquery never is, since changing its parameters would restart the subquery.
+ * Is the condition best tested for each pair of query and row?  Not if it has a
+ * subquery, which may be hashed and would be run again for each pair.
  */
 static bool
 is_query_qual(PlannerInfo *root, const ScanPlan *plan, RestrictInfo *info, const Bitmapset *outer)
@@ -358,6 +359,17 @@ offer_limited(PlannerInfo *root, RelOptInfo *rel, Path *path, const ScanPlan *pl
 	replace_paths(rel, path);
 }
 
+static void
+absorb_anti_joins(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+{
+	List *tests = plan->facts.mode == SCAN_OPEN_ENDED ? anti_join_tests(root, rel) : NIL;
+
+	if (tests == NIL)
+		return;
+	plan->query_quals = list_concat(plan->query_quals, tests);
+	plan->facts.mode = knn_limited_mode(root);
+}
+
 void
 scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 {
@@ -374,9 +386,15 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 
 	plan = memcpy(palloc(sizeof(ScanPlan)), &found, sizeof(ScanPlan));
 	path = make_path(root, rel, plan, &choice);
-	path->pathkeys = list_make1(linitial(root->query_pathkeys));
 	if (outer_row_params(root) != NULL)
+	{
 		plan->facts.batching = BATCHING_NO_JOIN;
+		absorb_anti_joins(root, rel, plan);
+	}
+
+	/* Without an order, several tables get a Sort, which becomes a BatchIvfMerge. */
+	if (!IS_OTHER_REL(rel) || plan->facts.mode != SCAN_LIMIT)
+		path->pathkeys = list_make1(linitial(root->query_pathkeys));
 
 	/* With the distance in the target, a join or a gating Result above need not compute it. */
 	if (!IS_OTHER_REL(rel))

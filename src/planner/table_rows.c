@@ -76,8 +76,9 @@ compile_expressions(TableRows *rows, const ScanPlan *plan, List *columns)
 		ExecInitExtraTupleSlot(node->state, ExecTypeFromTL(columns), &TTSOpsVirtual);
 
 	expect_any_slot(node, true);
-	rows->shared_quals = ExecInitQual(plan->shared_quals, node);
 	rows->query_quals = ExecInitQual(plan->query_quals, node);
+	rows->query_subplans = list_copy(node->subPlan);
+	rows->shared_quals = ExecInitQual(plan->shared_quals, node);
 	rows->vector = ExecInitExpr(plan->vector, node);
 	rows->columns = ExecBuildProjectionInfo(columns, rows->context, result, node,
 											RelationGetDescr(rows->table));
@@ -215,6 +216,26 @@ recall_verdict(TableRows *rows, ItemPointer row, bool *passes)
 	return *passes || rowset_contains(verdicts->refused, row);
 }
 
+static void
+mark_changed(TableRows *rows, List *subplans, Bitmapset *params)
+{
+	ListCell *cell;
+
+	foreach (cell, subplans)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
+
+		UpdateChangedParamSet(lfirst_node(SubPlanState, cell)->planstate, params);
+		MemoryContextSwitchTo(caller);
+	}
+}
+
+void
+rows_switch_query(TableRows *rows, Bitmapset *params)
+{
+	mark_changed(rows, rows->query_subplans, params);
+}
+
 /*
  * A hashed subquery is rebuilt when its plan is marked as changed.  The rows
  * plan and other partitions have tables of their own over that same plan, and
@@ -223,15 +244,7 @@ recall_verdict(TableRows *rows, ItemPointer row, bool *passes)
 static void
 refresh_subplans(TableRows *rows)
 {
-	ListCell *cell;
-
-	foreach (cell, rows->node->subPlan)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
-
-		UpdateChangedParamSet(lfirst_node(SubPlanState, cell)->planstate, rows->shared_params);
-		MemoryContextSwitchTo(caller);
-	}
+	mark_changed(rows, rows->node->subPlan, rows->shared_params);
 	rows->subplans_stale = false;
 }
 

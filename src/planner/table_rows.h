@@ -47,6 +47,7 @@ typedef struct TableRows
 	ExprContext *context; /* its scan tuple is the row last fetched */
 	ExprState *shared_quals;
 	ExprState *query_quals;
+	List *query_subplans; /* the SubPlanStates in query_quals */
 	ExprState *vector;
 	ProjectionInfo *columns; /* those that the nodes above need */
 
@@ -83,6 +84,9 @@ extern ExprState *rows_compile(TableRows *rows, Expr *expression);
  * "key", an image of those values, and found again by it.
  */
 extern void rows_switch_group(TableRows *rows, const char *key, int key_length);
+
+/* These parameters of the conditions on the outer row have been set to other values. */
+extern void rows_switch_query(TableRows *rows, Bitmapset *params);
 
 /* Forget every verdict. */
 extern void rows_forget(TableRows *rows);
