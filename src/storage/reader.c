@@ -113,7 +113,7 @@ open_list(Reader *reader, int generation, int list)
 	if (*view == NULL)
 	{
 		*view = MemoryContextAlloc(state->store.context, sizeof(ListView));
-		reader->stale = !listview_open(&state->generations[generation], list, *view);
+		reader->stale |= !listview_open(&state->generations[generation], list, *view);
 	}
 	return *view;
 }
@@ -138,7 +138,7 @@ reader_next_chunk(Reader *reader, Chunk *chunk)
 		chunk->first_vector += state->cursor_list;
 		return true;
 	}
-	reader->stale = state->store.stale;
+	reader->stale |= state->store.stale;
 	return false;
 }
 
@@ -197,7 +197,7 @@ reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out)
 	if (reader->stale || count == 0)
 		return;
 	from = locate(state, first);
-	reader->stale = !stream_read(store, from.stream, from.position, count * bytes, stored);
+	reader->stale |= !stream_read(store, from.stream, from.position, count * bytes, stored);
 	if (reader->stale || stored == (char *) out)
 		return;
 
@@ -336,7 +336,7 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 		visit(arg, i, vector);
 	}
 	let_go(&held);
-	reader->stale = store->stale;
+	reader->stale |= store->stale;
 }
 
 /* Returns false once the visitor has had enough. */
@@ -376,5 +376,5 @@ reader_visit_unranked(Reader *reader, RowIdVisitor visit, void *arg)
 		listview_close(&view);
 	}
 	listview_end(&cursor);
-	reader->stale = store->stale;
+	reader->stale |= store->stale;
 }
