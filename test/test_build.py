@@ -70,7 +70,10 @@ def test_lists_larger_than_memory_are_split_on_tape(conn, rng, lists):
     vectors[::2] = vectors[0]
     create_table(conn, vectors)
     conn.execute("SET maintenance_work_mem = '1MB'")
+    notices = []
+    conn.add_notice_handler(lambda notice: notices.append(notice.message_hint))
     create_index(conn, f"lists = {lists}")
+    assert notices[0].startswith("Raise maintenance_work_mem")
     assert check(conn)[1:] == (0, 0)
     assert_exact(conn, vectors[:6])
 

@@ -115,6 +115,27 @@ def test_churn_reuses_pages_and_keeps_the_model(conn, rng):
     assert recall(conn, queries, vectors[12_000:], 12_000) >= 0.93
 
 
+def test_parallel_vacuum_of_one_huge_scattered_list(conn, rng):
+    """The list's block numbers fill more than a page, and its dead more than a batch."""
+    vectors = clustered(rng, 14_000, 512)
+    create_table(conn)
+    conn.execute("ALTER TABLE items ALTER v SET STORAGE PLAIN")
+    create_index(conn, "lists = 1, quantizer = flat")
+    load(conn, vectors)
+    conn.execute("DELETE FROM items WHERE id % 3 = 0")
+    conn.execute("SET min_parallel_index_scan_size = 0")
+    messages = debug_messages(conn, "VACUUM (PARALLEL 1, VERBOSE) items")
+    assert "launched 1 parallel vacuum worker" in messages
+    assert info(conn).rows == 9_333
+
+    # The next run starts on the page that repacking this NULL frees, apart from the others.
+    conn.execute("INSERT INTO items VALUES (-1, NULL)")
+    load(conn, vectors[:3], 14_000)
+    conn.execute("SELECT batchivf_optimize('items_idx')")
+    check(conn)
+    assert_exact(conn, vectors[[1, 13_999]])
+
+
 def test_vacuum_rewrites_only_what_changed(make_cluster, rng):
     cluster = make_cluster()
     conn = cluster.connect()

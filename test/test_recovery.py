@@ -195,9 +195,10 @@ def test_an_index_in_the_middle_of_retraining(make_cluster, rng, ending):
             conn = cluster.start().connect()
         assert (retraining.exception() is None) == (ending == "finish")
 
-    # The freed row ids go to new rows, so an entry that VACUUM missed would show.
+    # VACUUM must reach both generations.
     conn.execute(VACUUM)
     load(conn, vectors[2_300:], 2_300)
+    assert info(conn).rows == scalar(conn, "SELECT count(*) FROM items")
     assert ("interrupted" in (info(conn).advice or "")) == (ending != "finish")
     check(conn)
     verify()

@@ -8,6 +8,8 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "access/xact.h"
 #include "commands/progress.h"
 #include "miscadmin.h"
@@ -29,6 +31,9 @@
 
 /* What a worker is taken to need, as in PostgreSQL's own builds. */
 #define WORKER_BYTES ((Size) 32 * 1024 * 1024)
+
+/* A sample this many times smaller than the model would like is worth telling of. */
+#define STARVED_FACTOR 4.0
 
 /* One pass of all entries through a model. */
 typedef struct Pass
@@ -293,6 +298,22 @@ write_trained_generation(Store *store, const ModelSpec *spec, Sample *sample)
 	return data;
 }
 
+/* A model from a very thin sample still meets its recall, but slowly. */
+static void
+warn_if_starved(const Training *training, const ModelSpec *spec, int sample_size)
+{
+	double wanted = Min(model_sample_size(spec, MaxAllocHugeSize), spec->rows);
+
+	if (sample_size * STARVED_FACTOR >= wanted)
+		return;
+	ereport(MyBackendType == B_AUTOVAC_WORKER ? LOG : NOTICE,
+			(errmsg("index \"%s\" has memory to train on only %d of the %.0f vectors it wants",
+					RelationGetRelationName(training->source.store->index), sample_size, wanted),
+			 errdetail("Searches will be slower than they could be."),
+			 errhint("Raise maintenance_work_mem to about %.0fMB, and retrain or REINDEX.",
+					 ceil(1.25 * wanted * spec->dims * sizeof(float) / 1024 / 1024) + 4)));
+}
+
 bool
 train_generation(const Training *training)
 {
@@ -308,7 +329,12 @@ train_generation(const Training *training)
 
 	report_phase(training, PHASE_SAMPLE);
 	if (source->entries >= MIN_TRAINING_ROWS)
-		sample = sample_draw(source, model_sample_size(&spec, source->budget));
+	{
+		int size = model_sample_size(&spec, source->budget);
+
+		warn_if_starved(training, &spec, size);
+		sample = sample_draw(source, size);
+	}
 
 	report_phase(training, PHASE_TRAIN);
 	spec.rows = sample.population;

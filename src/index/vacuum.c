@@ -15,6 +15,8 @@
 
 #define DOOMED_CAPACITY 4096
 
+#define MAX_ANALYZE_PAGES ((BlockNumber) (1024 * 1024 * 1024 / BLCKSZ))
+
 typedef struct Deletion
 {
 	IndexBulkDeleteCallback is_dead;
@@ -119,8 +121,16 @@ vacuum_bulk_delete(IndexVacuumInfo *info, IndexBulkDeleteResult *stats,
 
 /*
  * Autovacuum's ANALYZE maintains the index too, as it does for GIN: it holds
- * the same lock, and comes after far fewer inserts than a VACUUM does.
+ * the same lock, and comes after far fewer inserts than a VACUUM does.  But it
+ * also holds a transaction id, so it leaves a large index to VACUUM.
  */
+static bool
+is_time_to_maintain(const IndexVacuumInfo *info)
+{
+	return !info->analyze_only || (MyBackendType == B_AUTOVAC_WORKER &&
+								   RelationGetNumberOfBlocks(info->index) <= MAX_ANALYZE_PAGES);
+}
+
 IndexBulkDeleteResult *
 vacuum_cleanup(IndexVacuumInfo *info, IndexBulkDeleteResult *stats)
 {
@@ -128,7 +138,7 @@ vacuum_cleanup(IndexVacuumInfo *info, IndexBulkDeleteResult *stats)
 		.index = info->index, .strategy = info->strategy, .message_level = DEBUG1};
 	IndexSummary summary;
 
-	if (info->analyze_only && MyBackendType != B_AUTOVAC_WORKER)
+	if (!is_time_to_maintain(info))
 		return stats;
 	maintain_index(&maintenance);
 

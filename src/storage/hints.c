@@ -140,12 +140,6 @@ hints_read_ahead(Hints *hints, BlockNumber block)
 }
 
 void
-hints_prefetch_hint(const Hints *hints, BlockNumber block)
-{
-	__builtin_prefetch(hint_slot(hints, block));
-}
-
-void
 hints_prefetch(const Hints *hints, BlockNumber block, Size offset, Size length)
 {
 	Buffer buffer = hinted_buffer(hints, block);

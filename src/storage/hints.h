@@ -34,19 +34,13 @@ extern bool hints_is_vetted(const Hints *hints, BlockNumber block, Buffer buffer
 /* Note where a pinned page is, and whether the caller has examined its contents. */
 extern void hints_remember(Hints *hints, BlockNumber block, Buffer buffer, bool vetted);
 
-/*
- * The three steps before a page is used, from far ahead to near.  First: start
- * reading it from disk, if it may be missing.  The block must exist.
- */
+/* Well before a page is used: start reading it from disk, if it may be missing.  It must exist. */
 extern void hints_read_ahead(Hints *hints, BlockNumber block);
 
 /* Would hints_read_ahead have anything to do? */
 extern bool hints_doubtful(const Hints *hints, BlockNumber block);
 
-/* Second, and optional: fetch the hint itself. */
-extern void hints_prefetch_hint(const Hints *hints, BlockNumber block);
-
-/* Third: fetch the buffer's descriptor, the page's header and a range of the page. */
+/* Shortly before: fetch the buffer's descriptor, the page's header and a range of the page. */
 extern void hints_prefetch(const Hints *hints, BlockNumber block, Size offset, Size length);
 
 #endif
