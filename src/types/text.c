@@ -15,8 +15,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "kernels/distance.h"
-
 #define SPACES " \t\n\r\v\f"
 #define MAX_MANTISSA_DIGITS 19 /* fit 64 bits */
 #define MAX_EXACT_POWER 22	   /* of ten, in a double */

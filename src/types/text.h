@@ -9,6 +9,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "kernels/distance.h"
 #include "types/fault.h"
 
 typedef struct TextReader

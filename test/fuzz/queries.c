@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/distance.h"
 #include "types/npy.h"
 #include "types/text.h"
 
