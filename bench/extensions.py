@@ -133,7 +133,9 @@ class Hnsw(Pgvector):
     name = "pgvector hnsw"
 
     def ladders(self) -> Iterator[list[Setting]]:
-        yield [{"index": "hnsw", "ef_search": ef} for ef in rungs(K, 1000, 1.15)]
+        # Only an iterative scan returns more rows than ef_search.
+        lowest = 1 if self.where else K
+        yield [{"index": "hnsw", "ef_search": ef} for ef in rungs(lowest, 1000, 1.15)]
 
 
 class Ivfflat(Pgvector):

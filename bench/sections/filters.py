@@ -41,7 +41,7 @@ def pgvector_finalists(
         level = math.floor(recall * 100) / 100
         entries += [(system, point) for point in Sweep(system).fastest(level, to_beat)]
     best = max((point.qps for _, point in entries), default=0)
-    return [(system, point) for system, point in entries if point.qps > best / 2]
+    return [(system, point) for system, point in entries if point.qps > best / 4]
 
 
 def filter_row(run: Run, whole: Dataset, column: str, kept: int) -> Row:
