@@ -131,11 +131,12 @@ class Hnsw(Pgvector):
     """pgvector's hnsw, built with its defaults."""
 
     name = "pgvector hnsw"
+    finalists = 2
 
     def ladders(self) -> Iterator[list[Setting]]:
         # Only an iterative scan returns more rows than ef_search.
-        lowest = 1 if self.where else K
-        yield [{"index": "hnsw", "ef_search": ef} for ef in rungs(lowest, 1000, 1.15)]
+        for lowest in (K, 1) if self.where else (K,):
+            yield [{"index": "hnsw", "ef_search": ef} for ef in rungs(lowest, 1000, 1.15)]
 
 
 class Ivfflat(Pgvector):

@@ -14,7 +14,7 @@ def timed(run: Run, data: Dataset) -> dict[str, Point]:
     for name, kind in (("hnsw", Hnsw), ("ivfflat", Ivfflat)):
         if name in run.peers:
             peer = kind(run.cluster, data)
-            entries += [(peer, point) for point in Sweep(peer).fastest(0.95)]
+            entries += [(peer, point) for point in Sweep(peer).fastest(0.95)[:1]]
     points = retime(entries, run.short_rounds)
     return {system.name: point for (system, _), point in zip(entries, points, strict=True)}
 
@@ -36,4 +36,4 @@ def measure(run: Run) -> None:
             }
             for name, point in tight.items()
         ]
-        run.report.table(f"{data.name} with shared_buffers = {kilobytes // 1024}MB", rows)
+        run.report.table(f"{data.name} with shared_buffers = {kilobytes / 1024:.1f}MB", rows)
