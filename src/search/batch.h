@@ -36,9 +36,10 @@ typedef struct Strategy
 	bool adaptive; /* probe by reach; otherwise widen only to fill k */
 	float reach;
 	float margin;
-	bool prune;	  /* scores bound keys; otherwise they only order the candidates */
-	int64 budget; /* how many of a wave's best passing rows may be reranked */
-	int64 keep;	  /* how many candidates a pool should hold at first */
+	float far_margin; /* for rows far from the query, whose distances crowd together */
+	bool prune;		  /* scores bound keys; otherwise they only order the candidates */
+	int64 budget;	  /* how many of a wave's best passing rows may be reranked */
+	int64 keep;		  /* how many candidates a pool should hold at first */
 } Strategy;
 
 typedef struct Probe
@@ -65,6 +66,7 @@ typedef struct Query
 	Pool pool;
 	Table table;
 	bool blind;
+	float margin;
 	int number; /* its query's position in the request */
 	Vectors value;
 	KeyMap row_keys;

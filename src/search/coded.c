@@ -65,7 +65,7 @@ prepare_lanes(const Scanner *scanner, CodedScan *scan)
 			scan->lanes[m] = (Lane){.base = -INFINITY, .limit = query->pool.limit};
 		else
 			scan->lanes[m] = codes_lane(scan->model, &query->table, scanner->list_scores[m],
-										batch->strategy.margin, query->pool.limit);
+										query->margin, query->pool.limit);
 	}
 }
 

@@ -3,10 +3,11 @@
  *	  Searching an index whose rows have several vectors each.
  *
  * Rows are nominated by their vectors and then reranked from the table, in
- * order, until a good stretch beyond the last winner has brought nothing.  A
- * query that runs out of nominees first is nominated for again, more widely,
- * and in the end compared with every row.  So the search checks its own order
- * of merit, and works harder when that is poor or a filter is strict.
+ * order, until a stretch beyond the last winner has brought nothing and the
+ * distances seen so far predict few more.  A query that runs out of nominees
+ * first is nominated for again, more widely, and in the end compared with
+ * every row.  So the search checks its own order of merit, and works harder
+ * when that is poor or a filter is strict.
  */
 #include "postgres.h"
 
@@ -16,6 +17,10 @@
 #include "search/maxsim.h"
 
 #define STAGES 3
+
+/* The prediction is rough, so it aims at only this share of the misses allowed. */
+#define SHARE_OF_MISSES 0.5
+
 #define BYTES_FOR_AN_ENTRY 128
 
 typedef struct Contest
@@ -24,6 +29,8 @@ typedef struct Contest
 	Nominees nominees;
 	int examined;
 	int64 passed;
+	int64 vectors; /* in the rows reranked */
+	Outlook outlook;
 	Nearest nearest; /* a neighbour's payload points to its place among the nominees */
 } Contest;
 
@@ -32,6 +39,7 @@ typedef struct Maxsim
 	Batch *batch;
 	const SearchOptions *options;
 	double care; /* 1 at a recall of 0.95 */
+	double entries;
 	Contest *contests;
 } Maxsim;
 
@@ -71,6 +79,22 @@ is_short(const Maxsim *maxsim, const Contest *contest)
 		   maxsim->options->max_distance == INFINITY;
 }
 
+/* Rows yet to come are taken to pass the filter, and to have vectors, as those so far did. */
+static int
+predicted_depth(const Maxsim *maxsim, const Contest *contest)
+{
+	const Nearest *nearest = &contest->nearest;
+	double reranked = Max(contest->outlook.count, 1);
+	double rows = maxsim->entries * reranked / (double) Max(contest->vectors, 1);
+	double misses =
+		(1 - Min(maxsim->options->recall, 0.9999)) * (double) Max(nearest->answer.count, 1);
+
+	return outlook_depth(&contest->outlook, &contest->nominees,
+						 Max(0, rows - contest->nominees.count),
+						 Min(nearest->limit, maxsim->options->max_distance),
+						 misses * SHARE_OF_MISSES * contest->examined / reranked);
+}
+
 /* How many of its nominees a query should have examined, given what it has found. */
 static double
 wanted_depth(const Maxsim *maxsim, const Contest *contest)
@@ -78,6 +102,7 @@ wanted_depth(const Maxsim *maxsim, const Contest *contest)
 	const Answer *answer = &contest->nearest.answer;
 	double k = rows_expected(maxsim->options);
 	int64 deepest = 0;
+	double wanted;
 
 	if (maxsim->options->refine > 0)
 		return contest->examined +
@@ -88,7 +113,10 @@ wanted_depth(const Maxsim *maxsim, const Contest *contest)
 	for (int64 i = 0; i < answer->count; i++)
 		deepest =
 			Max(deepest, (uint64 *) answer->neighbors[i].payload - contest->nominees.rows + 1);
-	return ceil((double) deepest * (1 + maxsim->care) + 12 * maxsim->care);
+	wanted = (double) deepest * (1 + maxsim->care / 2) + 12 * maxsim->care;
+	if (wanted <= contest->examined)
+		wanted = Min(predicted_depth(maxsim, contest), 1.5 * contest->examined + k);
+	return ceil(wanted);
 }
 
 static void
@@ -100,6 +128,8 @@ rerank_nominee(void *arg, const Task *task, const Vectors *value)
 	double distance = space_distance(request->space, value, &request->queries[contest->number]);
 
 	request->stats->rows_reranked++;
+	contest->vectors += value->count;
+	outlook_add(&contest->outlook, contest->nominees.credits[task->item], distance);
 	contest->passed += distance >= maxsim->options->min_distance;
 	if (distance_in_range(maxsim->options, distance))
 		nearest_add(
@@ -145,14 +175,12 @@ hold_contests(Maxsim *maxsim, int count)
 	}
 }
 
-/* The tail of the nominees is no better than the rows that were never met. */
 static bool
 is_decided(const Maxsim *maxsim, const Contest *contest, bool all_lists)
 {
 	if (maxsim->options->probes > 0 && !all_lists)
 		return !is_short(maxsim, contest);
-	return wanted_depth(maxsim, contest) <=
-		   contest->nominees.count / (maxsim->options->refine > 0 ? 1.0 : 2.0);
+	return wanted_depth(maxsim, contest) <= contest->examined;
 }
 
 static void
@@ -329,6 +357,8 @@ maxsim_search(Batch *batch, Answer *answers)
 	int32 *numbers = palloc(sizeof(int32) * request->query_count);
 	int count = 0;
 
+	for (int g = 0; g < batch->reader->generation_count; g++)
+		maxsim.entries += batch->reader->generations[g].entries;
 	for (int q = 0; q < request->query_count; q++)
 		if (space_has_distance(request->space, &request->queries[q]))
 			numbers[count++] = q;

@@ -40,7 +40,6 @@ choose_strategy(Poll *poll)
 	strategy->first_probes =
 		Min(strategy->first_probes * poll->canvass.widening, strategy->max_probes);
 	strategy->adaptive = false;
-	strategy->margin = 0;
 }
 
 static void
@@ -105,10 +104,16 @@ rank_rows(const Poll *poll, TaskList *hits, MemoryContext context)
 		tasks_add(&ranking, PG_UINT32_MAX - bits, 0, first);
 	}
 	tasks_sort(&ranking);
-	nominees =
-		(Nominees){MemoryContextAllocHuge(context, sizeof(uint64) * ranking.count), ranking.count};
+	nominees.count = ranking.count;
+	nominees.rows = MemoryContextAllocHuge(context, sizeof(uint64) * ranking.count);
+	nominees.credits = MemoryContextAllocHuge(context, sizeof(float) * ranking.count);
 	for (int i = 0; i < ranking.count; i++)
+	{
+		uint32 bits = PG_UINT32_MAX - (uint32) ranking.tasks[i].key;
+
 		nominees.rows[i] = hits->tasks[ranking.tasks[i].item].key;
+		memcpy(&nominees.credits[i], &bits, sizeof(bits));
+	}
 	if (ranking.tasks != NULL)
 		pfree(ranking.tasks);
 	return nominees;

@@ -26,6 +26,9 @@
 #define BYTES_FOR_A_CANDIDATE 128
 #define POOL_GROWTH 4
 
+/* A query that has needed this many times its first probes is looking far away. */
+#define FAR_PROBES 4
+
 typedef struct Settler
 {
 	Batch *batch;
@@ -128,6 +131,8 @@ settle_start_wave(Batch *batch, Query *query)
 
 	/* Fixed probes are widened for so few rows that all of them can be reranked. */
 	query->prune = strategy->prune && !(widened && strategy->budget != NO_BUDGET);
+	query->margin = query->probed > FAR_PROBES * (strategy->first_probes + 2) ? strategy->far_margin
+																			  : strategy->margin;
 	query->budget = query->blind ? NO_BUDGET : strategy->budget;
 	pool_start(&query->pool, affordable_keep(batch, strategy->keep), settled_limit(batch, query));
 }

@@ -15,14 +15,26 @@
 /* What a range holds is unknown; it is searched as if for this many rows, and more surely. */
 #define K_OF_A_RANGE 100
 
+static double
+target_recall(const SearchOptions *options)
+{
+	return options->probes > 0 ? RECALL_OF_FIXED_PROBES : Min(options->recall, HIGHEST_RECALL);
+}
+
+/* About the standard errors beyond which lie a quarter of the allowed misses. */
+static float
+normal_margin(double recall)
+{
+	return (float) (sqrt(-2 * log((1 - recall) / 4)) - 0.7);
+}
+
 static Effort
 effort_of(const Calibration *calibration, const SearchOptions *options)
 {
-	double recall = options->probes > 0 ? RECALL_OF_FIXED_PROBES : options->recall;
+	double recall = target_recall(options);
 	Effort effort;
 	Effort few;
 
-	recall = Min(recall, HIGHEST_RECALL);
 	if (options->max_distance == INFINITY)
 		return effort_for(calibration, (double) options->k, recall);
 
@@ -65,12 +77,13 @@ plan_reranking(Strategy *strategy, const SearchOptions *options, Effort effort)
 {
 	double k = (double) options->k;
 
-	strategy->margin = effort.margin;
+	strategy->far_margin = Max(effort.margin, normal_margin(target_recall(options)));
+	strategy->margin = options->min_distance > -INFINITY ? strategy->far_margin : effort.margin;
 	strategy->keep = rows_up_to(Max(effort.depth, k) * 1.1 + 4);
 	if (options->refine > 0)
 	{
 		strategy->prune = false;
-		strategy->margin = 0;
+		strategy->margin = strategy->far_margin = 0;
 		strategy->budget = rows_up_to(k * Max(options->refine, 1));
 	}
 	else if (options->probes > 0)
