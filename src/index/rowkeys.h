@@ -8,6 +8,7 @@
 #include "storage/itemptr.h"
 
 #include "storage/listview.h"
+#include "storage/row_number.h"
 
 typedef struct RowKeys RowKeys;
 
@@ -16,14 +17,6 @@ typedef struct RowKey
 	ItemPointerData row;
 	uint16 tag;
 } RowKey;
-
-/* A number that names the row, and orders like its id. */
-static inline uint64
-row_number(const ItemPointerData *row)
-{
-	return (uint64) ItemPointerGetBlockNumberNoCheck(row) << 16 |
-		   ItemPointerGetOffsetNumberNoCheck(row);
-}
 
 extern RowKeys *rowkeys_begin(Size budget);
 extern void rowkeys_add(RowKeys *keys, const ItemPointerData *row, uint16 tag);

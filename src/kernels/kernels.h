@@ -95,8 +95,8 @@ typedef struct Kernels
 						  int subvectors, uint8_t *nearest);
 
 	/*
-	 * A point lies at sqrt(squares[i]) from a centre.  out[i] = its least squared
-	 * distance to a point within radii[i] of that centre, at the given angle.
+	 * A point lies at sqrt(squares[i]) from a centre.  out[i] = its squared distance
+	 * to one at radii[i] from that centre, but no further, at the given angle.
 	 */
 	void (*cosine_rule)(const float *squares, const float *radii, float cosine, int count,
 						float *out);

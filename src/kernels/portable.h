@@ -241,10 +241,10 @@ cosine_rule(const float *squares, const float *radii, float cosine, int count, f
 {
 	for (int i = 0; i < count; i++)
 	{
-		float foot = cosine * sqrtf(fabsf(squares[i]));
-		float radius = radii[i] < foot ? radii[i] : foot;
+		float distance = sqrtf(fabsf(squares[i]));
+		float radius = radii[i] < distance ? radii[i] : distance;
 
-		out[i] = squares[i] + radius * (radius - 2 * foot);
+		out[i] = squares[i] + radius * (radius - 2 * cosine * distance);
 	}
 }
 

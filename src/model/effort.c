@@ -90,16 +90,13 @@ effort_bounds(const Model *model, const float *scores, const float *radii, float
 float
 effort_reach_for(const Model *model, float score, float radius, float key)
 {
-	float foot;
+	float distance;
 
-	if (score <= key)
-		return 0;
 	if (frame_by_product(model->frame))
-		return (score - key) / radius;
-	foot = sqrtf(score - key);
-	if (foot > radius)
-		foot = (score - key + radius * radius) / (2 * radius);
-	return foot / sqrtf(fmaxf(score, 1e-30f));
+		return fmaxf(0, (score - key) / radius);
+	distance = sqrtf(fmaxf(fabsf(score), 1e-30f));
+	radius = fminf(radius, distance);
+	return fmaxf(0, (score - key + radius * radius) / (2 * radius * distance));
 }
 
 char *

@@ -2,9 +2,10 @@
  * effort.h
  *	  How hard a search must work for a recall, and the table that says so.
  *
- * A search probes the nearest few lists.  It then probes any other list that
- * could, at a plausible angle, hold a row nearer than the k-th found.  That
- * second rule is what holds recall when a filter pushes the k-th row away.
+ * A search probes the nearest lists, as many as the recall needs when every
+ * row counts.  It then probes any other list that could, at a plausible angle,
+ * hold a row nearer than the k-th found.  That second rule is what holds recall
+ * when a filter pushes the k-th row away.
  */
 #ifndef BATCHIVF_EFFORT_H
 #define BATCHIVF_EFFORT_H

@@ -19,13 +19,13 @@
 #define ESTIMATES_SHARE 0.25
 
 /*
- * The first probes alone may miss this many times too much.  The reach then
- * has real work to do on the sample, which is what makes it hold under filters.
+ * The reach is fitted as if the first probes missed this many times too much.
+ * It then has real work to do on the sample, and so holds under filters.
  */
 #define FIRST_PROBES_SLACK 2.5
 
 /* Standard errors by which the sample must beat the target. */
-#define CONFIDENCE 2.0
+#define CONFIDENCE 1.75
 
 #define LEAST_MARGIN 0.5f
 
@@ -41,7 +41,8 @@ typedef struct Fit
 {
 	const Model *model;
 	const float *radii;
-	Effort effort; /* as far as it is known */
+	float margin;
+	float first_probes;
 	Needs needs;
 } Fit;
 
@@ -142,7 +143,7 @@ key_after_first_probes(const Trial *trial, int k, float probes)
 static void
 reaches_needed(const Fit *fit, const Trial *trial, int k, float *values)
 {
-	float probes = fit->effort.probes;
+	float probes = fit->first_probes;
 	float early_key = key_after_first_probes(trial, k, probes);
 
 	for (int i = 0; i < k; i++)
@@ -159,17 +160,21 @@ reaches_needed(const Fit *fit, const Trial *trial, int k, float *values)
 	}
 }
 
-static float
-reach_for(Fit *fit, const TrialSet *set, int k, double missed)
+/* What is left of the allowed misses once the margin has had its share. */
+static double
+misses_left(Fit *fit, const TrialSet *set, int k, double missed)
 {
 	int total = gather_needs(fit, set, k, margins_needed);
+	int kept = kernels()->count_at_most(fit->needs.values, total, fit->margin);
 
-	if (total == 0)
-		return 0;
-	missed -=
-		1 - (double) kernels()->count_at_most(fit->needs.values, total, fit->effort.margin) / total;
-	gather_needs(fit, set, k, reaches_needed);
-	return cautious_quantile(&fit->needs, Max(missed, 0));
+	return Max(0, missed - (double) (total - kept) / Max(total, 1));
+}
+
+static float
+least_sufficient(Fit *fit, const TrialSet *set, int k, double missed, NeedsOfTrial needs_of)
+{
+	missed = misses_left(fit, set, k, missed);
+	return gather_needs(fit, set, k, needs_of) > 0 ? cautious_quantile(&fit->needs, missed) : 0;
 }
 
 /* How many rows score within the k-th key, for all but the worst few trials. */
@@ -187,55 +192,61 @@ depth_for(Fit *fit, const TrialSet *set, int k)
 		if (!trial->deep || trial->count == 0)
 			continue;
 		for (int i = 0; i < trial->count; i++)
-			within +=
-				trial->sightings[i].estimate - fit->effort.margin * trial->sightings[i].error <=
-				trial->sightings[Min(k, trial->count) - 1].key;
+			within += trial->sightings[i].estimate - fit->margin * trial->sightings[i].error <=
+					  trial->sightings[Min(k, trial->count) - 1].key;
 
 		/* Nearly all that were seen means more that were not. */
 		depths[count++] = (float) (within > trial->count * 0.8 ? within * 3 : within);
 	}
-	return count > 0 ? select_nth(depths, count, count - count / 25) : 0;
+	return count > 0 ? select_nth(depths, count, count - count / 64) : 0;
+}
+
+/* Few neighbours make a noisy quantile, so small values of k borrow from 10. */
+static float
+margin_needed(Fit *fit, const TrialSet *set, int k, double missed)
+{
+	float margin = k < 10 ? margin_needed(fit, set, 10, missed) : LEAST_MARGIN;
+
+	if (gather_needs(fit, set, k, margins_needed) == 0)
+		return margin;
+	return fmaxf(margin, quantile(&fit->needs, missed * ESTIMATES_SHARE));
+}
+
+/*
+ * A filter that keeps rows at random makes k look larger.  One that is tied to
+ * position can also leave nothing in the first probes.
+ */
+static float
+reach_needed(Fit *fit, const TrialSet *set, int level, double missed)
+{
+	float reach;
+
+	fit->first_probes = 0;
+	reach = least_sufficient(fit, set, effort_counts[EFFORT_COUNTS - 1], missed, reaches_needed);
+	if (gather_needs(fit, set, effort_counts[level], probes_needed) > 0)
+		fit->first_probes = quantile(&fit->needs, Min(0.6, missed * FIRST_PROBES_SLACK));
+	for (int c = level; c < EFFORT_COUNTS; c++)
+		reach = fmaxf(reach, least_sufficient(fit, set, effort_counts[c], missed, reaches_needed));
+	return reach;
 }
 
 static Effort
 fit_effort(Fit *fit, const TrialSet *sets, int set_count, int level, double missed)
 {
-	Effort *effort = &fit->effort;
 	int k = effort_counts[level];
-	float probes;
+	Effort effort = {.probes = 1, .depth = (float) k};
 
-	*effort = (Effort){.probes = 1, .margin = LEAST_MARGIN, .depth = (float) k};
+	for (int s = 0; s < set_count; s++)
+		effort.margin = fmaxf(effort.margin, margin_needed(fit, &sets[s], k, missed));
+	fit->margin = effort.margin;
 	for (int s = 0; s < set_count; s++)
 	{
-		if (gather_needs(fit, &sets[s], k, probes_needed) == 0)
-			continue;
-		effort->probes =
-			fmaxf(effort->probes, quantile(&fit->needs, Min(0.6, missed * FIRST_PROBES_SLACK)));
-
-		/* Few neighbours make a noisy quantile, so small values of k borrow from 10. */
-		gather_needs(fit, &sets[s], k, margins_needed);
-		effort->margin = fmaxf(effort->margin, quantile(&fit->needs, missed * ESTIMATES_SHARE));
-		if (k < 10 && gather_needs(fit, &sets[s], 10, margins_needed) > 0)
-			effort->margin = fmaxf(effort->margin, quantile(&fit->needs, missed * ESTIMATES_SHARE));
+		effort.probes =
+			fmaxf(effort.probes, least_sufficient(fit, &sets[s], k, missed, probes_needed));
+		effort.reach = fmaxf(effort.reach, reach_needed(fit, &sets[s], level, missed));
+		effort.depth = fmaxf(effort.depth, depth_for(fit, &sets[s], k));
 	}
-
-	/*
-	 * A filter that keeps rows at random makes k look larger.  One that is tied
-	 * to position can also leave nothing in the first probes.
-	 */
-	probes = effort->probes;
-	for (int s = 0; s < set_count; s++)
-	{
-		for (int c = level; c < EFFORT_COUNTS; c++)
-			effort->reach =
-				fmaxf(effort->reach, reach_for(fit, &sets[s], effort_counts[c], missed));
-		effort->probes = 0;
-		effort->reach = fmaxf(effort->reach,
-							  reach_for(fit, &sets[s], effort_counts[EFFORT_COUNTS - 1], missed));
-		effort->probes = probes;
-		effort->depth = fmaxf(effort->depth, depth_for(fit, &sets[s], k));
-	}
-	return *effort;
+	return effort;
 }
 
 void

@@ -259,6 +259,7 @@ search_with_index(Attempt *attempt, bool use_mask, bool adapt)
 	RowFilter filter = {
 		.arg = attempt,
 		.accept = accept_row,
+		.has_conditions = rows->shared_quals != NULL || rows->query_quals != NULL,
 		.per_query = rows->query_quals != NULL,
 		.mask = use_mask ? rows_mask(rows) : NULL,
 		.refused = rows->verdicts->refused,

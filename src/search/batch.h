@@ -35,6 +35,7 @@ typedef struct Strategy
 	int max_probes;
 	bool adaptive; /* probe by reach; otherwise widen only to fill k */
 	float reach;
+	bool trusting; /* every row is expected to pass, until a query sees otherwise */
 	float margin;
 	float far_margin; /* for rows far from the query, whose distances crowd together */
 	bool prune;		  /* scores bound keys; otherwise they only order the candidates */
@@ -60,16 +61,18 @@ typedef struct Finding
 	float score; /* the candidate's; once ranked, a float just above the key */
 } Finding;
 
-/* One query vector. */
+/* One query vector.  What reranking reads comes first, then what scanning does. */
 typedef struct Query
 {
-	Pool pool;
-	Table table;
-	bool blind;
-	float margin;
-	int number; /* its query's position in the request */
+	Finding *findings; /* between scans, the best rows: fetched, and in order */
 	Vectors value;
 	KeyMap row_keys;
+	int number; /* its query's position in the request */
+	bool prune;
+	bool blind;
+	float margin;
+	Table table;
+	Pool pool;
 
 	/* probe.c */
 	Point point;
@@ -82,16 +85,16 @@ typedef struct Query
 	float *bounds;
 	int reserve_count;
 	float beyond; /* no other unprobed list has a lower bound */
+	float reach;
 
-	/* settle.c; between scans the findings are the best rows, fetched and in order */
-	Finding *findings;
+	/* settle.c */
 	int finding_count;
 	int finding_capacity;
 	int admitted; /* candidates taken from the pool */
 	int64 budget;
-	float cutoff; /* the score at which a budget ran out */
-	bool prune;
-	bool wary; /* ask the filter before reranking */
+	float cutoff;  /* the score at which a budget ran out */
+	bool trusting; /* until it has fetched its first winners */
+	bool wary;	   /* ask the filter before reranking */
 } Query;
 
 typedef struct Batch
@@ -117,7 +120,8 @@ typedef struct Batch
 } Batch;
 
 /* strategy.c */
-extern Strategy strategy_for(const GenerationView *view, const SearchOptions *options);
+extern Strategy strategy_for(const GenerationView *view, const SearchOptions *options,
+							 bool has_conditions);
 
 /* probe.c */
 
@@ -129,6 +133,9 @@ extern void probe_first(Batch *batch);
 
 /* Give these queries their next wave, which is empty if they are done. */
 extern void probe_next(Batch *batch, const int32 *queries, int count);
+
+/* From now on, probe as a filtered search would. */
+extern void probe_distrust(const Batch *batch, Query *query);
 
 /* scan.c */
 

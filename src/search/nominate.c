@@ -34,9 +34,7 @@ choose_strategy(Poll *poll)
 	options.k = Max(options.k == SEARCH_ALL_ROWS ? 0 : options.k, 10) * 3;
 	options.max_distance = INFINITY;
 	options.recall = Max(0.5, 1 - MISSES_OF_A_VECTOR * (1 - Min(options.recall, 0.9999)));
-	*strategy = strategy_for(batch->view, &options);
-	if (strategy->adaptive)
-		strategy->first_probes *= 2;
+	*strategy = strategy_for(batch->view, &options, true);
 	strategy->first_probes =
 		Min(strategy->first_probes * poll->canvass.widening, strategy->max_probes);
 	strategy->adaptive = false;

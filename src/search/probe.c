@@ -18,6 +18,9 @@
 
 #define LARGEST_RESERVE 512
 
+/* When every row counts, the first probes suffice, and the reach only catches odd queries. */
+#define TRUSTING_REACH 0.7f
+
 /* Queries are made ready and routed this many at a time, while they are in cache. */
 #define ROUTING_GROUP 128
 
@@ -105,7 +108,8 @@ reserve_size(const Strategy *strategy, int probed, int available)
 }
 
 static void
-compute_bounds(const Routing *routing, const float *scores, const int32 *lists, int count)
+compute_bounds(const Routing *routing, float reach, const float *scores, const int32 *lists,
+			   int count)
 {
 	const GenerationView *view = routing->batch->view;
 	const float *radii = view->calibration->radii;
@@ -121,8 +125,7 @@ compute_bounds(const Routing *routing, const float *scores, const int32 *lists, 
 			routing->scratch[i] = radii[lists[i]];
 		radii = routing->scratch;
 	}
-	effort_bounds(view->model, scores, radii, routing->batch->strategy.reach, count,
-				  routing->bounds);
+	effort_bounds(view->model, scores, radii, reach, count, routing->bounds);
 }
 
 /* Lists that are not to be chosen have an infinite bound. */
@@ -153,11 +156,11 @@ take_routes(void *arg, int point, float *scores, const int32 *lists, int count)
 	int probed = query->probed + first;
 	int reserve = reserve_size(strategy, probed, count - probed);
 
-	if (routing->first && !strategy->adaptive)
+	if (routing->first && (!strategy->adaptive || strategy->trusting))
 		reserve = 0;
 	allocate_probes(query, first, reserve);
-	if (reserve > 0)
-		compute_bounds(routing, scores, lists, count);
+	if (reserve > 0 || strategy->adaptive)
+		compute_bounds(routing, query->reach, scores, lists, count);
 	if (routing->first)
 		select_smallest(scores, count, first, routing->scratch, routing->positions);
 	for (int i = 0; i < first; i++)
@@ -174,6 +177,8 @@ take_routes(void *arg, int point, float *scores, const int32 *lists, int count)
 			routing->bounds[list] = INFINITY;
 	if (reserve > 0)
 		fill_reserve(routing, query, scores, lists, count, reserve);
+	else if (strategy->adaptive && count > probed)
+		query->beyond = select_limit(routing->bounds, count, 1, 0);
 }
 
 static void
@@ -212,6 +217,7 @@ probe_first(Batch *batch)
 		Query *query = &batch->queries[batch->active[a]];
 
 		query->probed = 0;
+		query->reach = batch->strategy.reach * (batch->strategy.trusting ? TRUSTING_REACH : 1);
 		if (batch->strategy.every_list)
 		{
 			query->probed = lists;
@@ -222,6 +228,13 @@ probe_first(Batch *batch)
 	}
 	if (!batch->strategy.every_list)
 		route(batch, batch->active, batch->active_count, true);
+}
+
+void
+probe_distrust(const Batch *batch, Query *query)
+{
+	query->reach = batch->strategy.reach;
+	query->beyond = -INFINITY;
 }
 
 /* The highest bound that is worth a probe, or minus infinity if none is. */

@@ -49,7 +49,7 @@ search_generation(Batch *batch, int generation)
 
 	batch->generation = generation;
 	batch->view = &batch->reader->generations[generation];
-	batch->strategy = strategy_for(batch->view, &batch->request->options);
+	batch->strategy = strategy_for(batch->view, &batch->request->options, filter->has_conditions);
 	probe_prepare(batch);
 	probe_first(batch);
 	for (int q = 0; q < batch->query_count; q++)
@@ -57,9 +57,10 @@ search_generation(Batch *batch, int generation)
 		settle_prepare(batch, &batch->queries[q]);
 		settle_start_wave(batch, &batch->queries[q]);
 	}
-	for (;;)
+	for (bool trusting = batch->strategy.trusting;; trusting = false)
 	{
-		scan_waves(batch, filter->mask, filter->refused);
+		/* A trusting query must meet the dead rows itself, whatever others have learnt. */
+		scan_waves(batch, trusting ? NULL : filter->mask, trusting ? NULL : filter->refused);
 		settle_pools(batch);
 		if (batch->reader->stale)
 			return true;
@@ -162,7 +163,7 @@ static double
 bytes_in_generation(const GenerationView *view, const SearchOptions *options, int dims, double rows)
 {
 	const Model *model = view->model;
-	Strategy strategy = strategy_for(view, options);
+	Strategy strategy = strategy_for(view, options, true);
 	double keep = options->k == SEARCH_ALL_ROWS || strategy.blind ? rows : (double) strategy.keep;
 	double bytes =
 		sizeof(Query) + (strategy.flat ? sizeof(float) * dims : model->coder->table_bytes);

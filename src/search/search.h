@@ -4,8 +4,8 @@
  *	  each query out.  A single query is a batch of one.
  *
  * A query's answer depends only on the query, the options, the index and the
- * set of rows that "accept" passes: not on the rest of the batch, and not on
- * whether or when a mask is given.
+ * filter: not on the rest of the batch, and not on whether or when a mask is
+ * given.
  */
 #ifndef BATCHIVF_SEARCH_H
 #define BATCHIVF_SEARCH_H
@@ -53,6 +53,9 @@ typedef struct RowFilter
 	 * Neighbor should carry, allocated in the current memory context.
 	 */
 	bool (*accept)(void *arg, int query, ItemPointer row, void **payload);
+
+	/* Whether anything but visibility decides. */
+	bool has_conditions;
 
 	/* Whether the verdict on a row can differ between queries. */
 	bool per_query;

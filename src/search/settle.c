@@ -25,6 +25,7 @@
 
 #define BYTES_FOR_A_CANDIDATE 128
 #define POOL_GROWTH 4
+#define DEAD_ROWS_MATTER 6 /* from one in this many */
 
 /* A query that has needed this many times its first probes is looking far away. */
 #define FAR_PROBES 4
@@ -121,6 +122,7 @@ settle_prepare(Batch *batch, Query *query)
 		sort_findings(query->findings, query->finding_count);
 	query->cutoff = INFINITY;
 	query->wary = !batch->strategy.prune;
+	query->trusting = batch->strategy.trusting;
 }
 
 void
@@ -318,6 +320,26 @@ budget_matters(const Query *query, float limit)
 	return pool->has_horizon && pool->horizon.score <= limit;
 }
 
+/*
+ * After its first fetches, a query knows how many of the index's nearest rows
+ * are dead.  A few matter little, but more act as a filter does.
+ */
+static void
+review_trust(const Batch *batch, Query *query)
+{
+	int64 fetched = 0;
+	int64 refused = 0;
+
+	for (int i = 0; i < query->finding_count; i++)
+	{
+		fetched += (query->findings[i].flags & FOUND_FETCHED) != 0;
+		refused += (query->findings[i].flags & FOUND_GONE) != 0;
+	}
+	if (refused * DEAD_ROWS_MATTER >= refused + fetched)
+		probe_distrust(batch, query);
+	query->trusting = false;
+}
+
 /* Queue the query's next tasks, or return false if its pool is used up. */
 static bool
 plan_step(Settler *settler, int q)
@@ -345,6 +367,19 @@ plan_step(Settler *settler, int q)
 	return false;
 }
 
+/* Tasks come in page order, which is no order at all for the queries' own memory. */
+static inline void
+prefetch_findings(const Batch *batch, const TaskList *list, int at)
+{
+	const Task *near = &list->tasks[Min(at + 4, list->count - 1)];
+	const Task *far = &list->tasks[Min(at + 8, list->count - 1)];
+	const Query *query = &batch->queries[near->query];
+
+	__builtin_prefetch(&batch->queries[far->query]);
+	__builtin_prefetch(&query->findings[near->item]);
+	__builtin_prefetch(&query->findings[near->item].score);
+}
+
 static void
 ask_filter(Settler *settler, TaskList *list, bool fetch)
 {
@@ -358,6 +393,7 @@ ask_filter(Settler *settler, TaskList *list, bool fetch)
 		Finding *finding = &query->findings[task->item];
 		ItemPointerData row = row_from_number(task->key);
 
+		prefetch_findings(batch, list, i);
 		if (fetch)
 			verdict_look_ahead(batch, list, i);
 		if (!verdict_accept(batch, query->number, &row, fetch ? &finding->payload : NULL))
@@ -400,6 +436,7 @@ visit_vector(void *arg, int position, const float *vector)
 	const Settler *settler = arg;
 	Vectors value = {vector, settler->batch->reader->dims, 1};
 
+	prefetch_findings(settler->batch, &settler->reranks, position);
 	rank_finding(settler->batch, &settler->reranks.tasks[position], &value);
 }
 
@@ -494,6 +531,9 @@ settle_pools(Batch *batch)
 		if (busy == 0)
 		{
 			ask_filter(settler, &settler->fetches, true);
+			for (int i = 0; i < waiting; i++)
+				if (batch->queries[waiters[i]].trusting)
+					review_trust(batch, &batch->queries[waiters[i]]);
 			memcpy(settler->busy, waiters, sizeof(int32) * waiting);
 			busy = waiting;
 			waiting = 0;

@@ -57,7 +57,7 @@ rows_up_to(double count)
 static void
 plan_probes(Strategy *strategy, int lists, const SearchOptions *options, Effort effort)
 {
-	double first = options->probes > 0 ? options->probes : rint(effort.probes);
+	double first = options->probes > 0 ? options->probes : ceil(effort.probes - 0.05);
 
 	strategy->adaptive = options->probes == 0;
 	strategy->reach = effort.reach;
@@ -93,7 +93,7 @@ plan_reranking(Strategy *strategy, const SearchOptions *options, Effort effort)
 }
 
 Strategy
-strategy_for(const GenerationView *view, const SearchOptions *options)
+strategy_for(const GenerationView *view, const SearchOptions *options, bool has_conditions)
 {
 	const Model *model = view->model;
 	bool exact = options->recall >= 1 && options->probes == 0;
@@ -115,6 +115,9 @@ strategy_for(const GenerationView *view, const SearchOptions *options)
 		return strategy;
 	effort = effort_of(view->calibration, options);
 	plan_probes(&strategy, model->lists, options, effort);
+	strategy.trusting = strategy.adaptive && !has_conditions && !strategy.blind &&
+						options->refine == 0 && options->min_distance == -INFINITY &&
+						options->max_distance == INFINITY;
 	if (!strategy.flat && !strategy.blind)
 		plan_reranking(&strategy, options, effort);
 	return strategy;

@@ -6,7 +6,7 @@
 #ifndef BATCHIVF_TASKS_H
 #define BATCHIVF_TASKS_H
 
-#include "storage/itemptr.h"
+#include "storage/row_number.h"
 
 typedef struct Task
 {
@@ -40,21 +40,5 @@ tasks_add(TaskList *list, uint64 key, int query, int item)
 
 /* By key; tasks with equal keys keep their order. */
 extern void tasks_sort(TaskList *list);
-
-/* A number that orders as the row id does. */
-static inline uint64
-row_number(const ItemPointerData *row)
-{
-	return (uint64) BlockIdGetBlockNumber(&row->ip_blkid) << 16 | row->ip_posid;
-}
-
-static inline ItemPointerData
-row_from_number(uint64 number)
-{
-	ItemPointerData row;
-
-	ItemPointerSet(&row, (BlockNumber) (number >> 16), (OffsetNumber) number);
-	return row;
-}
 
 #endif

@@ -1,0 +1,26 @@
+/*
+ * row_number.h
+ *	  A row id as one integer, for sorting and comparing.
+ */
+#ifndef BATCHIVF_ROW_NUMBER_H
+#define BATCHIVF_ROW_NUMBER_H
+
+#include "storage/itemptr.h"
+
+/* A number that orders as the row id does. */
+static inline uint64
+row_number(const ItemPointerData *row)
+{
+	return (uint64) BlockIdGetBlockNumber(&row->ip_blkid) << 16 | row->ip_posid;
+}
+
+static inline ItemPointerData
+row_from_number(uint64 number)
+{
+	ItemPointerData row;
+
+	ItemPointerSet(&row, (BlockNumber) (number >> 16), (OffsetNumber) number);
+	return row;
+}
+
+#endif
