@@ -46,6 +46,9 @@ EXTRA_CLEAN = $(OBJS:.o=.d) $(UNIT_TESTS) $(UNIT_TESTS:=.o) $(UNIT_TESTS:=.d)
 
 include $(PGXS)
 
+# Some servers have -O2 in CPPFLAGS, which comes last; the kernels run at half speed without -O3.
+override CPPFLAGS := $(filter-out -O2,$(CPPFLAGS))
+
 # A prebuilt server may name a compiler that only its builder had, and that one's newer flags.
 ifeq ($(shell command -v $(firstword $(CC))),)
 CC = cc
