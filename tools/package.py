@@ -45,7 +45,8 @@ CREATE INDEX ON items USING batchivf (embedding array_l2_ops);
 
 
 def write_archive(revision: str, path: Path) -> None:
-    output("git", "-C", SOURCE, "archive", f"--prefix={STEM}/", "--output", path, revision)
+    git = ["git", "-C", str(SOURCE), "-c", "tar.umask=022"]
+    output(*git, "archive", f"--prefix={STEM}/", "--output", path, revision)
 
 
 @contextmanager
