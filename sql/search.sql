@@ -72,6 +72,14 @@ CREATE TABLE "Odd ""ná"" me" ("the; vector" real[]);
 INSERT INTO "Odd ""ná"" me" VALUES ('{3,4}');
 SELECT distance FROM batchivf_search(NULL::"Odd ""ná"" me", 'the; vector', '{0,0}', metric => 'l2');
 
+-- A prepared statement notices a change of the table's columns.
+ALTER TABLE "Odd ""ná"" me" ADD n int DEFAULT 7;
+PREPARE odd AS
+SELECT (item).n FROM batchivf_search(NULL::"Odd ""ná"" me", 'the; vector', '{0,0}', metric => 'l2');
+EXECUTE odd;
+ALTER TABLE "Odd ""ná"" me" ALTER n TYPE text;
+EXECUTE odd;
+
 CREATE FUNCTION error_of(arguments text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     detail text;

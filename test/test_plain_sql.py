@@ -1,6 +1,7 @@
 """Plain SQL: which shapes use the index, which are batched, and that none changes its answer."""
 
 import itertools
+from xml.etree import ElementTree
 
 import numpy as np
 import psycopg
@@ -289,6 +290,7 @@ def test_shapes_that_use_the_index(conn, rng):
 
     for query in [
         f"SELECT id FROM items {order}",
+        f"SELECT min(v <-> {POINT}) FROM items",
         f"SELECT id FROM items {order} DESC LIMIT 5",
         f"SELECT id FROM items {order} NULLS FIRST LIMIT 5",
         f"SELECT id FROM items {order} LIMIT 5 FOR UPDATE",
@@ -343,6 +345,75 @@ def test_a_threshold_stops_the_search_early(conn, rng):
     [scan] = scans(conn, query, {"v": np.ones(8)})
     assert 0 < scan["Rows Scored"] < 20000 / 2
     assert "Plans" not in scan
+
+
+PLANNER_SETTINGS = [
+    "enable_partitionwise_join = on; SET enable_partitionwise_aggregate = on",
+    "enable_nestloop = off; SET enable_incremental_sort = off",
+    "enable_hashjoin = off; SET enable_material = off; SET enable_seqscan = off",
+    "enable_sort = off; SET enable_indexscan = off",
+    "geqo_threshold = 2",
+    "min_parallel_table_scan_size = 0; SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0",
+]
+ODD_SHAPES = [
+    f"SELECT i, tableoid > 0, ctid IS NULL FROM items i ORDER BY v <-> {POINT} LIMIT 3",
+    f"SELECT generate_series(1, 2), n.* FROM queries q, LATERAL ({nearest()}) n",
+    f"SELECT q.id, n.id FROM queries q, LATERAL ({nearest()}) n JOIN items i ON i.id = n.id + 1",
+    f"SELECT id FROM queries q WHERE EXISTS (SELECT FROM ({nearest()}) n WHERE d < 0.6)",
+    f"SELECT a.id, j.* FROM queries a LEFT JOIN ({join()}) j (query) ON j.query = a.id + 5",
+    f"""SELECT a.id, j.* FROM queries a,
+        LATERAL ({join("(SELECT * FROM queries WHERE id < a.id) q", where="price > a.id * 70")}) j""",
+    f"""SELECT q.id, m.* FROM queries q,
+        LATERAL (SELECT id, v FROM items ORDER BY v <-> q.v LIMIT 2) n,
+        LATERAL ({nearest("id <> n.id", query="n.v")}) m""",
+    f"SELECT * FROM queries q, LATERAL (({nearest()}) UNION ALL ({nearest(query=POINT)})) n",
+    f"""SELECT a.id FROM items a JOIN items b ON a.id = b.id AND a.tenant = b.tenant
+        WHERE b.flag ORDER BY a.v <-> {POINT} LIMIT 4""",
+    f"""SELECT i.id FROM queries q LEFT JOIN items i ON i.id = q.id * 300
+        ORDER BY i.v <-> {POINT} LIMIT 4""",
+    """WITH RECURSIVE walk AS (
+            SELECT 0 AS step, id, v FROM queries WHERE id < 2 UNION ALL
+            SELECT step + 1, n.* FROM walk q,
+            LATERAL (SELECT id, v FROM items WHERE id > q.id ORDER BY v <-> q.v LIMIT 2) n
+            WHERE step < 3)
+        SELECT step, id FROM walk""",
+    join(where="NOT EXISTS (SELECT FROM items o WHERE o.id = items.id + q.id AND o.flag)"),
+    join(where="NOT EXISTS (SELECT FROM queries o WHERE o.tenant = items.tenant AND o.id > q.id)"),
+    join(where="price < 20", limit="FETCH FIRST 2 ROWS WITH TIES") + " FOR UPDATE OF q",
+]
+
+
+@pytest.mark.parametrize("partitions", [0, 2])
+def test_odd_shapes_under_other_planner_settings(conn, rng, partitions):
+    make_items(conn, rng, rows=1500, queries=12, partitions=partitions)
+    expected = [sorted(without_index(conn, query), key=repr) for query in ODD_SHAPES]
+    for setting in PLANNER_SETTINGS:
+        conn.execute(f"RESET ALL; SET jit = off; SET {setting}")
+        be_thorough(conn)
+        for query, rows in zip(ODD_SHAPES, expected, strict=True):
+            assert sorted(conn.execute(query, prepare=False), key=repr) == rows, (setting, query)
+            conn.execute(f"EXPLAIN VERBOSE {query}")
+
+
+def test_compiled_expressions(conn, rng):
+    queries = make_items(conn, rng, queries=10)
+    be_thorough(conn)
+    query = join(where="flag AND id <> q.id AND tenant = q.tenant")
+    called = "SELECT (item).id FROM batchivf_search(NULL::items, 'v', %s) WHERE (item).price > 9"
+    expected = without_index(conn, query), column(conn, called, [queries])
+    conn.execute("SET jit = on; SET jit_above_cost = 0")
+    assert (conn.execute(query).fetchall(), column(conn, called, [queries])) == expected
+
+
+def test_explain_in_every_format(conn, rng):
+    make_items(conn, rng, partitions=2)
+    called = f"SELECT (item).id FROM batchivf_search(NULL::items, 'v', {POINT}, filter => 'flag')"
+    for query, form in itertools.product([called, join(where="flag")], ["text", "xml", "yaml"]):
+        plan = "\n".join(column(conn, f"EXPLAIN (ANALYZE, VERBOSE, FORMAT {form}) {query}"))
+        if form == "xml":
+            ElementTree.fromstring(plan)
+        for label in ["Index Name", "Quantizer", "Recall", "Filter Strategy", "Rows Reranked"]:
+            assert plan.count(f"<{label.replace(' ', '-')}>" if form == "xml" else f"{label}:") >= 2
 
 
 def test_ties_break_by_table_then_by_position(conn):

@@ -7,6 +7,7 @@
 #include <math.h>
 
 #include "catalog/pg_class.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
@@ -160,17 +161,26 @@ has_rows(char kind)
 		   kind == RELKIND_MATVIEW || kind == RELKIND_VIEW || kind == RELKIND_FOREIGN_TABLE;
 }
 
-Call *
-call_from_arguments(Oid row_type, const NullableDatum *args)
+Oid
+call_lock_relation(Oid row_type)
 {
 	Oid relation = get_typ_typrelid(row_type);
-	Call *call;
 
 	if (!OidIsValid(relation) || !has_rows(get_rel_relkind(relation)))
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 				errmsg("rel has type %s, which is not the row type of a table or view",
 					   format_type_be(row_type)),
 				errhint("Write the first argument as NULL::the_table."));
+	LockRelationOid(relation, AccessShareLock);
+	return relation;
+}
+
+Call *
+call_from_arguments(Oid row_type, const NullableDatum *args)
+{
+	Oid relation = call_lock_relation(row_type);
+	Call *call;
+
 	if (!given(args, ARG_COL))
 		ereport(ERROR, errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED), errmsg("col must not be NULL"));
 

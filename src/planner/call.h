@@ -64,6 +64,9 @@ typedef struct Call
 	char *index_predicate; /* or NULL */
 } Call;
 
+/* The table or view whose row type this is, locked; an error if there is none. */
+extern Oid call_lock_relation(Oid row_type);
+
 /* Read ARG_COUNT arguments; "row_type" is the type of the first.  Copies what it keeps. */
 extern Call *call_from_arguments(Oid row_type, const NullableDatum *args);
 

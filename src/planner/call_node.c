@@ -17,6 +17,7 @@
 #include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
 #include "utils/acl.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/typcache.h"
@@ -56,22 +57,46 @@ is_steady(Node *arguments)
 	return !contain_volatile_functions(arguments) && !contain_subplans(arguments);
 }
 
+/* A cached plan is not remade when the table changes, since it names only the table's type. */
+static void
+check_single_fields(const CallNode *call, TupleDesc row_type)
+{
+	TupleDesc planned = call->node.ss.ss_ScanTupleSlot->tts_tupleDescriptor;
+	ListCell *cell;
+
+	foreach (cell, call->fields)
+	{
+		Form_pg_attribute field = TupleDescAttr(row_type, lfirst_int(cell) - 1);
+
+		if (field->atttypid !=
+			TupleDescAttr(planned, COLUMN_COUNT + foreach_current_index(cell))->atttypid)
+			ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
+					errmsg("column %d of %s has been dropped or has changed type", field->attnum,
+						   format_type_be(row_type->tdtypeid)),
+					errhint("Prepare the statement again."));
+	}
+}
+
 static void
 choose_fields(CallNode *call, const CustomScan *plan)
 {
 	Oid type = exprType(linitial(call->function->args));
 	Bitmapset *read = NULL;
+	TupleDesc row_type;
 
+	call_lock_relation(type);
+	row_type = lookup_rowtype_tupdesc(type, -1);
 	call->fields = list_nth(plan->custom_private, CALL_NODE_FIELDS);
 	call->single_fields = list_length(call->fields);
+	check_single_fields(call, row_type);
+
 	pull_varattnos((Node *) list_make2(plan->scan.plan.targetlist, plan->scan.plan.qual), INDEX_VAR,
 				   &read);
-	if (!bms_is_member(COLUMN_ITEM + 1 - FirstLowInvalidHeapAttributeNumber, read) ||
-		!OidIsValid(get_typ_typrelid(type)))
-		return;
-	call->item_type = lookup_rowtype_tupdesc_copy(type, -1);
-	if (boolVal(list_nth(plan->custom_private, CALL_NODE_WHOLE_ITEM)))
-		call->fields = call_run_all_fields(call->item_type);
+	if (bms_is_member(COLUMN_ITEM + 1 - FirstLowInvalidHeapAttributeNumber, read))
+		call->item_type = CreateTupleDescCopyConstr(row_type);
+	if (call->item_type != NULL && boolVal(list_nth(plan->custom_private, CALL_NODE_WHOLE_ITEM)))
+		call->fields = call_run_all_fields(row_type);
+	ReleaseTupleDesc(row_type);
 }
 
 static void
@@ -257,8 +282,9 @@ explain(CustomScanState *node, List *ancestors, ExplainState *es)
 	Node *planned = planned_arguments(call);
 	CallRun *run;
 
-	if (call->run == NULL && !es->analyze && is_steady(planned) &&
-		bms_is_empty(scan_plan_add_params(NULL, planned)) && !EXPLAINS_GENERIC_PLAN(es))
+	if (call->run == NULL && (node->ss.ps.state->es_top_eflags & EXEC_FLAG_EXPLAIN_ONLY) &&
+		is_steady(planned) && bms_is_empty(scan_plan_add_params(NULL, planned)) &&
+		!EXPLAINS_GENERIC_PLAN(es))
 		begin_run(call, EXEC_FLAG_EXPLAIN_ONLY);
 	run = call->run;
 	if (run == NULL)

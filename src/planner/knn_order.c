@@ -18,6 +18,16 @@
 #include "planner/path_walk.h"
 #include "types/space.h"
 
+/* The planner tries min(distance) as ORDER BY ... LIMIT 1, but an aggregate must be exact. */
+static bool
+stands_for_aggregate(const PlannerInfo *root)
+{
+	const char *name = linitial_node(TargetEntry, root->parse->targetList)->resname;
+
+	return root->parent_root != NULL && root->parent_root->parse->hasAggs && name != NULL &&
+		   strcmp(name, "agg_target") == 0;
+}
+
 /* Does each row that the scans return count towards the LIMIT, unless a join drops it? */
 static bool
 limits_scanned_rows(const PlannerInfo *root)
@@ -25,7 +35,7 @@ limits_scanned_rows(const PlannerInfo *root)
 	const Query *query = root->parse;
 
 	if (query->commandType != CMD_SELECT || query->sortClause == NIL || query->limitCount == NULL ||
-		root->query_pathkeys == NIL)
+		root->sort_pathkeys == NIL || stands_for_aggregate(root))
 		return false;
 	if (IsA(query->limitCount, Const) && ((Const *) query->limitCount)->constisnull)
 		return false;

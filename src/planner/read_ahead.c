@@ -43,6 +43,7 @@ begin(CustomScanState *node, EState *estate, int eflags)
 {
 	ReadAhead *ahead = (ReadAhead *) node;
 	List *params = plan_item(ahead, READ_AHEAD_PARAMS);
+	Size block = Min(settings_batch_memory() / BUFFER_SHARE, ALLOCSET_DEFAULT_MAXSIZE);
 	ListCell *cell;
 
 	pass_through_begin(node, estate, eflags);
@@ -50,8 +51,9 @@ begin(CustomScanState *node, EState *estate, int eflags)
 		ahead->params = bms_add_member(ahead->params, lfirst_int(cell));
 	ahead->used_params = palloc(list_length(params) * sizeof(int));
 	ahead->used_columns = palloc(list_length(params) * sizeof(int));
+	/* A first block is kept between fillings, and costs nothing where it is not touched. */
 	ahead->context =
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf read-ahead", ALLOCSET_DEFAULT_SIZES);
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf read-ahead", 0, block, block);
 	start_over(ahead);
 
 	/* A join starts its outer side first, so this comes before the scans look. */

@@ -88,8 +88,11 @@ attach(Batcher *batcher, EState *estate)
 	all = bms_union(group_params, batcher->own_params);
 
 	batcher->ahead = read_ahead_attach(estate, plan->facts.read_ahead_param, all);
-	if (batcher->ahead == NULL)
+	if (batcher->ahead == NULL || !bms_overlap(all, batcher->ahead->params))
+	{
+		batcher->ahead = NULL;
 		return;
+	}
 	batcher->indirect_params = bms_difference(all, batcher->ahead->params);
 	batcher->grouped = bms_overlap(group_params, batcher->ahead->params);
 	batcher->gates = ExecInitQual(plan->gating_quals, batcher->search->rows->node);
@@ -309,6 +312,8 @@ batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted)
 	Vectors query;
 
 	window->requests++;
+	if (in_window && row + 1 < window->end && window->searched[row + 1 - window->first])
+		table_search_prefetch(&window->answers[row + 1 - window->first]);
 	if (in_window && window->searched[row - window->first])
 		return window->answers[row - window->first];
 

@@ -79,6 +79,8 @@ next_in_batch(ScanNode *scan, Neighbor *next)
 		if (scan->position < scan->answers[scan->query].count)
 		{
 			*next = scan->answers[scan->query].neighbors[scan->position++];
+			if (scan->position == 1 && scan->query + 1 < channel->batch.count)
+				table_search_prefetch(&scan->answers[scan->query + 1]);
 			channel->query = scan->query;
 			channel->distance = next->distance;
 			return true;

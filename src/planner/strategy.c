@@ -12,18 +12,20 @@
 
 #include "planner/strategy.h"
 
-#define ROW_FETCH 0.3		/* one row by its id */
-#define ROW_SCAN 0.05		/* one row of a sequential scan */
-#define PAGE_SCAN 0.5		/* one page of it */
-#define OPERATOR 0.02		/* what cpu_operator_cost stands for */
-#define TOAST_LOOKUP 2.5	/* finding a value's chunks */
-#define BYTE_COPY 0.0005	/* a byte of a stored vector */
-#define PAIR_ELEMENT 3e-5	/* an element of a query against one of a row, in a large batch */
-#define ROW_ELEMENT 2e-4	/* an element of a row, whatever the batch */
-#define CODE_ELEMENT 7e-6	/* an element's share of scoring a code */
-#define BATCHED_QUERY 30.0	/* an unfiltered index search for ten rows */
-#define UNSHARED_WORK 70.0	/* what a query that is alone pays on top */
-#define TESTS_PER_MATCH 2.0 /* candidates that must pass, for each row returned */
+#define ROW_FETCH 0.3		 /* one row by its id */
+#define ROW_SCAN 0.05		 /* one row of a sequential scan */
+#define PAGE_SCAN 0.5		 /* one page of it */
+#define OPERATOR 0.02		 /* what cpu_operator_cost stands for */
+#define TOAST_LOOKUP 2.5	 /* finding a value's chunks */
+#define BYTE_COPY 0.0005	 /* a byte of a stored vector */
+#define PAIR_ELEMENT 3e-5	 /* an element of a query against one of a row, in a large batch */
+#define ROW_ELEMENT 2e-4	 /* an element of a row, whatever the batch */
+#define CODE_ELEMENT 7e-6	 /* an element's share of scoring a code */
+#define BATCHED_QUERY 30.0	 /* an unfiltered index search for ten rows */
+#define UNSHARED_WORK 70.0	 /* what a query that is alone pays on top */
+#define NOMINAL_ROWS 60000.0 /* the table for which those two hold */
+#define SAMPLE_SHARE 20		 /* a search must cost this many samples to be worth one */
+#define TESTS_PER_MATCH 2.0	 /* candidates that must pass, for each row returned */
 
 static double
 qual_cost(const QualCost *quals)
@@ -97,15 +99,26 @@ rows_wanted(const Workload *work)
 	return work->options->k == SEARCH_ALL_ROWS ? 100 : (double) work->options->k;
 }
 
-/* A search for k of a fraction s of the rows probes as one for k / s of them all. */
+/*
+ * A search for k of a fraction s of the rows probes as one for k / s of them all.
+ * Reading more lists is what a lone query pays for; in a batch, where that is
+ * shared and most codes are masked out, the cost grows more slowly.
+ */
 static double
 index_search_cost(const Workload *work, double selectivity)
 {
-	double plain = BATCHED_QUERY + UNSHARED_WORK / sqrt(work->queries);
-	double widened = plain * sqrt(Max(rows_wanted(work) / 10, 0.5) / selectivity);
-	double every_list = plain + work->table_rows * work->dims * CODE_ELEMENT;
+	double depth = Max(rows_wanted(work) / 10, 0.5);
+	double own = BATCHED_QUERY * sqrt(depth * sqrt(1 / selectivity));
+	double shared = UNSHARED_WORK * sqrt(depth / selectivity / work->queries);
+	double every_list = BATCHED_QUERY * depth + work->table_rows * work->dims * CODE_ELEMENT;
 
-	return work->queries * Min(widened, every_list);
+	return work->queries * Min((own + shared) * cbrt(work->table_rows / NOMINAL_ROWS), every_list);
+}
+
+bool
+strategy_sample_pays(const Workload *work, int sample_size)
+{
+	return index_search_cost(work, 1) > SAMPLE_SHARE * sample_size * work->test_cost;
 }
 
 /*

@@ -40,6 +40,9 @@ extern double strategy_index_scan_cost(const Workload *work);
 /* Of the part of an index search that has been done. */
 extern double strategy_spent_cost(const Workload *work, const SearchStats *done);
 
+/* Is the search long enough to test a sample of rows first, rather than trust an estimate? */
+extern bool strategy_sample_pays(const Workload *work, int sample_size);
+
 /* The cheapest of STRATEGY_EXACT, STRATEGY_MASK and STRATEGY_RECHECK. */
 extern FilterStrategy strategy_choose(const Workload *work);
 

@@ -329,6 +329,28 @@ rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value)
 	return true;
 }
 
+/* A position that holds no visible row, or not the root of one, is left out of the sample. */
+void
+rows_sample(TableRows *rows, int count, double table_rows)
+{
+	BlockNumber blocks = RelationGetNumberOfBlocks(rows->table);
+	uint32 per_block = (uint32) Min(table_rows / Max(blocks, 1) + 1, MaxHeapTuplesPerPage);
+	int visible = 0;
+	int passed = 0;
+
+	for (uint32 i = 0; blocks > 0 && i < (uint32) count; i++)
+	{
+		ItemPointerData row;
+
+		ItemPointerSet(&row, (uint64) blocks * i / count, 1 + murmurhash32(i) % per_block);
+		if (!rows_fetch(rows, &row))
+			continue;
+		visible++;
+		passed += rows_pass_shared(rows, &row);
+	}
+	rows->verdicts->sampled_selectivity = (passed + 0.5) / (visible + 1);
+}
+
 /* The id under which indexes know the row that a scan of the table has just returned. */
 static ItemPointerData
 root_of(TableRows *rows, TupleTableSlot *slot)

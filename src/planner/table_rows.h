@@ -28,6 +28,8 @@ typedef struct Verdicts
 	RowSet *refused;
 	double tested; /* rows tested one at a time */
 
+	double sampled_selectivity; /* or 0 */
+
 	bool collected;			  /* the rows plan has run */
 	int64 match_count;		  /* what it found; a lower bound if both of these are NULL */
 	ItemPointerData *matches; /* all of them, sorted */
@@ -112,6 +114,9 @@ extern SavedRow *rows_save(TableRows *rows);
 
 /* The row's vector, valid until the next call or a reset of the current memory context. */
 extern bool rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value);
+
+/* Test about this many rows from all over the table, and set sampled_selectivity. */
+extern void rows_sample(TableRows *rows, int count, double table_rows);
 
 /* Run the rows plan, unless that was done, and note its rows in the verdicts. */
 extern void rows_collect(TableRows *rows);

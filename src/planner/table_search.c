@@ -20,6 +20,8 @@
 /* What a range search is taken to find for each query, until it is known. */
 #define RANGE_ROWS_GUESS 1000
 
+#define SAMPLED_ROWS 256
+
 /* One micro-batch while it is searched. */
 typedef struct Attempt
 {
@@ -115,6 +117,8 @@ describe_work(const Attempt *attempt)
 		.tested = verdicts->tested,
 	};
 
+	if (verdicts->sampled_selectivity > 0)
+		work.matches = facts->table_rows * verdicts->sampled_selectivity;
 	if (verdicts->collected)
 	{
 		bool complete = verdicts->matches != NULL || verdicts->mask != NULL;
@@ -127,6 +131,23 @@ describe_work(const Attempt *attempt)
 	return work;
 }
 
+/* A first round under "recheck" is dear if few rows pass, so check the estimate beforehand. */
+static bool
+prefers_recheck(Attempt *attempt)
+{
+	TableRows *rows = attempt->rows;
+	Workload work = describe_work(attempt);
+
+	if (strategy_choose(&work) != STRATEGY_RECHECK)
+		return false;
+	if (rows->verdicts->sampled_selectivity > 0 || attempt->search->facts->volatile_filter ||
+		!strategy_sample_pays(&work, SAMPLED_ROWS))
+		return true;
+	rows_sample(rows, SAMPLED_ROWS, work.table_rows);
+	work = describe_work(attempt);
+	return strategy_choose(&work) == STRATEGY_RECHECK;
+}
+
 /* Under "auto": once the matches are collected, their true number decides. */
 static FilterStrategy
 cheapest_strategy(Attempt *attempt)
@@ -137,7 +158,7 @@ cheapest_strategy(Attempt *attempt)
 	if (!rows->verdicts->collected)
 	{
 		/* A volatile filter must not be asked twice about a row. */
-		if (rows->shared_quals == NULL || strategy_choose(&work) == STRATEGY_RECHECK ||
+		if (rows->shared_quals == NULL || prefers_recheck(attempt) ||
 			(attempt->search->facts->volatile_filter && work.tested > 0))
 			return STRATEGY_RECHECK;
 		rows_collect(rows);

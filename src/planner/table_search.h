@@ -60,4 +60,13 @@ extern Size table_search_answer_bytes(TableSearch *search, int64 k);
  */
 extern Answer *table_search(TableSearch *search, const MicroBatch *batch);
 
+/* Payloads lie in the table's order, so bring the next answer's first into the processor's cache.
+ */
+static inline void
+table_search_prefetch(const Answer *answer)
+{
+	for (int64 i = 0; i < Min(answer->count, 16); i++)
+		__builtin_prefetch(answer->neighbors[i].payload);
+}
+
 #endif
