@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rows", type=int, help="cut each data set to this many rows, for a trial")
     add("--with", dest="index", default="", help='batchivf\'s index options, as in "lists = 512"')
     add("--rounds", type=int, default=5, help="timed repeats, of which the best counts")
-    add("--no-plot", dest="plot", action="store_false", help="skip the plot and its extra recalls")
+    add("--no-plot", dest="plot", action="store_false", help="skip the plot and its extra recall")
     add("--keep-indexes", action="store_true", help="reuse indexes made by an earlier build")
     options = parser.parse_args()
     if unknown := set(options.sections) - {*SECTIONS, "all"}:

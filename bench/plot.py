@@ -6,7 +6,7 @@ from bench.sweep import Point
 
 Curves = dict[str, list[Point]]
 
-TICKS = (0.8, 0.9, 0.95, 0.98, 0.99, 0.995)
+TICKS = (0.9, 0.95, 0.98, 0.99)
 STYLES = {
     "batchivf": ("#0b5cad", "o-"),
     "batchivf, real[] in": ("#0b5cad", "o:"),
@@ -39,13 +39,13 @@ def plot(panels: dict[str, Curves], path: Path) -> None:
             panel.plot(recalls, speeds, style, color=color, label=name, markersize=4)
         panel.set(title=title, xlabel="recall@10", xscale="logit", yscale="log")
         panel.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
-        panel.set_xlim(0.78, 0.997)
+        panel.set_xlim(0.885, 0.994)
         panel.yaxis.set_major_formatter("{x:,.0f}")
         panel.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
         panel.grid(alpha=0.3)
     axes[0].set_ylabel("queries per second, one core")
     lines, names = axes[0].get_legend_handles_labels()
     figure.legend(
-        lines, names, loc="outside lower center", ncols=2 + 2 * len(panels), frameon=False
+        lines, names, loc="outside lower center", ncols=3 * len(panels) - 1, frameon=False
     )
     figure.savefig(path, dpi=130)

@@ -13,7 +13,7 @@ from bench.run import Run
 from bench.sweep import BATCH, Point, Sweep, System, interleave, one_by_one, retime
 
 LEVELS = (0.90, 0.95, 0.99)
-PLOT_LEVELS = (0.80, 0.97, 0.995)
+PLOT_LEVELS = (0.975,)
 SINGLES = 50
 
 
