@@ -22,6 +22,7 @@
 
 /* The buffer may take this share of batch_memory. */
 #define BUFFER_SHARE 4
+#define MAX_BLOCK_BYTES ((Size) 16 * 1024 * 1024)
 
 static void *
 plan_item(const ReadAhead *ahead, int item)
@@ -43,7 +44,7 @@ begin(CustomScanState *node, EState *estate, int eflags)
 {
 	ReadAhead *ahead = (ReadAhead *) node;
 	List *params = plan_item(ahead, READ_AHEAD_PARAMS);
-	Size block = Min(settings_batch_memory() / BUFFER_SHARE, ALLOCSET_DEFAULT_MAXSIZE);
+	Size block = Min(settings_batch_memory() / BUFFER_SHARE, MAX_BLOCK_BYTES);
 	ListCell *cell;
 
 	pass_through_begin(node, estate, eflags);
