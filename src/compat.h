@@ -83,4 +83,23 @@ extern PGDLLEXPORT void _PG_init(void);
 #define PATHKEY_ASCENDS(key) ((key)->pk_cmptype == COMPARE_LT)
 #endif
 
+/* An executor's range table, put in a statement for a parallel worker and taken from it there. */
+#if PG_VERSION_NUM < 160000
+#define COPY_RANGE_TABLE(statement, estate, pruning)                                               \
+	((statement)->rtable = (estate)->es_range_table)
+#define INIT_RANGE_TABLE(estate, statement) ExecInitRangeTable(estate, (statement)->rtable)
+#elif PG_VERSION_NUM < 180000
+#define COPY_RANGE_TABLE(statement, estate, pruning)                                               \
+	((statement)->rtable = (estate)->es_range_table)
+#define INIT_RANGE_TABLE(estate, statement) ExecInitRangeTable(estate, (statement)->rtable, NIL)
+#else
+#define COPY_RANGE_TABLE(statement, estate, pruning)                                               \
+	((statement)->rtable = (estate)->es_range_table,                                               \
+	 (statement)->unprunableRelids = (estate)->es_unpruned_relids,                                 \
+	 (statement)->partPruneInfos = (pruning) ? (estate)->es_part_prune_infos : NIL)
+#define INIT_RANGE_TABLE(estate, statement)                                                        \
+	(ExecInitRangeTable(estate, (statement)->rtable, NIL, (statement)->unprunableRelids),          \
+	 (estate)->es_part_prune_infos = (statement)->partPruneInfos, ExecDoInitialPruning(estate))
+#endif
+
 #endif

@@ -89,8 +89,9 @@ call_query_plan(const Call *call, List *fields)
 	shield_query(query);
 	result->params->paramCompileArg = &call_marker;
 	result->params->paramFetchArg = result;
-	result->plan =
-		pg_plan_query(query, call->filter != NULL ? call->filter : "", 0, result->params);
+	/* Only with this option does the planner say which subqueries a worker may run. */
+	result->plan = pg_plan_query(query, call->filter != NULL ? call->filter : "",
+								 query->hasSubLinks ? CURSOR_OPT_PARALLEL_OK : 0, result->params);
 	result->plan->jitFlags = PGJIT_NONE;
 	if (!CommandIsReadOnly(result->plan))
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -183,6 +184,9 @@ call_query_plan_relation(PlannerInfo *root, RelOptInfo *rel, RangeTblEntry *rte)
 	CallQuery *query = root->glob->boundParams->paramFetchArg;
 	TargetEntry *entry = vector_entry(root);
 
+	/* The scans start their own workers. */
+	rel->consider_parallel = false;
+	rel->partial_pathlist = NIL;
 	if (scan_path_applies(root, rel, rte))
 		plan_table(root, rel, rte, query);
 	else if (!rte->inh && !IS_DUMMY_REL(rel))

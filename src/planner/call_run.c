@@ -15,6 +15,7 @@
 #include "utils/snapmgr.h"
 
 #include "planner/call_run.h"
+#include "planner/parallel_search.h"
 
 /* How many rows a range search finds is learned from micro-batches that start small. */
 #define FIRST_RANGE_BATCH 16
@@ -117,6 +118,30 @@ most_range_queries(CallRun *run)
 	return run->range_batch_size;
 }
 
+/* How many of the next queries the tables would take at once, given workers; or 0. */
+static int
+parallel_size(const CallRun *run, const Vectors *query, int available)
+{
+	int64 k = run->call->k;
+	Size row_bytes = MERGED_ROW_BYTES + run->executor->plannedstmt->planTree->plan_width;
+	int size = 0;
+	ListCell *cell;
+
+	if (k > INT_MAX || run->query->unsearched != NULL)
+		return 0;
+	foreach (cell, run->scans)
+	{
+		TableSearch *search = ((ScanNode *) lfirst(cell))->search;
+		Size kept = table_search_answer_bytes(search, k) +
+					(run->merge_context != NULL ? 2 * k * row_bytes : 0);
+		int taken =
+			parallel_batch_size(search, query, k, available, kept, settings_batch_memory() / 2);
+
+		size = Max(size, taken);
+	}
+	return size;
+}
+
 /* As many of the next queries as fit in batch_memory, less a share for widening; at least one. */
 static int
 micro_batch_size(CallRun *run)
@@ -144,6 +169,12 @@ micro_batch_size(CallRun *run)
 		if (each > budget)
 			break;
 		budget -= each;
+	}
+	if (count < most && most > 1)
+	{
+		int in_parallel = parallel_size(run, &shape, most);
+
+		count = Max(count, in_parallel);
 	}
 	return Max(count, 1);
 }

@@ -20,6 +20,7 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
+#include "planner/parallel_search.h"
 #include "planner/read_ahead.h"
 #include "planner/scan_batcher.h"
 
@@ -214,10 +215,13 @@ move_window(Batcher *batcher, int depth, int row, const Vectors *query, int64 k)
 	if (batcher->ahead != NULL)
 	{
 		Size budget = settings_batch_memory() / 2 >> depth;
-		Size each = table_search_working_bytes(search, query, k) +
-					table_search_answer_bytes(search, k) * search->facts->tables;
+		Size kept = table_search_answer_bytes(search, k) * search->facts->tables;
+		Size each = table_search_working_bytes(search, query, k) + kept;
+		int available = batcher->ahead->count - row;
+		int in_parallel = parallel_batch_size(search, query, k, available, kept, budget);
 
-		size = (int) Min(Max(budget / each, 1), (Size) (batcher->ahead->count - row));
+		size = (int) Min(Max(budget / each, 1), (Size) available);
+		size = Max(size, in_parallel);
 	}
 	if (window->context == NULL)
 		window->context = AllocSetContextCreate(search->rows->node->state->es_query_cxt,
@@ -291,7 +295,7 @@ search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBa
 	}
 
 	MemoryContextSwitchTo(window->context);
-	answers = table_search(batcher->search, &batch);
+	answers = parallel_search(batcher->search, &batch);
 	if (batch.select_query != NULL)
 		select_member(batcher, 0);
 	for (int i = 0; i < batch.count; i++)

@@ -102,6 +102,13 @@ show_counters(const TableSearch *search, ExplainState *es)
 	ExplainPropertyInteger("Lists Read", NULL, search->stats.lists_read, es);
 	ExplainPropertyInteger("Rows Scored", NULL, search->stats.rows_scored, es);
 	ExplainPropertyInteger("Rows Reranked", NULL, search->stats.rows_reranked, es);
+	if (search->workers_planned > 0)
+	{
+		ExplainPropertyInteger("Workers Planned", NULL, search->workers_planned, es);
+		ExplainPropertyInteger("Workers Launched", NULL, search->workers_launched, es);
+	}
+	if (search->not_parallel != NULL)
+		ExplainPropertyText("Not Parallel", search->not_parallel, es);
 }
 
 /* The rows plan shows as a child only if it has run, since only then has it been set up. */

@@ -15,6 +15,7 @@
 #include "utils/rel.h"
 
 #include "planner/node.h"
+#include "planner/parallel_search.h"
 #include "planner/scan_node.h"
 
 /*
@@ -72,7 +73,7 @@ next_in_batch(ScanNode *scan, Neighbor *next)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(scan->answers_context);
 
-		scan->answers = table_search(scan->search, &channel->batch);
+		scan->answers = parallel_search(scan->search, &channel->batch);
 		MemoryContextSwitchTo(caller);
 	}
 	for (; scan->query < channel->batch.count; scan->query++, scan->position = 0)

@@ -121,6 +121,18 @@ strategy_sample_pays(const Workload *work, int sample_size)
 	return index_search_cost(work, 1) > SAMPLE_SHARE * sample_size * work->test_cost;
 }
 
+static double
+matching_fraction(const Workload *work)
+{
+	return Min(Max(work->matches, 1) / Max(work->table_rows, 1), 1);
+}
+
+double
+strategy_search_cost(const Workload *work)
+{
+	return Min(index_search_cost(work, matching_fraction(work)), strategy_table_scan_cost(work));
+}
+
 /*
  * Rows already tested count against "recheck": a run of small batches under one
  * filter goes over to a mask once it has spent what a mask costs.
@@ -128,7 +140,7 @@ strategy_sample_pays(const Workload *work, int sample_size)
 FilterStrategy
 strategy_choose(const Workload *work)
 {
-	double selectivity = Min(Max(work->matches, 1) / Max(work->table_rows, 1), 1);
+	double selectivity = matching_fraction(work);
 	double search = index_search_cost(work, selectivity);
 	double exact = strategy_table_scan_cost(work);
 	double tests = work->queries * rows_wanted(work) * (TESTS_PER_MATCH / selectivity - 1);

@@ -43,6 +43,9 @@ extern double strategy_spent_cost(const Workload *work, const SearchStats *done)
 /* Is the search long enough to test a sample of rows first, rather than trust an estimate? */
 extern bool strategy_sample_pays(const Workload *work, int sample_size);
 
+/* Of the search itself, by the index or exactly, whichever is less. */
+extern double strategy_search_cost(const Workload *work);
+
 /* The cheapest of STRATEGY_EXACT, STRATEGY_MASK and STRATEGY_RECHECK. */
 extern FilterStrategy strategy_choose(const Workload *work);
 

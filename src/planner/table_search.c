@@ -44,7 +44,9 @@ table_search_begin(CustomScanState *node, const ScanPlan *plan, List *columns)
 	TableSearch *search = palloc0(sizeof(TableSearch));
 	ListCell *cell;
 
+	search->plan = plan;
 	search->facts = &plan->facts;
+	search->columns = columns;
 	search->space = space_for_type(plan->facts.type, plan->facts.metric);
 	search->rows = rows_begin(node, plan, search->space, columns);
 	search->summary.recall = 1;
@@ -146,6 +148,20 @@ prefers_recheck(Attempt *attempt)
 	rows_sample(rows, SAMPLED_ROWS, work.table_rows);
 	work = describe_work(attempt);
 	return strategy_choose(&work) == STRATEGY_RECHECK;
+}
+
+double
+table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count)
+{
+	MicroBatch batch = {.count = count};
+	Attempt attempt = {
+		.search = search, .rows = search->rows, .batch = &batch, .request.options.k = k};
+	Workload work = describe_work(&attempt);
+
+	work.dims = query->dims * query->count;
+	if (search->index == NULL || search->options.recall >= 1 || search->strategy == STRATEGY_EXACT)
+		return strategy_table_scan_cost(&work);
+	return strategy_search_cost(&work);
 }
 
 /* Under "auto": once the matches are collected, their true number decides. */
@@ -394,6 +410,8 @@ table_search(TableSearch *search, const MicroBatch *batch)
 	};
 	Answer *answers = NULL;
 
+	if (batch->payload_share > 0)
+		attempt.payload_bytes = (int64) ((double) attempt.payload_bytes * batch->payload_share);
 	attempt.request.options.k = batch->k;
 	attempt.request.options.min_distance = batch->min_distance;
 	attempt.request.options.max_distance = batch->max_distance;

@@ -12,7 +12,9 @@
 
 typedef struct TableSearch
 {
+	const ScanPlan *plan;
 	const ScanFacts *facts;
+	List *columns;
 	const Space *space;
 	TableRows *rows;
 	Relation index; /* or NULL */
@@ -28,6 +30,9 @@ typedef struct TableSearch
 	int64 batches;
 	uint32 strategies_used; /* a bit for each FilterStrategy */
 	SearchStats stats;
+	int workers_planned; /* the most for any batch */
+	int workers_launched;
+	const char *not_parallel; /* why a batch that was worth workers got none */
 } TableSearch;
 
 typedef struct MicroBatch
@@ -42,6 +47,9 @@ typedef struct MicroBatch
 	/* With conditions on the outer row: sets the parameters to those of one query. */
 	void (*select_query)(void *arg, int query);
 	void *select_arg;
+
+	/* For a slice of a larger batch: its part of the memory for payloads.  Otherwise 0. */
+	double payload_share;
 } MicroBatch;
 
 extern TableSearch *table_search_begin(CustomScanState *node, const ScanPlan *plan, List *columns);
@@ -53,6 +61,9 @@ extern void table_search_tune(TableSearch *search, const Tuning *arguments);
 /* About how much memory a query takes while it is searched, and how much its answer keeps. */
 extern Size table_search_working_bytes(TableSearch *search, const Vectors *query, int64 k);
 extern Size table_search_answer_bytes(TableSearch *search, int64 k);
+
+/* About how long "count" such queries take, in the units of strategy.h. */
+extern double table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count);
 
 /*
  * An Answer per query, in the current memory context.  A neighbour's payload is
