@@ -51,6 +51,12 @@ def assert_same_with_workers(conn, query, params=None):
     return expected
 
 
+@pytest.fixture(autouse=True)
+def fixed_strategy(conn):
+    """On tables this small, "auto" chooses the exact scan for some batches and not for others."""
+    conn.execute("SET batchivf.filter_strategy = recheck")
+
+
 @pytest.fixture
 def items(conn, rng):
     return make_items(conn, rng, queries=QUERIES)
@@ -140,7 +146,7 @@ def test_row_security(conn, database, items):
             ALTER TABLE items ENABLE ROW LEVEL SECURITY;
             CREATE POLICY own ON items USING (
                 tenant = current_setting('app.tenant')::int AND current_user = '{role}');
-            SET ROLE {role}; SET app.tenant = 4; SET batchivf.filter_strategy = mask"""
+            SET ROLE {role}; SET app.tenant = 4"""
     )
     found = assert_same_with_workers(conn, call(columns="(item).tenant"))
     assert len(found) == 5 * QUERIES
@@ -154,7 +160,7 @@ def test_own_writes_and_a_writing_statement(conn, items):
     assert [row[3] for row in found] == [-1 - n for n in range(QUERIES)]
 
     # Later micro-batches must not find the rows that earlier ones have inserted.
-    conn.execute("SET batchivf.batch_memory = '128kB'")
+    conn.execute("SET batchivf.batch_memory = '64kB'")
     use_workers(conn)
     [scan] = scans(
         conn,
