@@ -83,5 +83,7 @@ def distances(rows, queries, metric="l2"):
 def recall(answers, true_distances, k=10):
     truth = np.argpartition(true_distances, k - 1, axis=1)[:, :k]
     assert {len(answer) for answer in answers} == {k}
-    found = [len({row for row, _ in got} & set(best)) for got, best in zip(answers, truth, strict=True)]
+    found = [
+        len({row for row, _ in got} & set(best)) for got, best in zip(answers, truth, strict=True)
+    ]
     return sum(found) / truth.size

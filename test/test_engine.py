@@ -182,5 +182,8 @@ def test_the_backend_keeps_one_thread(conn, rng):
     create_index(conn)
     search(conn, rows[:500], exact=True)
     process = Path(f"/proc/{conn.info.backend_pid}")
-    assert "openblas" in conn.execute("SELECT pg_read_file('/proc/self/maps', 0, 1e7::int)").fetchone()[0]
+    assert (
+        "openblas"
+        in conn.execute("SELECT pg_read_file('/proc/self/maps', 0, 1e7::int)").fetchone()[0]
+    )
     assert len(list((process / "task").iterdir())) == 1

@@ -118,4 +118,7 @@ def test_ranges(conn, rng, metric):
         assert all(low <= distance <= high for answer in answers for _, distance in answer)
         assert all(len(set(answer)) == len(answer) for answer in answers)
         assert sum(map(len, answers)) >= 0.95 * ((truth >= low) & (truth <= high)).sum()
-    assert recall(search(conn, queries, min_distance=low), np.where(truth >= low, truth, np.inf)) >= 0.95
+    assert (
+        recall(search(conn, queries, min_distance=low), np.where(truth >= low, truth, np.inf))
+        >= 0.95
+    )

@@ -301,8 +301,8 @@ complete_trial(void *arg, int t, float *scores, const int32 *lists, int count)
 		else
 		{
 			sighting->estimate += score;
-			sighting->error *=
-				codes_error(calibrator->model, &calibrator->lookouts[t].table, score);
+			sighting->error *= codes_error(calibrator->model->frame, calibrator->model->coder,
+										   &calibrator->lookouts[t].table, score);
 		}
 	}
 }

@@ -25,12 +25,12 @@
 
 /* The standard error of an estimate is this, times the row's scale.  base is the list's score. */
 static inline float
-codes_error(const Model *model, const Table *table, float base)
+codes_error(const Frame *frame, const Quantizer *coder, const Table *table, float base)
 {
-	float error = model->coder->error;
+	float error = coder->error;
 	float noise = table->noise * table->noise;
 
-	if (frame_by_product(model->frame))
+	if (frame_by_product(frame))
 		return sqrtf(error * error + noise);
 	return 2 * sqrtf(fabsf(base) * error * error + noise);
 }
@@ -41,7 +41,8 @@ codes_lane(const Model *model, const Table *table, float base, float margin, flo
 	float weight = frame_by_product(model->frame) ? -1 : -2;
 
 	return (Lane){.step = weight * table->step,
-				  .offset = weight * table->offset - margin * codes_error(model, table, base),
+				  .offset = weight * table->offset -
+							margin * codes_error(model->frame, model->coder, table, base),
 				  .base = base,
 				  .limit = limit};
 }

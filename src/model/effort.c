@@ -11,7 +11,7 @@
 
 #define CALIBRATION_VERSION 1
 
-StaticAssertDecl(sizeof(Effort) == 16, "Effort is stored");
+StaticAssertDecl(sizeof(Effort) == 20, "Effort is stored");
 
 const int effort_counts[EFFORT_COUNTS] = {1, 3, 10, 30, 100, 300, 1000};
 const double effort_recalls[EFFORT_RECALLS] = {0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999};
@@ -22,7 +22,8 @@ blend(Effort a, Effort b, double share)
 	float t = (float) Max(share, 0);
 
 	return (Effort){a.probes + t * (b.probes - a.probes), a.reach + t * (b.reach - a.reach),
-					a.margin + t * (b.margin - a.margin), a.depth + t * (b.depth - a.depth)};
+					a.margin + t * (b.margin - a.margin),
+					a.headroom + t * (b.headroom - a.headroom), a.depth + t * (b.depth - a.depth)};
 }
 
 /* Linear in the logarithm of the share of neighbours missed. */
@@ -43,7 +44,8 @@ effort_in_row(const Effort *row, double recall)
 	/* Beyond what a sample can show, be generous. */
 	effort = row[r + 1];
 	return (Effort){effort.probes * (float) (share * share), effort.reach * (float) sqrt(share),
-					effort.margin * (float) share, effort.depth * (float) (share * share)};
+					effort.margin * (float) share, effort.headroom,
+					effort.depth * (float) (share * share)};
 }
 
 /* Linear in the logarithm of k; past the table, the work grows as k does. */
@@ -71,7 +73,8 @@ effort_for(const Calibration *calibration, double k, double recall)
 Effort
 effort_unmeasured(const Model *model, int k)
 {
-	return (Effort){.probes = (float) model->lists, .margin = 4, .depth = 100 + 10 * (float) k};
+	return (Effort){
+		.probes = (float) model->lists, .margin = 4, .headroom = 4, .depth = 100 + 10 * (float) k};
 }
 
 void

@@ -14,10 +14,11 @@
 
 typedef struct Effort
 {
-	float probes; /* lists that are probed in any case */
-	float reach;  /* the cosine of the plausible angle */
-	float margin; /* standard errors taken off each estimate */
-	float depth;  /* enough candidates for nearly every query */
+	float probes;	/* lists that are probed in any case */
+	float reach;	/* the cosine of the plausible angle */
+	float margin;	/* standard errors taken off each estimate */
+	float headroom; /* standard errors by which the k-th key may exceed the k-th estimate */
+	float depth;	/* enough candidates for nearly every query */
 } Effort;
 
 #define EFFORT_COUNTS 7

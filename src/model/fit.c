@@ -28,6 +28,8 @@
 #define CONFIDENCE 1.75
 
 #define LEAST_MARGIN 0.5f
+#define LEAST_HEADROOM 0.3f
+#define MOST_HEADROOM 4.0f
 
 /* What the k nearest neighbours of each trial need; trial t has values[starts[t] ..]. */
 typedef struct Needs
@@ -201,6 +203,33 @@ depth_for(Fit *fit, const TrialSet *set, int k)
 	return count > 0 ? select_nth(depths, count, count - count / 64) : 0;
 }
 
+/* The least headroom that leaves fewer than k ceilings below the k-th key, for nearly every trial.
+ */
+static float
+headroom_for(Fit *fit, const TrialSet *set, int k)
+{
+	float *headrooms = palloc(sizeof(float) * set->count);
+	float *gaps = fit->needs.values;
+	float headroom = 0;
+	int count = 0;
+
+	for (int t = 0; t < set->count; t++)
+	{
+		const Trial *trial = &set->trials[t];
+
+		if (trial->count <= k)
+			continue;
+		for (int i = 0; i < trial->count; i++)
+			gaps[i] = (trial->sightings[i].estimate - trial->sightings[k - 1].key) /
+					  fmaxf(trial->sightings[i].error, 1e-20f);
+		headrooms[count++] = -select_nth(gaps, trial->count, k);
+	}
+	if (count > 0)
+		headroom = select_nth(headrooms, count, count - count / 50);
+	pfree(headrooms);
+	return fminf(fmaxf(headroom, 0) + LEAST_HEADROOM, MOST_HEADROOM);
+}
+
 /* Few neighbours make a noisy quantile, so small values of k borrow from 10. */
 static float
 margin_needed(Fit *fit, const TrialSet *set, int k, double missed)
@@ -244,6 +273,7 @@ fit_effort(Fit *fit, const TrialSet *sets, int set_count, int level, double miss
 		effort.probes =
 			fmaxf(effort.probes, least_sufficient(fit, &sets[s], k, missed, probes_needed));
 		effort.reach = fmaxf(effort.reach, reach_needed(fit, &sets[s], level, missed));
+		effort.headroom = fmaxf(effort.headroom, headroom_for(fit, &sets[s], k));
 		effort.depth = fmaxf(effort.depth, depth_for(fit, &sets[s], k));
 	}
 	return effort;

@@ -6,6 +6,7 @@
 
 #include "utils/memutils.h"
 
+#include "model/choose.h"
 #include "model/codes.h"
 #include "model/kmeans.h"
 
@@ -78,32 +79,12 @@ model_held_out(const ModelSpec *spec, int sample_size)
 }
 
 static void
-adopt_coder(Model *model, QuantizerKind kind, Quantizer *coder)
+adopt_coder(Model *model, Quantizer *coder)
 {
-	model->quantizer = kind;
+	model->quantizer = coder->kind;
 	model->coder = coder;
 	model->subvectors = coder->subvectors;
 	model->code_bytes = TERMS_BYTES + (int) TYPEALIGN(4, coder->code_bytes);
-}
-
-/* The rows, in the model's frame, are overwritten. */
-static void
-train_coder(Model *model, const ModelSpec *spec, float *rows, int count)
-{
-	QuantizerKind kind = spec->quantizer == QUANTIZER_AUTO ? QUANTIZER_PQ4 : spec->quantizer;
-	int32 *lists;
-	float *centroid = palloc(sizeof(float) * model->dims);
-
-	count = Min(count, kind == QUANTIZER_PQ8 ? 8192 : 2048);
-	lists = palloc(sizeof(int32) * count);
-	router_assign(model->router, rows, count, lists);
-	for (int i = 0; i < count; i++)
-		codes_direction(model, rows + (Size) i * model->dims, lists[i], centroid);
-	adopt_coder(model, kind,
-				quantizer_train(kind, rows, count, model->dims, spec->subvectors,
-								kind == QUANTIZER_PQ8 ? 4 : 2));
-	pfree(lists);
-	pfree(centroid);
 }
 
 Model *
@@ -121,7 +102,7 @@ model_train(const ModelSpec *spec, float *sample, int sample_size)
 		frame_row(model->frame, rows + i * spec->dims, rows + i * spec->dims);
 	model->router = kmeans_train(rows, count, spec->dims, model->lists);
 	if (spec->quantizer != QUANTIZER_FLAT)
-		train_coder(model, spec, rows, count);
+		adopt_coder(model, choose_quantizer(model, spec, sample, rows, count));
 	return model;
 }
 
@@ -171,7 +152,6 @@ model_load(const char *bytes, Size size)
 							blob_get_copy(&reader, sizeof(float) * stored.dims)};
 	model->router = router_load(&reader, stored.lists, stored.dims);
 	if (stored.quantizer != QUANTIZER_FLAT)
-		adopt_coder(model, stored.quantizer,
-					quantizer_load(&reader, stored.quantizer, stored.dims));
+		adopt_coder(model, quantizer_load(&reader, stored.quantizer, stored.dims));
 	return reader.damaged || reader.left > 0 ? NULL : model;
 }

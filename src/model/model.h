@@ -36,7 +36,8 @@ typedef struct ModelSpec
 	QuantizerKind quantizer;
 	int lists;		/* an upper bound; 0 to choose */
 	int subvectors; /* 0 to choose; more than dims counts as dims */
-	double rows;	/* how many rows the index will hold */
+	bool reranks_from_table;
+	double rows; /* how many rows the index will hold */
 } ModelSpec;
 
 typedef struct Model

@@ -66,6 +66,7 @@ quantizer_train(QuantizerKind kind, const float *directions, int count, int dims
 {
 	Quantizer *coder = palloc0(sizeof(Quantizer));
 
+	coder->kind = kind;
 	coder->ops = kinds[kind].ops;
 	coder->dims = dims;
 	if (coder->ops->words > 0)
@@ -113,6 +114,7 @@ quantizer_load(BlobReader *reader, QuantizerKind kind, int dims)
 {
 	Quantizer *coder = palloc0(sizeof(Quantizer));
 
+	coder->kind = kind;
 	coder->ops = (Size) kind < lengthof(kinds) ? kinds[kind].ops : NULL;
 	coder->dims = dims;
 	reader->damaged |= coder->ops == NULL;

@@ -42,6 +42,7 @@ typedef struct QuantizerOps
 
 struct Quantizer
 {
+	QuantizerKind kind;
 	const QuantizerOps *ops;
 
 	/* Stored. */

@@ -38,6 +38,7 @@ typedef struct Strategy
 	bool trusting; /* every row is expected to pass, until a query sees otherwise */
 	float margin;
 	float far_margin; /* for rows far from the query, whose distances crowd together */
+	float headroom;	  /* standard errors from an estimate to its ceiling; 0 for no ceilings */
 	bool prune;		  /* scores bound keys; otherwise they only order the candidates */
 	int64 budget;	  /* how many of a wave's best passing rows may be reranked */
 	int64 keep;		  /* how many candidates a pool should hold at first */

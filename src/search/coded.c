@@ -19,6 +19,7 @@ typedef struct CodedScan
 	/* For each member. */
 	Lane *lanes;
 	const void **tables;
+	float *headroom; /* from a row's score to its ceiling, for a scale of 1 */
 
 	/* For each block of the chunk, and for each row once they are packed together. */
 	int block_capacity;
@@ -40,6 +41,7 @@ coded_scan_for(Scanner *scanner)
 	{
 		scanner->coded = scan = palloc0(sizeof(CodedScan));
 		scan->lanes = palloc(sizeof(Lane) * scanner->batch->query_count);
+		scan->headroom = palloc(sizeof(float) * scanner->batch->query_count);
 		scan->tables = palloc(sizeof(void *) * scanner->batch->query_count);
 	}
 	if (scan->model != model)
@@ -61,6 +63,9 @@ prepare_lanes(const Scanner *scanner, CodedScan *scan)
 		const Query *query = &batch->queries[scanner->members[m]];
 
 		scan->tables[m] = query->table.data;
+		scan->headroom[m] = (query->margin + batch->strategy.headroom) *
+							codes_error(scan->model->frame, scan->model->coder, &query->table,
+										scanner->list_scores[m]);
 		if (query->blind)
 			scan->lanes[m] = (Lane){.base = -INFINITY, .limit = query->pool.limit};
 		else
@@ -133,6 +138,8 @@ collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, 
 {
 	Pool *pool = &scanner->batch->queries[scanner->members[member]].pool;
 	ItemPointerData *rows = chunk_row_ids(chunk, block);
+	const float *scales = ((const RowTerms *) block_at(chunk, block))->scale;
+	float headroom = scan->headroom[member];
 
 	for (; hits != 0; hits &= hits - 1)
 	{
@@ -140,7 +147,7 @@ collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, 
 		int entry = block * BLOCK_ROWS + slot;
 
 		if (scanner_may_pass(scanner, &rows[slot]))
-			pool_add(pool, scores[slot],
+			pool_add(pool, scores[slot], scores[slot] + headroom * scales[slot],
 					 chunk->first_vector + (scan->packed ? scan->origins[entry] : entry),
 					 row_number(&rows[slot]));
 	}

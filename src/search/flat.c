@@ -62,7 +62,7 @@ visit_bounds(void *arg, int member, const float *bounds)
 		score = float_below(key_of(&query->row_keys, distance));
 		if (isnan(distance) || score > pool->limit)
 			continue;
-		pool_add(pool, score, scan->rows[at].vector, scan->rows[at].row);
+		pool_add(pool, score, score, scan->rows[at].vector, scan->rows[at].row);
 		pool_make_room(pool);
 	}
 }

@@ -71,7 +71,7 @@ poll_generation(Poll *poll, int generation)
 	probe_prepare(batch);
 	probe_first(batch);
 	for (int v = 0; v < batch->query_count; v++)
-		pool_start(&batch->queries[v].pool, poll->canvass.depth, INFINITY);
+		pool_start(&batch->queries[v].pool, poll->canvass.depth, 0, INFINITY);
 	scan_waves(batch, NULL, NULL);
 	for (int v = 0; v < batch->query_count; v++)
 	{

@@ -14,6 +14,7 @@
 #include "search/pool.h"
 
 #define FIRST_CAPACITY 256
+#define LEAST_ROOM 32
 
 /* Up to this many, counting the lower scores of each is the quickest sort. */
 #define SORT_BY_COUNTING 384
@@ -45,41 +46,44 @@ mark_at(const Pool *pool, int position)
 static void
 set_full(Pool *pool, int full)
 {
-	Candidate *old = pool->candidates;
-	const float *old_scores = pool->scores;
+	Pool old = *pool;
 	Size capacity = (Size) full + BLOCK_ROWS;
 
 	pool->full = full;
 	if (capacity <= (Size) pool->capacity)
 		return;
+	capacity = Max(capacity, (Size) pool->capacity * 3 / 2);
 	pool->capacity = (int) capacity;
 	pool->candidates = MemoryContextAllocHuge(CurrentMemoryContext,
-											  capacity * (sizeof(Candidate) + sizeof(float)) +
+											  capacity * (sizeof(Candidate) + 2 * sizeof(float)) +
 												  (capacity + SELECT_SLACK) * sizeof(int32));
 	pool->scores = (float *) (pool->candidates + capacity);
-	pool->order = (int32 *) (pool->scores + capacity);
-	if (old != NULL)
+	pool->ceilings = pool->scores + capacity;
+	pool->order = (int32 *) (pool->ceilings + capacity);
+	if (old.candidates != NULL)
 	{
-		memcpy(pool->candidates, old, sizeof(Candidate) * pool->count);
-		memcpy(pool->scores, old_scores, sizeof(float) * pool->count);
-		pfree(old);
+		memcpy(pool->candidates, old.candidates, sizeof(Candidate) * pool->count);
+		memcpy(pool->scores, old.scores, sizeof(float) * pool->count);
+		memcpy(pool->ceilings, old.ceilings, sizeof(float) * pool->count);
+		pfree(old.candidates);
 	}
 }
 
 void
-pool_start(Pool *pool, int keep, float limit)
+pool_start(Pool *pool, int keep, int wanted, float limit)
 {
 	pool->count = 0;
 	pool->keep = keep;
+	pool->wanted = wanted;
 	pool->limit = limit;
 	pool->has_floor = pool->has_horizon = false;
-	set_full(pool, Min(2 * keep, FIRST_CAPACITY));
+	set_full(pool, Min(2 * keep, wanted > 0 ? 2 * wanted + LEAST_ROOM : FIRST_CAPACITY));
 }
 
 void
 pool_continue(Pool *pool, int keep, float limit)
 {
-	pool_start(pool, keep, limit);
+	pool_start(pool, keep, 0, limit);
 	pool->floor = pool->horizon;
 	pool->has_floor = true;
 }
@@ -92,27 +96,17 @@ sort_by_comparing(Pool *pool)
 	sort_positions(pool->order, pool->count, pool);
 }
 
+/* Drop all but the candidates whose positions are the first "kept" of the order. */
 static void
-shrink(Pool *pool)
+cut_to(Pool *pool, Mark horizon, int kept)
 {
-	Mark horizon = {select_limit(pool->scores, pool->count, pool->keep, pool->keep / 4),
-					PG_UINT64_MAX};
-	int kept = kernels()->positions_at_most(pool->scores, pool->count, horizon.score, pool->order);
-
-	/* With this many ties, only the row ids can tell which to keep. */
-	if (kept > pool->keep + pool->keep / 2)
-	{
-		sort_by_comparing(pool);
-		horizon = mark_at(pool, pool->order[pool->keep - 1]);
-		kept = 0;
-		for (int i = 0; i < pool->count; i++)
-			if (compare_marks(mark_at(pool, i), horizon) <= 0)
-				pool->order[kept++] = i;
-	}
 	for (int i = 0; i < kept; i++)
 	{
-		pool->scores[i] = pool->scores[pool->order[i]];
-		pool->candidates[i] = pool->candidates[pool->order[i]];
+		int from = pool->order[i];
+
+		pool->scores[i] = pool->scores[from];
+		pool->ceilings[i] = pool->ceilings[from];
+		pool->candidates[i] = pool->candidates[from];
 	}
 	pool->count = kept;
 	if (!pool->has_horizon || compare_marks(horizon, pool->horizon) < 0)
@@ -121,13 +115,48 @@ shrink(Pool *pool)
 	pool->limit = pool->horizon.score;
 }
 
+static void
+cut_to_score(Pool *pool, float score)
+{
+	if (score < pool->limit)
+		cut_to(pool, (Mark){score, PG_UINT64_MAX},
+			   kernels()->positions_at_most(pool->scores, pool->count, score, pool->order));
+}
+
+static void
+cut_by_ceilings(Pool *pool)
+{
+	if (pool->wanted > 0 && pool->count > pool->wanted)
+		cut_to_score(pool, select_limit(pool->ceilings, pool->count, pool->wanted, 0));
+}
+
+static void
+cut_by_count(Pool *pool)
+{
+	Mark horizon;
+	int kept = 0;
+
+	cut_to_score(pool, select_limit(pool->scores, pool->count, pool->keep, pool->keep / 4));
+	if (pool->count <= pool->keep + pool->keep / 2)
+		return;
+
+	/* With this many ties, only the row ids can tell which to keep. */
+	sort_by_comparing(pool);
+	horizon = mark_at(pool, pool->order[pool->keep - 1]);
+	for (int i = 0; i < pool->count; i++)
+		if (compare_marks(mark_at(pool, i), horizon) <= 0)
+			pool->order[kept++] = i;
+	cut_to(pool, horizon, kept);
+}
+
 void
 pool_grow_or_shrink(Pool *pool)
 {
-	if (pool->full < 2 * pool->keep)
-		set_full(pool, (int) Min((int64) 4 * pool->full, (int64) 2 * pool->keep));
-	if (pool->count >= pool->full)
-		shrink(pool);
+	cut_by_ceilings(pool);
+	if (pool->count > pool->keep + pool->keep / 2)
+		cut_by_count(pool);
+	set_full(pool, (int) Min((int64) 2 * pool->keep,
+							 Max(pool->full, pool->count + Max(pool->count / 2, LEAST_ROOM))));
 }
 
 /* Equal scores have one rank, and fill the places from there in the order of their rows. */
@@ -153,6 +182,7 @@ sort_by_counting(Pool *pool)
 void
 pool_sort(Pool *pool)
 {
+	cut_by_ceilings(pool);
 	if (pool->count <= SORT_BY_COUNTING)
 		sort_by_counting(pool);
 	else

@@ -6,6 +6,10 @@
  * order: all that lie after its floor and up to its horizon.  When it is full
  * it brings the horizon in.  Nothing is lost, since the same lists can be
  * scanned again for the next window.
+ *
+ * Each candidate also has a ceiling, which its key will probably be under.  A
+ * pool that is told how many rows are wanted brings its horizon in to that
+ * many ceilings, and so stays as small as each query allows.
  */
 #ifndef BATCHIVF_POOL_H
 #define BATCHIVF_POOL_H
@@ -29,13 +33,15 @@ typedef struct Mark
 typedef struct Pool
 {
 	float *scores;
+	float *ceilings;
 	Candidate *candidates;
 	int count;
 	int full;	 /* the count at which it must make room */
 	float limit; /* the highest score that it takes */
 	bool has_floor;
 	bool has_horizon;
-	int keep; /* it holds at least this many, if there are so many */
+	int keep;	/* it drops none of the best so many for lack of room */
+	int wanted; /* 0 to ignore the ceilings */
 	int capacity;
 	Mark floor;
 	Mark horizon;
@@ -43,17 +49,18 @@ typedef struct Pool
 } Pool;
 
 /* Empty the pool, for new lists or for the window after its horizon. */
-extern void pool_start(Pool *pool, int keep, float limit);
+extern void pool_start(Pool *pool, int keep, int wanted, float limit);
 extern void pool_continue(Pool *pool, int keep, float limit);
 
 /* Up to BLOCK_ROWS may be added between calls of pool_make_room. */
 static inline void
-pool_add(Pool *pool, float score, VectorRef vector, uint64 row)
+pool_add(Pool *pool, float score, float ceiling, VectorRef vector, uint64 row)
 {
 	if (unlikely(pool->has_floor) &&
 		(score < pool->floor.score || (score == pool->floor.score && row <= pool->floor.row)))
 		return;
 	pool->scores[pool->count] = score;
+	pool->ceilings[pool->count] = ceiling;
 	pool->candidates[pool->count++] = (Candidate){vector, row};
 }
 

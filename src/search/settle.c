@@ -136,7 +136,12 @@ settle_start_wave(Batch *batch, Query *query)
 	query->margin = query->probed > FAR_PROBES * (strategy->first_probes + 2) ? strategy->far_margin
 																			  : strategy->margin;
 	query->budget = query->blind ? NO_BUDGET : strategy->budget;
-	pool_start(&query->pool, affordable_keep(batch, strategy->keep), settled_limit(batch, query));
+	if (strategy->headroom > 0 && !query->blind && strategy->keep < PG_INT32_MAX / 64)
+		pool_start(&query->pool, (int) strategy->keep * 2, (int) batch->request->options.k,
+				   settled_limit(batch, query));
+	else
+		pool_start(&query->pool, affordable_keep(batch, strategy->keep), 0,
+				   settled_limit(batch, query));
 }
 
 bool

@@ -79,7 +79,7 @@ plan_reranking(Strategy *strategy, const SearchOptions *options, Effort effort)
 
 	strategy->far_margin = Max(effort.margin, normal_margin(target_recall(options)));
 	strategy->margin = options->min_distance > -INFINITY ? strategy->far_margin : effort.margin;
-	strategy->keep = rows_up_to(Max(effort.depth, k) * 1.1 + 4);
+	strategy->keep = rows_up_to(Max(effort.depth, k) + 4);
 	if (options->refine > 0)
 	{
 		strategy->prune = false;
@@ -90,6 +90,8 @@ plan_reranking(Strategy *strategy, const SearchOptions *options, Effort effort)
 		strategy->budget = rows_up_to(1.5 * Max(effort.depth, k) + 8);
 	if (strategy->budget != NO_BUDGET || !strategy->prune)
 		strategy->keep = rows_up_to((double) strategy->budget * 1.125 + 4);
+	else if (options->k != SEARCH_ALL_ROWS)
+		strategy->headroom = effort.headroom;
 }
 
 Strategy
