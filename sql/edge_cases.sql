@@ -18,7 +18,7 @@ FROM batchivf_search(NULL::items, 'v', '{{1,2,13},{NULL,NULL,NULL},{4,5,16}}', k
 
 -- A built row and a later one are measured alike: 2 and 3, not their squares.
 INSERT INTO items VALUES (3000, '{5,5,5}');
-SELECT distance, (item).id FROM batchivf_search(NULL::items, 'v', '{5,5,8}', k => 10)
+SELECT distance, (item).id FROM batchivf_search(NULL::items, 'v', '{5,5,8}', k => 30)
 WHERE (item).id IN (55, 3000);
 
 -- Copies of the query, multiples of it, and a zero row.

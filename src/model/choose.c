@@ -23,9 +23,6 @@ StaticAssertDecl(SCOUTS <= MIN_TRAINING_ROWS / 4, "scouts are held-out rows");
 #define NEIGHBORS 256
 #define TYPICAL_K 10
 
-/* The neighbours whose lists are noted; few, since the table is denser than the sample. */
-#define RANKED_NEIGHBORS 3
-
 /* Rows within this many standard errors of the k-th are reranked. */
 #define DOUBT 2.2f
 
@@ -58,8 +55,8 @@ typedef struct Survey
 	float *scouts; /* as queries */
 	int neighbors;
 	float keys[SCOUTS][NEIGHBORS];
-	int32 lists[SCOUTS][RANKED_NEIGHBORS];
-	float ranks[SCOUTS * RANKED_NEIGHBORS];
+	int32 lists[SCOUTS][TYPICAL_K];
+	float ranks[SCOUTS * TYPICAL_K];
 	double rows_scanned;
 
 	/* The directions of the residuals of the training rows, and of the scouts. */
@@ -78,8 +75,8 @@ note_neighbors(Survey *survey, int scout, const float *rows, const float *keys, 
 	select_smallest(keys, count, survey->neighbors, scratch, positions);
 	for (int i = 0; i < survey->neighbors; i++)
 		survey->keys[scout][i] = keys[positions[i]];
-	select_smallest(keys, count, RANKED_NEIGHBORS, scratch, positions);
-	for (int i = 0; i < RANKED_NEIGHBORS; i++)
+	select_smallest(keys, count, TYPICAL_K, scratch, positions);
+	for (int i = 0; i < TYPICAL_K; i++)
 		router_assign(survey->model->router, rows + (Size) positions[i] * dims, 1,
 					  &survey->lists[scout][i]);
 }
@@ -117,8 +114,8 @@ rank_lists(void *arg, int scout, float *scores, const int32 *lists, int count)
 {
 	Survey *survey = arg;
 
-	for (int i = 0; i < RANKED_NEIGHBORS; i++)
-		survey->ranks[scout * RANKED_NEIGHBORS + i] =
+	for (int i = 0; i < TYPICAL_K; i++)
+		survey->ranks[scout * TYPICAL_K + i] =
 			(float) kernels()->count_at_most(scores, count, scores[survey->lists[scout][i]]);
 }
 
@@ -148,7 +145,7 @@ survey_rows(Survey *survey, const float *held_out, const float *rows, int count)
 	Size dims = model->dims;
 	char *wholes = palloc(SCOUTS * point_bytes(model->dims));
 	Point points[SCOUTS];
-	int ranked = SCOUTS * RANKED_NEIGHBORS;
+	int ranked = SCOUTS * TYPICAL_K;
 
 	survey->scouts = palloc(sizeof(float) * 2 * SCOUTS * dims);
 	survey->scout_directions = survey->scouts + SCOUTS * dims;

@@ -27,6 +27,9 @@
 /* Standard errors by which the sample must beat the target. */
 #define CONFIDENCE 1.75
 
+/* However sure the sample is, this share of the misses is spared for the luck of a batch. */
+#define SPARE_MISSES 0.15
+
 #define LEAST_MARGIN 0.5f
 #define LEAST_HEADROOM 0.3f
 #define MOST_HEADROOM 4.0f
@@ -96,7 +99,7 @@ cautious_quantile(const Needs *needs, double missed)
 
 		squares += pow((double) (count - met) / count - missed, 2);
 	}
-	missed -= CONFIDENCE * sqrt(squares) / needs->trials;
+	missed -= Max(CONFIDENCE * sqrt(squares) / needs->trials, SPARE_MISSES * missed);
 
 	/* If the sample is too small to vouch for the target, go beyond all of it. */
 	if (missed * needs->starts[needs->trials] < 1)

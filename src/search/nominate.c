@@ -13,9 +13,6 @@
 
 #include "search/maxsim.h"
 
-/* A row has several chances to be met, so each vector may miss more than the search. */
-#define MISSES_OF_A_VECTOR 3
-
 typedef struct Poll
 {
 	Batch batch; /* with a Query for each vector, numbered by its query's place in the poll */
@@ -31,9 +28,8 @@ choose_strategy(Poll *poll)
 	SearchOptions options = batch->request->options;
 	Strategy *strategy = &batch->strategy;
 
-	options.k = Max(options.k == SEARCH_ALL_ROWS ? 0 : options.k, 10) * 3;
+	options.k = poll->canvass.depth / 4;
 	options.max_distance = INFINITY;
-	options.recall = Max(0.5, 1 - MISSES_OF_A_VECTOR * (1 - Min(options.recall, 0.9999)));
 	*strategy = strategy_for(batch->view, &options, true);
 	strategy->first_probes =
 		Min(strategy->first_probes * poll->canvass.widening, strategy->max_probes);
