@@ -132,8 +132,8 @@ def test_partitions_with_equal_row_ids_and_different_columns(conn, strategy):
         conn.execute(f"CREATE TABLE p{n} ({layout}); ALTER TABLE p{n} DROP COLUMN IF EXISTS gone")
         conn.execute(f"ALTER TABLE items ATTACH PARTITION p{n} FOR VALUES IN ({n})")
         conn.execute(
-            f"""INSERT INTO items SELECT 3 * i + {n}, {n}, i > 0, array_fill(sign(i) * (3 * i + {n}),
-                                                                             '{{4}}')
+            f"""INSERT INTO items
+                SELECT 3 * i + {n}, {n}, i > 0, array_fill(sign(i) * (3 * i + {n}), '{{4}}')
                 FROM generate_series(0, 700) i ORDER BY (i + {n}) % 3, i"""
         )
     conn.execute("CREATE INDEX ON items USING batchivf (v array_l2_ops)")
@@ -198,8 +198,9 @@ def change_rows(conn, rng):
             f"UPDATE items SET flag = NOT flag, price = 999 - price WHERE {chosen}",
             f"UPDATE items SET v[2] = v[2] + 0.37, tenant = 5 - tenant WHERE {chosen}",
             f"UPDATE items SET v = NULL WHERE {chosen} AND flag",
-            f"""INSERT INTO items SELECT (SELECT max(id) + 1 FROM items) + id, tenant, price, flag,
-                                         v[2:] || (v[1] + id / 1e5)::real
+            f"""INSERT INTO items
+                SELECT (SELECT max(id) FROM items) + row_number() OVER (), tenant, price, flag,
+                       v[2:] || (v[1] + {rng.random()})::real
                 FROM items WHERE {chosen}""",
             "VACUUM items",
         ]
@@ -344,6 +345,25 @@ def test_partitions_are_pruned_and_each_is_scanned_once(conn, rng):
         assert [(s["Relation Name"], s["Queries"], s["Batches"]) for s in found] == [
             (table, 60, 1) for table in tables
         ]
+
+
+def test_the_tables_vectors_are_read_only_if_they_are_named(conn, connect, rng):
+    vectors = clustered(rng, 1000, 600)
+    conn.execute("CREATE TABLE items (id int, v real[])")
+    copy_rows(conn, "items", id=np.arange(1000), v=vectors)
+    conn.execute("CREATE INDEX ON items USING batchivf (v array_l2_ops)")
+    toast_reads = """SELECT pg_stat_get_xact_blocks_fetched(reltoastrelid)
+                     FROM pg_class WHERE relname = 'items'"""
+    call = "batchivf_search(NULL::items, 'v', %s) ORDER BY 1"
+    for query, node, reads in [
+        (f"SELECT (item).id FROM {call}", "BatchIvfSearch", False),
+        ("SELECT id, v <-> %s AS d FROM items ORDER BY d LIMIT 9", "BatchIvfScan", False),
+        (f"SELECT item FROM {call}", "BatchIvfSearch", True),
+    ]:
+        # As a connection's first statement, too.
+        with connect() as fresh, fresh.transaction():
+            assert nodes(explain(fresh, query, [vectors[0]]), node), query
+            assert (column(fresh, toast_reads)[0] > 0) == reads, query
 
 
 def test_searches_count_in_the_index_statistics(conn, rng):

@@ -105,8 +105,9 @@ def test_a_join_returns_what_the_function_does(conn, rng, partitions, strategy):
     for where in ["flag", "id <> q.id", "tenant = q.tenant", NOT_BOUGHT]:
         text = where.replace("q.id", "$1::int").replace("q.tenant", "$1::int")
         params = "ARRAY[q.tenant::text]" if "q.tenant" in where else "ARRAY[q.id::text]"
-        called = f"""SELECT q.id, (item).id, distance FROM queries q,
-                     batchivf_search(NULL::items, 'v', q.v, 5, %s, {params if "$" in text else "NULL"})"""
+        params = params if "$" in text else "NULL"
+        called = f"""SELECT q.id, (item).id, distance
+                     FROM queries q, batchivf_search(NULL::items, 'v', q.v, 5, %s, {params})"""
         found = conn.execute(join(where=where)).fetchall()
         assert found == conn.execute(called, [text]).fetchall(), where
 
@@ -281,7 +282,8 @@ def test_shapes_that_use_the_index(conn, rng):
         f"SELECT id FROM (SELECT id FROM items {order} FETCH FIRST 5 ROWS WITH TIES) s ORDER BY id",
         "SELECT price FROM items ORDER BY v <-> (SELECT v FROM queries WHERE id = 2) LIMIT 5",
         f"SELECT price FROM items JOIN tenants t ON t.id = tenant WHERE paid {order} LIMIT 5",
-        f"SELECT price FROM items WHERE tenant IN (SELECT id FROM tenants WHERE paid) {order} LIMIT 5",
+        f"""SELECT price FROM items WHERE tenant IN (SELECT id FROM tenants WHERE paid)
+            {order} LIMIT 5""",
         "SELECT (SELECT price FROM items ORDER BY v <-> q.v LIMIT 1) FROM queries q WHERE id < 4",
     ]:
         [scan] = scans(conn, query)
@@ -361,8 +363,8 @@ ODD_SHAPES = [
     f"SELECT q.id, n.id FROM queries q, LATERAL ({nearest()}) n JOIN items i ON i.id = n.id + 1",
     f"SELECT id FROM queries q WHERE EXISTS (SELECT FROM ({nearest()}) n WHERE d < 0.6)",
     f"SELECT a.id, j.* FROM queries a LEFT JOIN ({join()}) j (query) ON j.query = a.id + 5",
-    f"""SELECT a.id, j.* FROM queries a,
-        LATERAL ({join("(SELECT * FROM queries WHERE id < a.id) q", where="price > a.id * 70")}) j""",
+    f"""SELECT a.id, j.* FROM queries a, LATERAL (
+            {join("(SELECT * FROM queries WHERE id < a.id) q", where="price > a.id * 70")}) j""",
     f"""SELECT q.id, m.* FROM queries q,
         LATERAL (SELECT id, v FROM items ORDER BY v <-> q.v LIMIT 2) n,
         LATERAL ({nearest("id <> n.id", query="n.v")}) m""",
@@ -393,6 +395,24 @@ def test_odd_shapes_under_other_planner_settings(conn, rng, partitions):
         for query, rows in zip(ODD_SHAPES, expected, strict=True):
             assert sorted(conn.execute(query, prepare=False), key=repr) == rows, (setting, query)
             conn.execute(f"EXPLAIN VERBOSE {query}")
+
+
+@pytest.mark.parametrize(
+    ("operator", "index"),
+    [("<#>", "array_ip_ops) WITH (store_vectors = off"), ("<@#>", "array_maxsim_ops")],
+)
+def test_joins_that_rerank_from_the_table(conn, rng, operator, index):
+    make_items(conn, rng, rows=1000, queries=20)
+    if operator == "<@#>":
+        conn.execute("DROP INDEX items_v; UPDATE items SET v = ARRAY[v[:4], v[5:]]")
+        conn.execute("UPDATE queries SET v = ARRAY[v[:4], v[5:]]")
+    conn.execute(f"CREATE INDEX ON items USING batchivf (v {index})")
+    be_thorough(conn)
+    query = join(where="flag AND id <> q.id").replace("<->", operator)
+    for strategy in STRATEGIES:
+        conn.execute(f"SET batchivf.filter_strategy = {strategy}")
+        assert conn.execute(query).fetchall() == without_index(conn, query), strategy
+        assert scans(conn, query)[0]["Batches"] <= 2
 
 
 def test_compiled_expressions(conn, rng):
