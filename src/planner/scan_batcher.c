@@ -92,6 +92,7 @@ attach(Batcher *batcher, EState *estate)
 	if (batcher->ahead == NULL || !bms_overlap(all, batcher->ahead->params))
 	{
 		batcher->ahead = NULL;
+		plan->facts.batching = bms_is_empty(all) ? BATCHING_NEEDLESS : BATCHING_INDIRECT;
 		return;
 	}
 	batcher->indirect_params = bms_difference(all, batcher->ahead->params);
