@@ -102,4 +102,19 @@ extern PGDLLEXPORT void _PG_init(void);
 	 (estate)->es_part_prune_infos = (statement)->partPruneInfos, ExecDoInitialPruning(estate))
 #endif
 
+/* For plan nodes that are made without the planner. */
+#if PG_VERSION_NUM < 160000
+#define SET_FOREIGN_RELATION(scan, rel) ((scan)->fs_relids = (rel)->relids)
+#else
+#define SET_FOREIGN_RELATION(scan, rel)                                                            \
+	((scan)->fs_relids = (scan)->fs_base_relids = (rel)->relids,                                   \
+	 (scan)->checkAsUser = (rel)->userid)
+#endif
+
+#if PG_VERSION_NUM < 180000
+#define SET_NO_PRUNING(append) ((append)->part_prune_info = NULL)
+#else
+#define SET_NO_PRUNING(append) ((append)->part_prune_index = -1)
+#endif
+
 #endif

@@ -20,6 +20,7 @@
 #include "planner/call_query.h"
 #include "planner/path_walk.h"
 #include "planner/scan_path.h"
+#include "planner/shard_plan.h"
 
 /* The query's parameter list leads the hook to the CallQuery; this address marks such a list. */
 static char call_marker;
@@ -98,6 +99,8 @@ call_query_plan(const Call *call, List *fields)
 				errmsg("batchivf_search cannot lock rows"),
 				errdetail("Its filter or view has FOR UPDATE or FOR SHARE."));
 
+	if (result->shards != NIL)
+		shard_plan_attach(result);
 	if (!result->has_only_tables)
 	{
 		result->unsearched = "the view is not a plain selection from one table";
@@ -189,6 +192,8 @@ call_query_plan_relation(PlannerInfo *root, RelOptInfo *rel, RangeTblEntry *rte)
 	rel->partial_pathlist = NIL;
 	if (scan_path_applies(root, rel, rte))
 		plan_table(root, rel, rte, query);
+	else if (shard_plan_applies(rel, rte))
+		shard_plan_table(root, rel, query);
 	else if (!rte->inh && !IS_DUMMY_REL(rel))
 		leave_unsearched(rel, rte, query);
 	if (IS_OTHER_REL(rel))

@@ -22,6 +22,8 @@ typedef struct CallQuery
 	PlannedStmt *plan; /* returns the fields, then the vector if the row is unsearched */
 	ParamListInfo params;
 
+	List *shards; /* foreign tables that search themselves; see shard_plan.h */
+
 	/* Why some rows are unsearched; NULL if none are. */
 	const char *unsearched;
 

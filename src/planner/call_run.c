@@ -16,6 +16,7 @@
 
 #include "planner/call_run.h"
 #include "planner/parallel_search.h"
+#include "planner/shard_run.h"
 
 /* How many rows a range search finds is learned from micro-batches that start small. */
 #define FIRST_RANGE_BATCH 16
@@ -23,6 +24,9 @@
 
 /* What a row takes in a merge, beside its fields. */
 #define MERGED_ROW_BYTES 128
+
+/* A row's place in ties is its table's number, followed by this many bits for its arrival. */
+#define ARRIVAL_BITS 40
 
 CallRun *
 call_run_begin(const Call *call, List *fields, Snapshot snapshot, int instrument, int eflags)
@@ -52,7 +56,9 @@ call_run_begin(const Call *call, List *fields, Snapshot snapshot, int instrument
 	run->channel.batch.min_distance = call->min_distance;
 	run->channel.batch.max_distance = call->max_distance;
 	run->range_batch_size = FIRST_RANGE_BATCH;
-	if (list_length(run->scans) != 1 || run->query->unsearched != NULL)
+	if (run->query->shards != NIL)
+		run->shards = shard_run_begin(run->query, run->executor->planstate);
+	if (list_length(run->scans) != 1 || run->query->unsearched != NULL || run->shards != NULL)
 		run->merge_context =
 			AllocSetContextCreate(CurrentMemoryContext, "batchivf merge", ALLOCSET_DEFAULT_SIZES);
 	return run;
@@ -70,7 +76,7 @@ call_run_end(CallRun *run)
 void
 call_run_start(CallRun *run, const QueryBatch *queries)
 {
-	bool all_skipped = run->call->skip_unindexed && run->query->unsearched != NULL;
+	bool all_skipped = run->call->skip_unindexed && !run->query->has_only_tables;
 
 	run->queries = *queries;
 	run->next_query = all_skipped ? queries->count : 0;
@@ -189,13 +195,16 @@ next_row(CallRun *run)
 	run->channel.query = -1;
 	row = ExecProcNode(run->executor->planstate);
 	MemoryContextSwitchTo(caller);
-	return TupIsNull(row) ? NULL : row;
+	if (TupIsNull(row))
+		return NULL;
+	if (run->shards != NULL)
+		shard_run_read_row(run->shards, row, &run->channel);
+	return row;
 }
 
 /*
- * Have every table search the micro-batch, and keep each query's best.  Tables
- * return their rows one after another, so the order of arrival breaks ties by
- * table and then by row position.
+ * Have every table search the micro-batch, and keep each query's best.  Within
+ * a table, the order of arrival breaks ties by row position.
  */
 static void
 search_tables(CallRun *run)
@@ -224,7 +233,8 @@ search_tables(CallRun *run)
 	{
 		CHECK_FOR_INTERRUPTS();
 		if (run->channel.query >= 0)
-			merge_add(run->merge, run->channel.query, run->channel.distance, order, row);
+			merge_add(run->merge, run->channel.query, run->channel.distance,
+					  ((int64) run->channel.table << ARRIVAL_BITS) + order, row);
 		else
 			merge_add_unsearched(run->merge, row);
 	}
@@ -241,6 +251,11 @@ start_micro_batch(CallRun *run)
 	batch->count = micro_batch_size(run);
 	batch->queries = run->queries.queries + run->next_query;
 	batch->first_query_index = run->next_query + 1;
+	if (run->shards != NULL)
+	{
+		batch->count = shard_run_batch_size(batch->queries, batch->count);
+		shard_run_set_batch(run->shards, batch);
+	}
 	run->next_query += batch->count;
 	run->query_total += batch->count;
 	run->batch_hits = 0;

@@ -29,7 +29,8 @@ typedef struct CallRun
 	List *fields;
 	CallQuery *query;
 	QueryDesc *executor;
-	List *scans; /* ScanNodes */
+	List *scans;			 /* ScanNodes */
+	struct ShardRun *shards; /* or NULL */
 	BatchChannel channel;
 
 	QueryBatch queries;

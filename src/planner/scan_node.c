@@ -82,6 +82,7 @@ next_in_batch(ScanNode *scan, Neighbor *next)
 			*next = scan->answers[scan->query].neighbors[scan->position++];
 			if (scan->position == 1 && scan->query + 1 < channel->batch.count)
 				table_search_prefetch(&scan->answers[scan->query + 1]);
+			channel->table = ((Scan *) scan->node.ss.ps.plan)->scanrelid;
 			channel->query = scan->query;
 			channel->distance = next->distance;
 			return true;

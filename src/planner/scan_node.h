@@ -13,6 +13,7 @@ typedef struct BatchChannel
 	MicroBatch batch; /* each scan searches it when it is first read after a rescan */
 
 	/* Set with each row that a scan returns.  Its rows come by query, then nearest first. */
+	Index table; /* in the range table */
 	int query;
 	double distance;
 } BatchChannel;
