@@ -86,12 +86,14 @@ remote_function(void)
 	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
 	ScanKeyData key;
 	SysScanDesc scan;
+	HeapTuple tuple;
 	Oid schema;
 
 	ScanKeyInit(&key, Anum_pg_extension_oid, BTEqualStrategyNumber, F_OIDEQ,
 				ObjectIdGetDatum(get_extension_oid("batchivf", false)));
 	scan = systable_beginscan(catalog, ExtensionOidIndexId, true, NULL, 1, &key);
-	schema = ((Form_pg_extension) GETSTRUCT(systable_getnext(scan)))->extnamespace;
+	tuple = systable_getnext(scan);
+	schema = ((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
 	return quote_qualified_identifier(get_namespace_name(schema), "batchivf_search");

@@ -96,38 +96,26 @@ scan_of(const void *node)
 	return (ShardScan *) ((const ForeignScanState *) node)->fdwroutine;
 }
 
-/* An asynchronous scan asks for its rows, and gets them, within three callbacks of this type. */
-static void
-call_named(ForeignAsyncRequest_function callback, AsyncRequest *request)
-{
-	PG_TRY();
-	{
-		callback(request);
+/* Define a callback that calls postgres_fdw's, for one that talks to the server. */
+#define NAMING_CALLBACK(name, callback, Argument, node)                                            \
+	static void name(Argument argument)                                                            \
+	{                                                                                              \
+		PG_TRY();                                                                                  \
+		{                                                                                          \
+			scan_of(node)->original->callback(argument);                                           \
+		}                                                                                          \
+		PG_CATCH();                                                                                \
+		{                                                                                          \
+			rethrow_with_name(scan_of(node));                                                      \
+		}                                                                                          \
+		PG_END_TRY();                                                                              \
 	}
-	PG_CATCH();
-	{
-		rethrow_with_name(scan_of(request->requestee));
-	}
-	PG_END_TRY();
-}
 
-static void
-on_request(AsyncRequest *request)
-{
-	call_named(scan_of(request->requestee)->original->ForeignAsyncRequest, request);
-}
-
-static void
-on_wait(AsyncRequest *request)
-{
-	call_named(scan_of(request->requestee)->original->ForeignAsyncConfigureWait, request);
-}
-
-static void
-on_notify(AsyncRequest *request)
-{
-	call_named(scan_of(request->requestee)->original->ForeignAsyncNotify, request);
-}
+NAMING_CALLBACK(on_request, ForeignAsyncRequest, AsyncRequest *, argument->requestee)
+NAMING_CALLBACK(on_wait, ForeignAsyncConfigureWait, AsyncRequest *, argument->requestee)
+NAMING_CALLBACK(on_notify, ForeignAsyncNotify, AsyncRequest *, argument->requestee)
+NAMING_CALLBACK(on_rescan, ReScanForeignScan, ForeignScanState *, argument)
+NAMING_CALLBACK(on_end, EndForeignScan, ForeignScanState *, argument)
 
 static void
 on_explain(ForeignScanState *node, ExplainState *es)
@@ -162,6 +150,8 @@ shard_run_begin(const CallQuery *query, PlanState *plan)
 		scan->routine.ForeignAsyncRequest = on_request;
 		scan->routine.ForeignAsyncConfigureWait = on_wait;
 		scan->routine.ForeignAsyncNotify = on_notify;
+		scan->routine.ReScanForeignScan = on_rescan;
+		scan->routine.EndForeignScan = on_end;
 		scan->routine.ExplainForeignScan = on_explain;
 		node->fdwroutine = &scan->routine;
 	}
