@@ -105,7 +105,8 @@ def test_columns_of_every_kind_arrive(conn, items):
         """ALTER TABLE items ADD note text, ADD tag uuid;
            UPDATE items SET tag = md5(id::text)::uuid, note = CASE id % 3
                WHEN 0 THEN 'short' || id
-               WHEN 1 THEN (SELECT string_agg(md5(id || '.' || n), '') FROM generate_series(1, 99) n)
+               WHEN 1 THEN (SELECT string_agg(md5(id || '.' || n), '')
+                            FROM generate_series(1, 99) n)
            END"""
     )
     assert_same_with_workers(conn, call("k => 2", columns="item::text"))

@@ -48,7 +48,7 @@ class Sharded:
 
 
 @pytest.fixture
-def empty(conn, database, servers):
+def empty(conn, servers):
     conn.execute(
         f"""CREATE EXTENSION postgres_fdw; CREATE TABLE whole ({COLUMNS});
             CREATE TABLE items ({COLUMNS}) PARTITION BY LIST (part);
@@ -57,13 +57,15 @@ def empty(conn, database, servers):
     with ExitStack() as stack:
         shards = []
         for part, cluster in enumerate(servers):
-            shards.append(stack.enter_context(cluster.connect(cluster.create_database(database))))
+            shards.append(stack.enter_context(cluster.connect()))
             shards[-1].execute(
-                "CREATE TABLE items (v real[], note text, price int, part int, id int)"
+                """DROP SCHEMA IF EXISTS public, "Odd ' one" CASCADE;
+                   CREATE SCHEMA public; CREATE EXTENSION batchivf;
+                   CREATE TABLE items (v real[], note text, price int, part int, id int)"""
             )
             conn.execute(
                 f"""CREATE SERVER server_{part} FOREIGN DATA WRAPPER postgres_fdw OPTIONS (
-                        host '{cluster.host}', port '{cluster.port}', dbname '{database}');
+                        host '{cluster.host}', port '{cluster.port}', dbname 'postgres');
                     CREATE USER MAPPING FOR PUBLIC SERVER server_{part}
                         OPTIONS (user 'postgres', password_required 'false');
                     CREATE FOREIGN TABLE items_{part} PARTITION OF items FOR VALUES IN ({part})
@@ -259,6 +261,24 @@ def test_only_the_shards_that_can_match_are_asked(conn, queries):
         )
         [shard] = requests(plan_of(conn, queries, "items", filtered(condition)))
         assert shard["Shard Server"] == "server_1"
+
+
+def test_hash_partitions_filled_through_the_parent(conn, empty, rng):
+    conn.execute(f"CREATE TABLE hashed ({COLUMNS}) PARTITION BY HASH (id)")
+    for part in range(3):
+        conn.execute(
+            f"""CREATE FOREIGN TABLE hashed_{part} PARTITION OF hashed
+                FOR VALUES WITH (MODULUS 3, REMAINDER {part})
+                SERVER server_{part} OPTIONS (table_name 'items')"""
+        )
+    vectors = clustered(rng, 305, DIMENSIONS)
+    copy_rows(conn, "whole", id=np.arange(300), v=vectors[:300])
+    conn.execute("INSERT INTO hashed TABLE whole")
+    queries = vectors[300:]
+    for condition, shards in (("id > 7", 3), ("id = 7", 1)):
+        arguments = filtered(condition)
+        assert search(conn, queries, "hashed", arguments) == truth(conn, queries, condition)
+        assert len(requests(plan_of(conn, queries, "hashed", arguments))) == shards
 
 
 def test_views_and_remote_names(conn, empty, queries):

@@ -35,7 +35,7 @@
 
 /* If its answers fit in its queue, a worker can exit while the leader is still searching. */
 #define SMALLEST_QUEUE ((Size) 64 * 1024)
-#define LARGEST_QUEUE ((Size) 4 * 1024 * 1024)
+#define ALL_QUEUES ((Size) 4 * 1024 * 1024)
 
 /* The parts of the shared memory. */
 enum
@@ -348,7 +348,7 @@ static bool
 search_with_workers(TableSearch *search, Job job, const MicroBatch *batch, int workers,
 					Answer *answers)
 {
-	double answer_bytes = 2.0 * (double) table_search_answer_bytes(search, batch->k) * batch->count;
+	double answer_bytes = (double) table_search_answer_bytes(search, batch->k) * batch->count;
 	ParallelContext *context;
 	StringInfoData plan;
 	Job *shared;
@@ -356,8 +356,7 @@ search_with_workers(TableSearch *search, Job job, const MicroBatch *batch, int w
 
 	job.processes = workers + parallel_leader_participation;
 	job.reserved = parallel_leader_participation ? slice_size(&job, batch->count, true) : 0;
-	job.queue_bytes = MAXALIGN(
-		Max((Size) Min(answer_bytes / job.processes, LARGEST_QUEUE / workers), SMALLEST_QUEUE));
+	job.queue_bytes = MAXALIGN(Max((Size) Min(answer_bytes, ALL_QUEUES) / workers, SMALLEST_QUEUE));
 	initStringInfo(&plan);
 	parallel_plan_write(search, batch, &plan);
 
