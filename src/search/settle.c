@@ -25,6 +25,7 @@
 
 #define BYTES_FOR_A_CANDIDATE 128
 #define POOL_GROWTH 4
+#define CACHE_LINE 64
 #define DEAD_ROWS_MATTER 6 /* from one in this many */
 
 /* A query that has needed this many times its first probes is looking far away. */
@@ -492,6 +493,26 @@ run_tasks(Settler *settler)
 	}
 }
 
+/* A batch's state is far larger than the cache, so fetch that of the queries next in line. */
+static inline void
+prefetch_queries(const Batch *batch, const int32 *queries, int at, int count)
+{
+	const Query *near = &batch->queries[queries[Min(at + 2, count - 1)]];
+	const char *far = (const char *) &batch->queries[queries[Min(at + 4, count - 1)]];
+
+	for (Size offset = 0; offset < sizeof(Query); offset += CACHE_LINE)
+		__builtin_prefetch(far + offset);
+	for (int i = 0; i < Min(near->finding_count, 32); i++)
+		__builtin_prefetch(&near->findings[i]);
+	for (int i = 0; i < Min(near->pool.count, 64); i += 4)
+		__builtin_prefetch(&near->pool.candidates[i]);
+	for (int i = 0; i < Min(near->pool.count, 64); i += 16)
+	{
+		__builtin_prefetch(&near->pool.scores[i]);
+		__builtin_prefetch(&near->pool.order[i]);
+	}
+}
+
 /* Fetches wait until no query has anything else to do, so that they are made in one pass. */
 void
 settle_pools(Batch *batch)
@@ -525,6 +546,7 @@ settle_pools(Batch *batch)
 			int q = settler->busy[i];
 			int fetches = settler->fetches.count;
 
+			prefetch_queries(batch, settler->busy, i, planned);
 			if (!plan_step(settler, q))
 				continue;
 			if (settler->fetches.count > fetches)

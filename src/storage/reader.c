@@ -31,7 +31,7 @@ StaticAssertDecl(MAX_LISTS <= 1 << LIST_BITS, "a list's number must fit in a Vec
  */
 #define LOCATE_AHEAD 16
 #define PREFETCH_AHEAD 4
-#define PREFETCH_BYTES ((Size) 512)
+#define PREFETCH_BYTES ((Size) 1024)
 
 typedef struct ReaderState
 {
