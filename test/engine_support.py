@@ -62,11 +62,12 @@ def counters(conn, queries, **arguments):
 
 
 def plain_sql(conn, queries, metric="l2", k=10, where="true"):
-    """The same answers from the operator and a sort, which the second key keeps off the index."""
+    """The same answers from the operator and a sort, behind a fence that keeps the index out."""
     statement = f"""
         WITH scored AS MATERIALIZED (
             SELECT id, v {OPERATORS[metric]} %s AS distance, ctid AS place FROM items WHERE {where})
-        SELECT id, distance FROM scored WHERE distance <> 'NaN' ORDER BY distance, place LIMIT {k}"""
+        SELECT id, distance FROM scored WHERE distance <> 'NaN'
+        ORDER BY distance, place LIMIT {k}"""
     return [conn.execute(statement, [query], binary=True).fetchall() for query in queries]
 
 

@@ -43,7 +43,9 @@ def test_promises_hold(conn, rng, quantizer):
         condition = {"filter": f"id % {modulus} = 0"}
         masked = search(conn, queries, filter_strategy="mask", **condition)
         assert masked == search(conn, queries, filter_strategy="recheck", **condition)
-        assert recall(masked, np.where(np.arange(4000) % modulus == 0, truth, np.inf)) >= 0.95, modulus
+        assert recall(masked, np.where(np.arange(4000) % modulus == 0, truth, np.inf)) >= 0.95, (
+            modulus
+        )
 
     bound = float(np.quantile(truth, 0.002))
     in_range = search(conn, queries, k=None, max_distance=bound)
