@@ -96,6 +96,9 @@ def create_table(conn: Connection, table: str, column_type: str = "real[]") -> N
     conn.execute(f"CREATE TABLE {table} ({COLUMNS} {column_type})")
     if column_type.startswith("vector"):
         conn.execute(f"ALTER TABLE {table} ALTER embedding SET STORAGE PLAIN")
+    else:
+        # ANALYZE would spend minutes counting the array's most common elements.
+        conn.execute(f"ALTER TABLE {table} ALTER embedding SET STATISTICS 0")
 
 
 def load_table(conn: Connection, table: str, data: Dataset, column_type: str = "real[]") -> None:
