@@ -187,3 +187,19 @@ def test_the_backend_keeps_one_thread(conn, rng):
         in conn.execute("SELECT pg_read_file('/proc/self/maps', 0, 1e7::int)").fetchone()[0]
     )
     assert len(list((process / "task").iterdir())) == 1
+
+
+def test_an_infinite_inner_product_comes_first(conn, pgvector):
+    conn.execute("CREATE TABLE items (id int, v vector(2))")
+    conn.execute("INSERT INTO items VALUES (1, '[1,1]'), (2, '[3e38,3e38]'), (3, '[1,0]')")
+    conn.execute("CREATE INDEX ON items USING batchivf (v vector_ip_ops)")
+    query = np.float32([[2, 2]])
+    assert search(conn, query, k=1, filter_strategy="recheck") == [[(2, -np.inf)]]
+
+
+def test_a_huge_k_costs_only_what_the_rows_need(conn, rng):
+    rows = curved(rng, 1000, 8)
+    load(conn, rows)
+    create_index(conn)
+    answers = search(conn, rows[:50], k=2**40, filter_strategy="recheck")
+    assert answers[:3] == plain_sql(conn, rows[:3], k=1000)

@@ -18,6 +18,9 @@
 
 #define STAGES 3
 
+/* The most entries that a query vector keeps; beyond that, every row is compared. */
+#define DEEPEST 16384
+
 /* The prediction is rough, so it aims at only this share of the misses allowed. */
 #define SHARE_OF_MISSES 0.5
 
@@ -60,7 +63,7 @@ first_depth(const SearchOptions *options)
 {
 	double care = care_for(options);
 
-	return (int) Min(16384, (100 + 15 * rows_expected(options)) * care * care);
+	return (int) Min(DEEPEST, (100 + 15 * rows_expected(options)) * care * care);
 }
 
 double
@@ -364,6 +367,8 @@ maxsim_search(Batch *batch, Answer *answers)
 			numbers[count++] = q;
 	for (int stage = 0; stage < STAGES && count > 0 && !exact; stage++)
 	{
+		if (first_depth(options) << 2 * stage > DEEPEST)
+			break;
 		count = run_stage(&maxsim, numbers, count, stage, answers);
 		if (batch->reader->stale)
 			return true;

@@ -53,7 +53,11 @@ record_hits(Poll *poll, int vector)
 		tasks_add(&poll->hits[query->number], pool->candidates[at].row, vector, 0)->score =
 			distance;
 	}
-	poll->floors[vector] = Min(poll->floors[vector], distance);
+
+	/* A generation that is being built may hold only a few near entries, which set no floor. */
+	if (poll->batch.generation == 0 || pool->count >= poll->canvass.depth ||
+		poll->floors[vector] == INFINITY)
+		poll->floors[vector] = Min(poll->floors[vector], distance);
 }
 
 static void

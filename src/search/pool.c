@@ -77,7 +77,8 @@ pool_start(Pool *pool, int keep, int wanted, float limit)
 	pool->wanted = wanted;
 	pool->limit = limit;
 	pool->has_floor = pool->has_horizon = false;
-	set_full(pool, Min(2 * keep, wanted > 0 ? 2 * wanted + LEAST_ROOM : FIRST_CAPACITY));
+	set_full(pool,
+			 Min(wanted > 0 ? 2 * wanted + LEAST_ROOM : 2 * keep, Min(2 * keep, FIRST_CAPACITY)));
 }
 
 void

@@ -368,6 +368,11 @@ plan_step(Settler *settler, int q)
 		queue_lacking(&settler->checks, query, q, query->finding_count, FOUND_CHECKED))
 		return true;
 	query->finding_count = winners;
+
+	/* It found nothing to fetch, and later scans leave out rows that others found dead. */
+	if (query->trusting)
+		probe_distrust(settler->batch, query);
+	query->trusting = false;
 	if (query->budget == 0 && !query->prune)
 		query->cutoff = query->pool.scores[query->pool.order[query->admitted - 1]];
 	return false;

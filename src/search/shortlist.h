@@ -26,7 +26,7 @@ float_above(double key)
 {
 	double above = key + fabs(key) * FLT_EPSILON + FLT_MIN;
 
-	return above < -FLT_MAX ? -FLT_MAX : above <= FLT_MAX ? (float) above : INFINITY;
+	return key < -FLT_MAX ? -FLT_MAX : above <= FLT_MAX ? (float) above : INFINITY;
 }
 
 static inline float
