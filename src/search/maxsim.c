@@ -17,6 +17,7 @@
 #include "search/maxsim.h"
 
 #define STAGES 3
+#define HOPELESS (-1)
 
 /* The most entries that a query vector keeps; beyond that, every row is compared. */
 #define DEEPEST 16384
@@ -24,7 +25,7 @@
 /* The prediction is rough, so it aims at only this share of the misses allowed. */
 #define SHARE_OF_MISSES 0.5
 
-#define BYTES_FOR_AN_ENTRY 128
+#define BYTES_FOR_AN_ENTRY 96
 
 typedef struct Contest
 {
@@ -63,7 +64,7 @@ first_depth(const SearchOptions *options)
 {
 	double care = care_for(options);
 
-	return (int) Min(DEEPEST, (100 + 15 * rows_expected(options)) * care * care);
+	return (int) Min(DEEPEST, (400 + 60 * rows_expected(options)) * care * care);
 }
 
 double
@@ -98,7 +99,7 @@ predicted_depth(const Maxsim *maxsim, const Contest *contest)
 						 misses * SHARE_OF_MISSES * contest->examined / reranked);
 }
 
-/* How many of its nominees a query should have examined, given what it has found. */
+/* How many of its nominees a query should have examined, given what it has found; or HOPELESS. */
 static double
 wanted_depth(const Maxsim *maxsim, const Contest *contest)
 {
@@ -106,20 +107,26 @@ wanted_depth(const Maxsim *maxsim, const Contest *contest)
 	double k = rows_expected(maxsim->options);
 	int64 deepest = 0;
 	double wanted;
+	int predicted;
 
 	if (maxsim->options->refine > 0)
 		return contest->examined +
-			   ceil((double) maxsim->options->k * Max(1, maxsim->options->refine)) -
-			   (double) contest->passed;
+			   Max(0, ceil((double) maxsim->options->k * Max(1, maxsim->options->refine)) -
+						  (double) contest->passed);
 	if (is_short(maxsim, contest))
 		return 2 * (contest->examined + k);
 	for (int64 i = 0; i < answer->count; i++)
 		deepest =
 			Max(deepest, (uint64 *) answer->neighbors[i].payload - contest->nominees.rows + 1);
 	wanted = (double) deepest * (1 + maxsim->care / 2) + 12 * maxsim->care;
-	if (wanted <= contest->examined)
-		wanted = Min(predicted_depth(maxsim, contest), 1.5 * contest->examined + k);
-	return ceil(wanted);
+	if (wanted > contest->examined)
+		return ceil(wanted);
+
+	/* If the rows not met look too good as well, wider nominations are the cheaper way on. */
+	predicted = predicted_depth(maxsim, contest);
+	if (predicted > contest->nominees.count && contest->examined >= 2 * wanted)
+		return HOPELESS;
+	return ceil(Min(predicted, 1.5 * contest->examined + k));
 }
 
 static void
@@ -181,9 +188,12 @@ hold_contests(Maxsim *maxsim, int count)
 static bool
 is_decided(const Maxsim *maxsim, const Contest *contest, bool all_lists)
 {
+	double wanted;
+
 	if (maxsim->options->probes > 0 && !all_lists)
 		return !is_short(maxsim, contest);
-	return wanted_depth(maxsim, contest) <= contest->examined;
+	wanted = wanted_depth(maxsim, contest);
+	return wanted != HOPELESS && wanted <= contest->examined;
 }
 
 static void

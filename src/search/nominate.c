@@ -28,7 +28,7 @@ choose_strategy(Poll *poll)
 	SearchOptions options = batch->request->options;
 	Strategy *strategy = &batch->strategy;
 
-	options.k = poll->canvass.depth / 4;
+	options.k = poll->canvass.depth / 16;
 	options.max_distance = INFINITY;
 	*strategy = strategy_for(batch->view, &options, true);
 	strategy->first_probes =
