@@ -31,11 +31,12 @@ class Answer:
 
     def matrix(self, queries: int, k: int) -> Ints:
         """Return a row of k ids for each query, padded with -1."""
-        if len(self.ids) == queries * k:
-            return self.ids.reshape(queries, k)
-        ranks = np.arange(len(self.ids)) - np.searchsorted(self.query_index, self.query_index)
+        order = np.argsort(self.query_index, kind="stable")
+        numbers, ids = self.query_index[order], self.ids[order]
+        if len(ids) == queries * k:
+            return ids.reshape(queries, k)
         found = np.full((queries, k), -1)
-        found[self.query_index - 1, ranks] = self.ids
+        found[numbers - 1, np.arange(len(ids)) - np.searchsorted(numbers, numbers)] = ids
         return found
 
 

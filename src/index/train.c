@@ -82,6 +82,7 @@ train_spec(const Meta *meta, double entries)
 					   .quantizer = (QuantizerKind) meta->options.quantizer,
 					   .lists = (int) meta->options.lists,
 					   .subvectors = (int) meta->options.subvectors,
+					   .element_bytes = meta->element_bytes,
 					   .reranks_from_table = !meta->options.store_vectors,
 					   .rows = entries};
 }

@@ -35,6 +35,12 @@ StaticAssertDecl(SCOUTS <= MIN_TRAINING_ROWS / 4, "scouts are held-out rows");
 #define RERANK_DIMENSION_COST 0.6
 #define TABLE_RERANK_FACTOR 6
 
+/* Finer codes than the usual must leave the index this small, vectors aside, as a share of them. */
+#define LARGEST_BESIDE_VECTORS 0.27
+#define LARGEST_ALONE 0.37
+#define ROW_ID_BYTES 6
+#define FIXED_PAGES 12
+
 typedef struct Candidate
 {
 	QuantizerKind kind;
@@ -212,6 +218,19 @@ search_cost(const Survey *survey, const Quantizer *coder)
 		   rows_in_doubt(survey, coder) * rerank;
 }
 
+/* A list wastes half a page and half a block. */
+static bool
+is_small_enough(const Survey *survey, const Quantizer *coder)
+{
+	const ModelSpec *spec = survey->spec;
+	double entry = (double) coder->code_bytes + TERMS_BYTES + ROW_ID_BYTES;
+	double list = BLCKSZ / 2.0 + entry * BLOCK_ROWS / 2 + (double) point_bytes(spec->dims);
+	double bytes = entry + (survey->model->lists * list + FIXED_PAGES * BLCKSZ) / spec->rows;
+
+	return bytes / spec->dims / spec->element_bytes <=
+		   (spec->reranks_from_table ? LARGEST_ALONE : LARGEST_BESIDE_VECTORS);
+}
+
 static Quantizer *
 train(const Survey *survey, QuantizerKind kind, double width)
 {
@@ -234,6 +253,8 @@ cheapest(const Survey *survey)
 			Quantizer *coder = train(survey, candidates[c].kind, candidates[c].width);
 			double cost = search_cost(survey, coder);
 
+			if (step > 0 && !is_small_enough(survey, coder))
+				break;
 			if (cost < (step < 0 ? 0.95 : 0.8) * best_cost)
 			{
 				best = coder;

@@ -34,8 +34,9 @@ typedef struct ModelSpec
 	Metric metric;
 	int dims;
 	QuantizerKind quantizer;
-	int lists;		/* an upper bound; 0 to choose */
-	int subvectors; /* 0 to choose; more than dims counts as dims */
+	int lists;		   /* an upper bound; 0 to choose */
+	int subvectors;	   /* 0 to choose; more than dims counts as dims */
+	int element_bytes; /* of the column */
 	bool reranks_from_table;
 	double rows; /* how many rows the index will hold */
 } ModelSpec;

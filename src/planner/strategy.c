@@ -21,6 +21,7 @@
 #define PAIR_ELEMENT 3e-5	 /* an element of a query against one of a row, in a large batch */
 #define ROW_ELEMENT 2e-4	 /* an element of a row, whatever the batch */
 #define CODE_ELEMENT 7e-6	 /* an element's share of scoring a code */
+#define PROBE 0.1			 /* one list for one query, its rows aside */
 #define BATCHED_QUERY 30.0	 /* an unfiltered index search for ten rows */
 #define UNSHARED_WORK 70.0	 /* what a query that is alone pays on top */
 #define NOMINAL_ROWS 60000.0 /* the table for which those two hold */
@@ -87,9 +88,8 @@ strategy_index_scan_cost(const Workload *work)
 double
 strategy_spent_cost(const Workload *work, const SearchStats *done)
 {
-	double list_rows = work->table_rows / Max(work->index->lists, 1);
-
-	return (double) done->lists_probed * list_rows * work->dims * CODE_ELEMENT +
+	return (double) done->lists_probed * PROBE +
+		   (double) done->rows_scored * work->dims * CODE_ELEMENT +
 		   (double) done->rows_reranked * (ROW_FETCH + work->dims * ROW_ELEMENT);
 }
 

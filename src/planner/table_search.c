@@ -242,6 +242,7 @@ cost_with_next_round(const Attempt *attempt, const Workload *work, int unfinishe
 	SearchStats done = attempt->search->stats;
 
 	done.lists_probed -= attempt->stats_before.lists_probed;
+	done.rows_scored -= attempt->stats_before.rows_scored;
 	done.rows_reranked -= attempt->stats_before.rows_reranked;
 	return strategy_spent_cost(work, &done) * (1 + 2.0 * unfinished / work->queries);
 }
