@@ -43,6 +43,8 @@ def test_a_batch_equals_its_queries_and_full_effort_equals_sql(
     copy_rows(conn, "items", id=np.arange(2000, 2400), v=rows[2000:])
     conn.execute("DELETE FROM items WHERE id % 7 = 0")
 
+    # Under "auto" a batch may get the exact scan where a single query does not.
+    conn.execute("SET batchivf.filter_strategy = recheck")
     order = rng.permutation(len(queries))
     for way in WAYS:
         conn.execute("RESET batchivf.batch_memory")
