@@ -16,8 +16,11 @@
 #include "planner/parallel_search.h"
 #include "planner/parallel_team.h"
 
-/* The microseconds of work that each process must get, per unit of parallel_setup_cost. */
-#define WORK_PER_SETUP_COST 25.0
+/*
+ * The microseconds of work that each process must get, per unit of
+ * parallel_setup_cost.  A new worker meets every page for the first time.
+ */
+#define WORK_PER_SETUP_COST 125.0
 
 /* As many workers as the settings allow and the work pays for. */
 static int
