@@ -137,14 +137,14 @@ def test_wide_rows_find_themselves_on_every_instruction_set(
         load(conn, rows)
     for quantizer in quantizers:
         answers = []
-        for instructions in ["best", "scalar"]:
+        for instructions in ["best", "avx2", "scalar"]:
             monkeypatch.setenv("BATCHIVF_ISA", instructions)
             server.restart()
             with server.connect() as conn:
                 if instructions == "best":
                     create_index(conn, quantizer=quantizer)
                 answers.append(search(conn, rows[:25], k=3, refine=2))
-        assert answers[0] == answers[1]
+        assert answers[0] == answers[1] == answers[2]
         assert [answer[0] for answer in answers[0]] == [(i, 0) for i in range(25)]
 
 

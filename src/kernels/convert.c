@@ -44,9 +44,3 @@ convert_float_to_half(const float *in, uint16_t *out, size_t count)
 		out[i] = (uint16_t) (half | ((bits >> 16) & 0x8000));
 	}
 }
-
-const char *
-kernels_isa_name(void)
-{
-	return kernels()->name;
-}

@@ -16,7 +16,4 @@ extern bool convert_all_finite(const float *values, size_t count);
 extern void convert_half_to_float(const uint16_t *in, float *out, size_t count);
 extern void convert_float_to_half(const float *in, uint16_t *out, size_t count);
 
-/* The name of the instruction set in use: "scalar", "avx2" or "neon". */
-extern const char *kernels_isa_name(void);
-
 #endif

@@ -9,16 +9,27 @@
 
 const Kernels *kernels_chosen = NULL;
 
+const Kernels *const *
+kernels_available(void)
+{
+	const Kernels *all[] = {kernels_avx512(), kernels_avx2(), kernels_neon(), &kernels_scalar};
+	static const Kernels *available[sizeof(all) / sizeof(all[0]) + 1];
+	int count = 0;
+
+	for (size_t i = 0; i < sizeof(all) / sizeof(all[0]); i++)
+		if (all[i] != NULL)
+			available[count++] = all[i];
+	return available;
+}
+
 const Kernels *
 kernels_choose(void)
 {
 	const char *wanted = getenv("BATCHIVF_ISA");
-	const Kernels *best = kernels_avx2();
+	const Kernels *const *table = kernels_available();
 
-	if (best == NULL)
-		best = kernels_neon();
-	if (best == NULL || (wanted != NULL && strcmp(wanted, kernels_scalar.name) == 0))
-		best = &kernels_scalar;
-	kernels_chosen = best;
-	return best;
+	for (kernels_chosen = *table; wanted != NULL && *table != NULL; table++)
+		if (strcmp(wanted, (*table)->name) == 0)
+			kernels_chosen = *table;
+	return kernels_chosen;
 }

@@ -101,7 +101,7 @@ typedef struct Kernels
 	void (*cosine_rule)(const float *squares, const float *radii, float cosine, int count,
 						float *out);
 
-	/* None of these takes a NaN.  positions_at_most may write 8 slots past its result. */
+	/* None of these takes a NaN.  positions_at_most may write 16 slots past its result. */
 	void (*extremes)(const float *values, int count, float *lowest, float *highest);
 	int (*count_at_most)(const float *values, int count, float limit);
 	int (*positions_at_most)(const float *values, int count, float limit, int32_t *positions);
@@ -125,14 +125,18 @@ lookup_position(int row)
 
 extern const Kernels kernels_scalar;
 
-/* The vector kernels for this processor, or NULL if it has none. */
+/* Each is NULL if this processor cannot run it. */
+extern const Kernels *kernels_avx512(void);
 extern const Kernels *kernels_avx2(void);
 extern const Kernels *kernels_neon(void);
+
+/* The tables that this processor can run, best first, then NULL. */
+extern const Kernels *const *kernels_available(void);
 
 extern const Kernels *kernels_chosen;
 extern const Kernels *kernels_choose(void);
 
-/* The best table here; the scalar one if the environment has BATCHIVF_ISA=scalar. */
+/* The best table here, unless BATCHIVF_ISA in the environment names another that can run. */
 static inline const Kernels *
 kernels(void)
 {

@@ -23,6 +23,8 @@
 typedef float Octet __attribute__((vector_size(32), aligned(4), may_alias));
 typedef int32_t OctetBits __attribute__((vector_size(32)));
 
+#define WORD_GROUP 16
+
 #define OCTET_AT(pointer) (*(const Octet *) (pointer))
 
 /*
@@ -196,44 +198,71 @@ lookup_table(const float *query, const float *codebook, const int32_t *starts, i
 	return largest / LOOKUP_ZERO;
 }
 
-/* Squares order as their bits do, so the word's number can ride in the low bits. */
-KERNEL_INLINE uint8_t
-nearest_word(const float *row, const float *codebook, const int words, int first, int end)
+/*
+ * best[i] = the least squared distance to words i, i + 8, ... of one subvector.
+ * Squares order as their bits do, so the word's number can ride in the low bits.
+ */
+KERNEL_INLINE void
+nearest_in_columns(const float *row, const float *codebook, const size_t words, size_t first,
+				   size_t end, int32_t *restrict best)
 {
-	Octet squares[32];
-	int32_t best = INT32_MAX;
+	const OctetBits columns = {0, 1, 2, 3, 4, 5, 6, 7};
 
-	for (int o = 0; o < words / 8; o++)
+	for (size_t w = 0; w < words; w += 16)
 	{
-		Octet sum = {0};
+		Octet sums[2] = {{0}};
+		int32_t bits[2][8];
 
-		for (size_t d = first; d < (size_t) end; d++)
+		for (size_t d = first; d < end; d++)
 		{
-			Octet gap = row[d] - OCTET_AT(codebook + d * words + (size_t) o * 8);
+			for (size_t o = 0; o < 2; o++)
+			{
+				Octet gap = row[d] - OCTET_AT(codebook + d * words + w + o * 8);
 
-			sum += gap * gap;
+				sums[o] += gap * gap;
+			}
 		}
-		squares[o] = sum;
-	}
-#pragma GCC unroll 1
-	for (int w = 0; w < words; w++)
-	{
-		int32_t bits;
+		for (size_t o = 0; o < 2; o++)
+		{
+			OctetBits marked = ((OctetBits) sums[o] & ~0xff) | (columns + (int32_t) (w + o * 8));
 
-		memcpy(&bits, (const char *) squares + w * sizeof(float), sizeof(bits));
-		bits = (bits & ~0xff) | w;
-		best = bits < best ? bits : best;
+			memcpy(bits[o], &marked, sizeof(marked));
+		}
+#pragma GCC unroll 1
+		for (int i = 0; i < 8; i++)
+		{
+			int32_t lower = bits[0][i] < bits[1][i] ? bits[0][i] : bits[1][i];
+
+			best[i] = w == 0 || lower < best[i] ? lower : best[i];
+		}
 	}
-	return (uint8_t) best;
 }
 
+/* The columns of many subvectors are reduced together, which takes far fewer shuffles. */
 KERNEL void
 nearest_words(const float *row, const float *codebook, int words, const int32_t *starts,
 			  int subvectors, uint8_t *nearest)
 {
-	for (int s = 0; s < subvectors; s++)
-		nearest[s] = words == 16 ? nearest_word(row, codebook, 16, starts[s], starts[s + 1])
-								 : nearest_word(row, codebook, 256, starts[s], starts[s + 1]);
+	int32_t best[WORD_GROUP][8] = {{0}};
+	int32_t least[WORD_GROUP];
+
+	for (int first = 0; first < subvectors; first += WORD_GROUP, starts += WORD_GROUP)
+	{
+		int count = subvectors - first < WORD_GROUP ? subvectors - first : WORD_GROUP;
+
+		for (int s = 0; s < count && words == 16; s++)
+			nearest_in_columns(row, codebook, 16, starts[s], starts[s + 1], best[s]);
+		for (int s = 0; s < count && words != 16; s++)
+			nearest_in_columns(row, codebook, 256, starts[s], starts[s + 1], best[s]);
+		for (int s = 0; s < WORD_GROUP; s++)
+		{
+			least[s] = best[s][0];
+			for (int i = 1; i < 8; i++)
+				least[s] = best[s][i] < least[s] ? best[s][i] : least[s];
+		}
+		for (int s = 0; s < count; s++)
+			nearest[first + s] = (uint8_t) least[s];
+	}
 }
 
 KERNEL void

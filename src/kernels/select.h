@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 /* What a "positions" array needs beyond a slot for each value. */
-#define SELECT_SLACK 8
+#define SELECT_SLACK 16
 
 /*
  * A limit that the "wanted" smallest values are within, and no others except

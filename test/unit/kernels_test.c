@@ -266,13 +266,12 @@ test_halves(void)
 	CHECK(back == 0x7c00);
 }
 
-int
-main(void)
+static void
+run_tests(void)
 {
 	static void (*const tests[])(void) = {test_sums,	  test_distances, test_scans,
 										  test_codebooks, test_selection, test_halves};
 
-	tested = kernels();
 	for (size_t t = 0; t < sizeof(tests) / sizeof(tests[0]); t++)
 	{
 		for (size_t s = 0; s < sizeof(sizes) / sizeof(sizes[0]); s++)
@@ -283,6 +282,16 @@ main(void)
 				free(blocks[--block_count]);
 		}
 	}
-	printf("%s kernels: %d failures\n", tested->name, failures);
+}
+
+int
+main(void)
+{
+	for (const Kernels *const *table = kernels_available(); *table != NULL; table++)
+	{
+		tested = kernels_chosen = *table;
+		run_tests();
+		printf("%s kernels: %d failures so far\n", tested->name, failures);
+	}
 	return failures > 0;
 }
