@@ -8,6 +8,8 @@
 
 #include "lib/stringinfo.h"
 
+#include "model/memory.h"
+
 typedef struct BlobReader
 {
 	const char *at;
@@ -23,12 +25,5 @@ extern BlobReader blob_open(const char *bytes, Size size);
 /* Past the end, these set "damaged", and give zeros or NULL. */
 extern void blob_get(BlobReader *reader, void *out, Size size);
 extern void *blob_get_copy(BlobReader *reader, Size size);
-
-/* palloc, aligned to a cache line.  The result cannot be freed on its own. */
-static inline void *
-palloc_lines(Size size)
-{
-	return (void *) TYPEALIGN(64, palloc(size + 63));
-}
 
 #endif

@@ -25,7 +25,6 @@
 
 #define BYTES_FOR_A_CANDIDATE 128
 #define POOL_GROWTH 4
-#define CACHE_LINE 64
 #define DEAD_ROWS_MATTER 6 /* from one in this many */
 
 /* A query that has needed this many times its first probes is looking far away. */

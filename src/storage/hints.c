@@ -1,24 +1,30 @@
 /*
  * hints.c
  *	  The backend's direct-mapped table from block to buffer.
+ *
+ * Relations get consecutive stretches of it, so none displaces another's hints
+ * until the table is full.
  */
 #include "postgres.h"
 
-#include "common/hashfn.h"
 #include "pgstat.h"
 #include "port/pg_bitutils.h"
 #include "storage/buf_internals.h"
 #include "storage/bufmgr.h"
+#include "utils/hsearch.h"
 #include "utils/rel.h"
 
 #include "compat.h"
+#include "model/memory.h"
 #include "storage/hints.h"
 
 /* A slot for each shared buffer, within these bounds.  Only those in use are backed by memory. */
 #define MIN_SLOTS (1U << 18)
 #define MAX_SLOTS (1U << 23)
 
-#define CACHE_LINE 64
+/* Dropped relations keep their stretches, so all are forgotten when there are this many. */
+#define MAX_STRETCHES 16384
+#define SPARE_SLOTS 64
 
 /* How many pages are read ahead, whatever their hints say, after one was missing. */
 #define COLD_PAGES 64
@@ -33,8 +39,17 @@ typedef struct Hint
 	uint32 vetted : 1;
 } Hint;
 
+typedef struct Stretch
+{
+	Oid relation;
+	uint32 start;
+	uint32 length;
+} Stretch;
+
 static Hint *hint_table = NULL;
 static uint32 slot_mask;
+static HTAB *stretches = NULL;
+static uint32 next_start = 1;
 
 static void
 create_table(void)
@@ -48,20 +63,58 @@ create_table(void)
 	slot_mask = slots - 1;
 }
 
+static Stretch *
+find_stretch(Relation relation)
+{
+	Stretch *stretch;
+	bool found;
+
+	if (stretches == NULL || hash_get_num_entries(stretches) > MAX_STRETCHES)
+	{
+		HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(Stretch)};
+		HTAB *old = stretches;
+
+		stretches = hash_create("batchivf hints", 16, &control, HASH_ELEM | HASH_BLOBS);
+		hash_destroy(old);
+	}
+	stretch = hash_search(stretches, &RelationGetRelid(relation), HASH_ENTER, &found);
+	if (!found)
+		stretch->start = stretch->length = 0;
+	return stretch;
+}
+
 void
 hints_init(Hints *hints, Relation relation)
 {
+	const Stretch *stretch = find_stretch(relation);
+
 	if (hint_table == NULL)
 		create_table();
-	hints->relation = relation;
-	hints->salt = murmurhash32(RelationGetRelid(relation));
-	hints->cold = 0;
+	*hints = (Hints){.relation = relation, .start = stretch->start, .length = stretch->length};
+}
+
+/* A relation that has outgrown its stretch starts again in a new one. */
+static void
+make_room_for(Hints *hints, BlockNumber block)
+{
+	Stretch *stretch = find_stretch(hints->relation);
+
+	if (block >= stretch->length)
+	{
+		uint64 blocks = RelationGetNumberOfBlocks(hints->relation);
+
+		stretch->start = next_start;
+		stretch->length = (uint32) Min(blocks + blocks / 2 + SPARE_SLOTS, PG_UINT32_MAX);
+		next_start += stretch->length;
+	}
+	hints->start = stretch->start;
+	hints->length = stretch->length;
 }
 
 static inline Hint *
 hint_slot(const Hints *hints, BlockNumber block)
 {
-	return &hint_table[(hints->salt + block) & slot_mask];
+	return &hint_table[(hints->start + block) & slot_mask];
 }
 
 static inline Buffer
@@ -69,7 +122,9 @@ hinted_buffer(const Hints *hints, BlockNumber block)
 {
 	const Hint *hint = hint_slot(hints, block);
 
-	return hint->tag == hints->salt + block ? (Buffer) hint->buffer : InvalidBuffer;
+	if (block >= hints->length || hint->tag != hints->start + block)
+		return InvalidBuffer;
+	return (Buffer) hint->buffer;
 }
 
 /* ReadRecentBuffer neither protects a page from eviction nor counts for the relation. */
@@ -101,14 +156,17 @@ hints_is_vetted(const Hints *hints, BlockNumber block, Buffer buffer)
 void
 hints_remember(Hints *hints, BlockNumber block, Buffer buffer, bool vetted)
 {
-	Hint *hint = hint_slot(hints, block);
 	Buffer before = hinted_buffer(hints, block);
+	Hint *hint;
 
 	if (BufferIsLocal(buffer))
 		return;
+	if (block >= hints->length)
+		make_room_for(hints, block);
+	hint = hint_slot(hints, block);
 	if (before != InvalidBuffer && before != buffer)
 		hints->cold = COLD_PAGES;
-	hint->tag = hints->salt + block;
+	hint->tag = hints->start + block;
 	hint->buffer = buffer;
 	hint->vetted = vetted;
 }

@@ -16,7 +16,8 @@
 typedef struct Hints
 {
 	Relation relation;
-	uint32 salt;
+	uint32 start; /* of its stretch of the table */
+	uint32 length;
 	int cold; /* above 0 for a while after a page was not where it was expected */
 } Hints;
 
