@@ -1,6 +1,6 @@
 /*
  * build.c
- *	  CREATE INDEX and REINDEX: one scan of the table into temporary files, from
+ *	  CREATE INDEX and REINDEX: one scan of the table into spools, from
  *	  which the first generation is trained and filled.
  */
 #include "postgres.h"
@@ -16,6 +16,10 @@
 #include "index/rowkeys.h"
 #include "index/train.h"
 #include "storage/pack.h"
+
+/* Vectors stay in memory while they leave enough to train on all of them. */
+#define TRAINING_RESERVE ((Size) 8 * 1024 * 1024)
+#define SPOOL_SHARE 3
 
 typedef struct Build
 {
@@ -65,7 +69,7 @@ accept_length(Build *build, Relation index, int dims, bool alive)
 	{
 		spool_scan(&build->ranked, spool_row_id, &build->unranked[UNRANKED_NULLS]);
 		spool_close(&build->ranked);
-		build->ranked = (Spool){.dims = dims};
+		build->ranked = (Spool){.dims = dims, .room = build->ranked.room};
 		meta->dims = dims;
 	}
 	if (alive && dims != (int) meta->dims)
@@ -110,6 +114,7 @@ spool_table(Build *build, Relation index, IndexInfo *info)
 
 	build->length_settled = build->meta.dims != 0;
 	build->ranked.dims = (int) build->meta.dims;
+	build->ranked.room = (Max(train_budget(), TRAINING_RESERVE) - TRAINING_RESERVE) / SPOOL_SHARE;
 	pgstat_progress_update_param(PROGRESS_CREATEIDX_SUBPHASE, PHASE_SCAN);
 	error_context_stack = &context;
 	scanned =
@@ -146,7 +151,7 @@ write_ranked(Build *build, Store *store)
 {
 	Training training = {.source = {.spool = &build->ranked,
 									.store = store,
-									.budget = train_budget(),
+									.budget = train_budget() - spool_memory(&build->ranked),
 									.entries = (double) build->ranked.count},
 						 .rows = build->rows,
 						 .report_progress = true};

@@ -24,7 +24,7 @@
 
 #define TAPE_READ_BYTES ((Size) 8 * BLCKSZ)
 
-/* The code follows, then the vector. */
+/* The code follows, then the stored vector, or its number if the spool has it in memory. */
 typedef struct Record
 {
 	ItemPointerData row;
@@ -46,8 +46,11 @@ struct Distributor
 {
 	Generation *generation;
 	const Model *model;
+	const Spool *spool; /* NULL if the records hold the vectors */
 	Size budget;
 	Size record_bytes;
+	uint64 added;
+	void *narrowed;
 	uint64 *counts;
 	LogicalTapeSet *tape_set;
 	Bins bins;
@@ -87,37 +90,46 @@ put_in_bin(const Distributor *distributor, const Bins *bins, Record *record)
 }
 
 Distributor *
-distribute_begin(Generation *generation, const Model *model, double expected, Size budget)
+distribute_begin(Generation *generation, const Model *model, const Source *source)
 {
 	const GenerationData *data = &generation->data;
 	Distributor *distributor = palloc(sizeof(Distributor));
-	Size record_bytes = INTALIGN(sizeof(Record) + data->code_bytes + data->vector_bytes);
+	bool at_hand =
+		data->vector_bytes > 0 && source->spool != NULL && spool_memory(source->spool) > 0;
+	Size record_bytes = INTALIGN(sizeof(Record) + data->code_bytes +
+								 (at_hand ? sizeof(uint64) : data->vector_bytes));
 
 	*distributor = (Distributor){.generation = generation,
 								 .model = model,
-								 .budget = budget,
+								 .spool = at_hand ? source->spool : NULL,
+								 .budget = source->budget,
 								 .record_bytes = record_bytes,
+								 .narrowed = palloc(data->vector_bytes),
 								 .counts = palloc0(data->lists * sizeof(uint64)),
 								 .tape_set = LogicalTapeSetCreate(true, NULL, -1),
 								 .record = palloc0(record_bytes)};
-	distributor->bins = make_bins(distributor, 0, (int) data->lists, expected);
+	distributor->bins = make_bins(distributor, 0, (int) data->lists, source->entries);
 	return distributor;
 }
 
 void
-distribute_add(Distributor *distributor, int list, const Entry *entry)
+distribute_add(Distributor *distributor, int list, ItemPointer row, const uint8 *code,
+			   const float *vector)
 {
 	const GenerationData *data = &distributor->generation->data;
 	Record *record = distributor->record;
-	char *code = (char *) (record + 1);
+	char *tail = (char *) memcpy(record + 1, code, data->code_bytes) + data->code_bytes;
 
-	record->row = entry->row;
+	record->row = *row;
 	record->list = (uint16) list;
-	memcpy(code, entry->code, data->code_bytes);
-	if (data->vector_bytes > 0)
-		memcpy(code + data->code_bytes, entry->vector, data->vector_bytes);
+	if (distributor->spool != NULL)
+		memcpy(tail, &distributor->added, sizeof(uint64));
+	else if (data->vector_bytes > 0)
+		memcpy(tail, generation_narrow(distributor->generation, vector, distributor->narrowed),
+			   data->vector_bytes);
 	put_in_bin(distributor, &distributor->bins, record);
 	distributor->counts[list]++;
+	distributor->added++;
 }
 
 const uint64 *
@@ -135,6 +147,19 @@ read_record(const Distributor *distributor, LogicalTape *tape, void *out)
 	return out;
 }
 
+static const void *
+stored_vector(const Distributor *distributor, const Record *record)
+{
+	const char *tail = (const char *) (record + 1) + distributor->generation->data.code_bytes;
+	uint64 number;
+
+	if (distributor->spool == NULL)
+		return tail;
+	memcpy(&number, tail, sizeof(number));
+	return generation_narrow(distributor->generation, spool_vector(distributor->spool, number),
+							 distributor->narrowed);
+}
+
 /* Pack one list from records in memory, or from the tape if there are none. */
 static void
 write_list(Distributor *distributor, int list, LogicalTape *tape, Record *const *records)
@@ -147,9 +172,9 @@ write_list(Distributor *distributor, int list, LogicalTape *tape, Record *const 
 	{
 		const Record *record =
 			records != NULL ? records[i] : read_record(distributor, tape, distributor->record);
-		const uint8 *code = (const uint8 *) (record + 1);
-		Entry entry = {
-			.row = record->row, .code = code, .vector = code + generation->data.code_bytes};
+		Entry entry = {.row = record->row,
+					   .code = (const uint8 *) (record + 1),
+					   .vector = stored_vector(distributor, record)};
 
 		pack_add(packer, &entry);
 	}

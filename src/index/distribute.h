@@ -5,14 +5,18 @@
 #ifndef BATCHIVF_DISTRIBUTE_H
 #define BATCHIVF_DISTRIBUTE_H
 
+#include "index/source.h"
 #include "storage/listview.h"
 
 typedef struct Distributor Distributor;
 
-/* Uses an eighth of the budget while entries are added, and half of it to write them. */
-extern Distributor *distribute_begin(Generation *generation, const Model *model, double expected,
-									 Size budget);
-extern void distribute_add(Distributor *distributor, int list, const Entry *entry);
+/* Uses an eighth of the source's budget while entries are added, and half of it to write them. */
+extern Distributor *distribute_begin(Generation *generation, const Model *model,
+									 const Source *source);
+
+/* Takes each of the source's entries in turn.  The vector is NULL only if none are stored. */
+extern void distribute_add(Distributor *distributor, int list, ItemPointer row, const uint8 *code,
+						   const float *vector);
 
 /* The number of entries in each list. */
 extern const uint64 *distribute_counts(const Distributor *distributor);

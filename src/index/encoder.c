@@ -16,7 +16,6 @@
 #include "index/encoder.h"
 
 #define BATCH_BYTES ((Size) 512 * 1024)
-#define MIN_BATCH_ROWS 32
 #define MAX_BATCH_ROWS 512
 
 /* A worker's queues hold this many batches, so neither side ever waits to send. */
@@ -62,14 +61,14 @@ batch_rows(const Model *model)
 {
 	Size rows = BATCH_BYTES / (model->dims * sizeof(float));
 
-	return (int) Max(Min(rows, MAX_BATCH_ROWS), MIN_BATCH_ROWS);
+	return (int) Max(Min(rows, MAX_BATCH_ROWS) / BLOCK_ROWS, 1) * BLOCK_ROWS;
 }
 
-/* A reply is the error, the lists, then the codes. */
+/* A reply is the errors, the lists, then the codes. */
 static Size
 reply_bytes(const Model *model, int count)
 {
-	return sizeof(double) + count * (sizeof(int32) + model->code_bytes);
+	return count * (sizeof(float) + sizeof(int32) + model->code_bytes);
 }
 
 static Size
@@ -102,9 +101,9 @@ batchivf_encoder_main(dsm_segment *segment, shm_toc *toc)
 	while (shm_mq_receive(self.requests, &size, &vectors, false) == SHM_MQ_SUCCESS)
 	{
 		int count = (int) (size / (model->dims * sizeof(float)));
-		int32 *lists = (int32 *) (reply + sizeof(double));
+		int32 *lists = (int32 *) (reply + count * sizeof(float));
 
-		*(double *) reply = model_encode(model, vectors, count, lists, (uint8 *) (lists + count));
+		model_encode(model, vectors, count, lists, (uint8 *) (lists + count), (float *) reply);
 		if (shm_mq_send(self.replies, reply_bytes(model, count), reply, false, true) !=
 			SHM_MQ_SUCCESS)
 			break;
@@ -193,6 +192,7 @@ encoder_begin(const Model *model, int workers, BatchSink sink, void *arg)
 			(EncodedBatch){.rows = palloc(rows * sizeof(ItemPointerData)),
 						   .vectors = palloc(rows * model->dims * sizeof(float)),
 						   .lists = palloc0(rows * sizeof(int32)),
+						   .errors = palloc0(rows * sizeof(float)),
 						   .codes = palloc(rows * model->code_bytes)};
 	MemoryContextSwitchTo(caller);
 	return encoder;
@@ -226,16 +226,17 @@ static bool
 receive(const Encoder *encoder, Slot *slot, bool wait)
 {
 	EncodedBatch *batch = &slot->batch;
+	Size error_bytes = batch->count * sizeof(float);
 	Size list_bytes = batch->count * sizeof(int32);
 	Size size;
 	void *reply;
 
 	if (!went_through(encoder, shm_mq_receive(slot->worker->replies, &size, &reply, !wait)))
 		return false;
-	memcpy(&batch->error, reply, sizeof(double));
-	memcpy(batch->lists, (char *) reply + sizeof(double), list_bytes);
-	memcpy(batch->codes, (char *) reply + sizeof(double) + list_bytes,
-		   size - sizeof(double) - list_bytes);
+	memcpy(batch->errors, reply, error_bytes);
+	memcpy(batch->lists, (char *) reply + error_bytes, list_bytes);
+	memcpy(batch->codes, (char *) reply + error_bytes + list_bytes,
+		   size - error_bytes - list_bytes);
 	slot->worker->busy--;
 	slot->worker = NULL;
 	return true;
@@ -285,8 +286,8 @@ submit(Encoder *encoder, Slot *slot)
 								 batch->vectors, false, true));
 	}
 	else if (model->trained)
-		batch->error =
-			model_encode(model, batch->vectors, batch->count, batch->lists, batch->codes);
+		model_encode(model, batch->vectors, batch->count, batch->lists, batch->codes,
+					 batch->errors);
 	encoder->filling++;
 	deliver(encoder, encoder->ring_size - 1);
 }

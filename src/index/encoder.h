@@ -19,7 +19,7 @@ typedef struct EncodedBatch
 	float *vectors;
 	int32 *lists;
 	uint8 *codes;
-	double error; /* what model_encode returned */
+	float *errors;
 } EncodedBatch;
 
 typedef void (*BatchSink)(void *arg, const EncodedBatch *batch);

@@ -153,7 +153,7 @@ append_vectors(Store *store, ItemPointer row, const Vectors *value)
 	codes = MemoryContextAllocHuge(CurrentMemoryContext, (Size) value->count * model->code_bytes);
 	if (model->trained)
 	{
-		double error = model_encode(model, value->values, value->count, lists, codes);
+		double error = model_encode(model, value->values, value->count, lists, codes, NULL);
 		double usual = generation.data.error_at_training * value->count;
 
 		if (error > 0)

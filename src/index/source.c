@@ -37,51 +37,6 @@ typedef struct TablePass
 	SnapshotData not_dead;
 } TablePass;
 
-void
-spool_add(Spool *spool, ItemPointer row, const float *vector)
-{
-	if (spool->file == NULL)
-		spool->file = BufFileCreateTemp(false);
-	BufFileWrite(spool->file, row, sizeof(ItemPointerData));
-	BufFileWrite(spool->file, unconstify(float *, vector), spool->dims * sizeof(float));
-	spool->count++;
-	spool->last = *row;
-}
-
-static void
-spool_read(const Spool *spool, void *out, Size size)
-{
-	if (BufFileRead(spool->file, out, size) != size)
-		ereport(ERROR, (errcode(ERRCODE_IO_ERROR), errmsg("temporary file ends too early")));
-}
-
-void
-spool_scan(Spool *spool, EntrySink sink, void *arg)
-{
-	float *vector = palloc(spool->dims * sizeof(float));
-
-	if (spool->file != NULL && BufFileSeek(spool->file, 0, 0, SEEK_SET) != 0)
-		ereport(ERROR, (errcode(ERRCODE_IO_ERROR), errmsg("could not rewind temporary file")));
-	for (uint64 i = 0; i < spool->count; i++)
-	{
-		ItemPointerData row;
-
-		CHECK_FOR_INTERRUPTS();
-		spool_read(spool, &row, sizeof(row));
-		spool_read(spool, vector, spool->dims * sizeof(float));
-		sink(arg, &row, vector);
-	}
-	pfree(vector);
-}
-
-void
-spool_close(Spool *spool)
-{
-	if (spool->file != NULL)
-		BufFileClose(spool->file);
-	spool->file = NULL;
-}
-
 static void
 pass_entry(void *arg, const Entry *entry)
 {

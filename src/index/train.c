@@ -44,7 +44,6 @@ typedef struct Pass
 	Encoder *encoder;
 	Calibrator *calibrator;	  /* NULL if untrained */
 	Distributor *distributor; /* NULL if only calibrating */
-	void *narrowed;
 	uint8 *blank_code;
 	uint64 unreadable;
 	double entries;
@@ -140,21 +139,19 @@ take_batch(void *arg, const EncodedBatch *batch)
 		for (int i = 0; i < batch->count; i++)
 			rows[i] = row_number(&batch->rows[i]);
 		calibrator_add(pass->calibrator, batch->vectors, rows, batch->lists, batch->codes,
-					   batch->count);
+					   batch->errors, batch->count);
 		pfree(rows);
 	}
-	for (int i = 0; pass->distributor != NULL && i < batch->count; i++)
+	for (int i = 0; i < batch->count; i++)
 	{
-		Entry entry = {.row = batch->rows[i],
-					   .code = batch->codes + (Size) i * pass->model->code_bytes,
-					   .vector = generation_narrow(&pass->generation, batch->vectors + i * dims,
-												   pass->narrowed)};
-
-		distribute_add(pass->distributor, batch->lists[i], &entry);
+		if (pass->distributor != NULL)
+			distribute_add(pass->distributor, batch->lists[i], &batch->rows[i],
+						   batch->codes + (Size) i * pass->model->code_bytes,
+						   batch->vectors + i * dims);
+		pass->error += batch->errors[i];
 	}
 
 	pass->entries += batch->count;
-	pass->error += batch->error;
 	if (pass->training->report_progress)
 		pgstat_progress_update_param(PROGRESS_CREATEIDX_TUPLES_DONE, (int64) pass->entries);
 }
@@ -168,8 +165,8 @@ take_entry(void *arg, ItemPointer row, const float *vector)
 	if (vector != NULL)
 		encoder_add(pass->encoder, row, vector);
 	else if (pass->distributor != NULL)
-		distribute_add(pass->distributor, (int) (pass->unreadable++ % pass->model->lists),
-					   &(Entry){.row = *row, .code = pass->blank_code});
+		distribute_add(pass->distributor, (int) (pass->unreadable++ % pass->model->lists), row,
+					   pass->blank_code, NULL);
 }
 
 static void
@@ -177,7 +174,7 @@ open_pass(Pass *pass, const Training *training, int generation)
 {
 	Store *store = training->source.store;
 
-	*pass = (Pass){.training = training, .narrowed = palloc(store->meta.dims * sizeof(float))};
+	*pass = (Pass){.training = training};
 	generation_open(store, generation, &pass->generation);
 	pass->model = prepared_model(store, &pass->generation.data);
 	pass->blank_code = palloc0(pass->model->code_bytes);
@@ -224,8 +221,7 @@ fill_and_attach(const Training *training, const Sample *held_out)
 	double skew;
 
 	open_pass(&pass, training, last);
-	pass.distributor =
-		distribute_begin(&pass.generation, pass.model, source->entries, source->budget);
+	pass.distributor = distribute_begin(&pass.generation, pass.model, source);
 	calibration = run_pass(&pass, held_out);
 	skew = health_skew(distribute_counts(pass.distributor), pass.model->lists);
 	report_phase(training, PHASE_WRITE);
@@ -274,7 +270,8 @@ expected_error(const Model *model, const Sample *held_out)
 
 	if (held_out->count == 0)
 		return 0;
-	return model_encode(model, held_out->vectors, held_out->count, lists, codes) / held_out->count;
+	return model_encode(model, held_out->vectors, held_out->count, lists, codes, NULL) /
+		   held_out->count;
 }
 
 /* Train on the sample, cut it down to its held-out rows, and write the model. */

@@ -26,7 +26,7 @@ extern Calibrator *calibrator_begin(const Model *model, const float *held_out, c
 
 /* Show it every row once, in any order, with what model_encode gave it; hundreds a call. */
 extern void calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids,
-						   const int32 *lists, const uint8 *codes, int count);
+						   const int32 *lists, const uint8 *codes, const float *errors, int count);
 
 /* The stored form of the result.  Frees the calibrator. */
 extern char *calibrator_finish(Calibrator *calibrator, Size *size);

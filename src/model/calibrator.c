@@ -10,7 +10,6 @@
 #include "kernels/select.h"
 #include "model/codes.h"
 #include "model/fit.h"
-#include "model/products.h"
 #include "model/router.h"
 
 /* Recall at large k varies little between queries, so only some need to look deep. */
@@ -20,14 +19,17 @@
 
 #define FEWEST_TRIALS 64
 #define TILE_ROWS 256
+#define TILE_BLOCKS (TILE_ROWS / BLOCK_ROWS)
 #define NO_ROW PG_UINT64_MAX
+
+/* What rounding a row may add to its score, as a share of the squares involved. */
+#define ROUNDING_SLACK 1e-4f
 
 /* What a trial needs while it gathers sightings. */
 typedef struct Lookout
 {
 	uint64 own_row;
 	Table table;
-	float square;
 	float limit; /* only a key below this is of interest */
 } Lookout;
 
@@ -40,18 +42,25 @@ struct Calibrator
 	Trial *trials;
 	Lookout *lookouts;
 	float *queries; /* in the model's frame */
+	Point *points;
 
 	double *list_squares;
 	double *list_sizes;
+	float *radii;
 
+	/* The rows that are passing. */
+	MemoryContext tile_context;
 	int tile_rows;
-	float *tile;
-	float *products; /* [query][row] */
+	float *tile; /* in the model's frame */
+	const uint64 *ids;
+	const int32 *lists;
+	uint8 *blocks[TILE_BLOCKS];
+	int16 *panels[TILE_BLOCKS];
+	const void *opened[TILE_BLOCKS];
+
 	float *keys;
 	int32 *positions;
 	float *scratch;
-	uint8 *block;
-	int16 *panel;
 };
 
 static int
@@ -84,8 +93,8 @@ add_trials(Calibrator *calibrator, const float *vectors, const uint64 *ids, int 
 		*trial = (Trial){.deep = i < Min(DEEP_TRIALS, Max(count / 4, 16))};
 		trial->sightings = palloc(sizeof(Sighting) * capacity_of(trial));
 		*lookout = (Lookout){.own_row = ids ? ids[i] : NO_ROW, .limit = INFINITY};
-		if (!frame_by_product(model->frame))
-			lookout->square = kernels()->dot_sum(query, query, model->dims);
+		calibrator->points[calibrator->count] =
+			point_from(query, model->dims, palloc(point_bytes(model->dims)));
 		if (model->coder != NULL)
 		{
 			lookout->table.data = palloc(model->coder->table_bytes);
@@ -106,14 +115,15 @@ allocate_workspace(Calibrator *calibrator)
 	calibrator->list_sizes = palloc0(sizeof(double) * model->lists);
 	calibrator->tile_rows = model->dims > 2048 ? BLOCK_ROWS : TILE_ROWS;
 	calibrator->tile = palloc(sizeof(float) * calibrator->tile_rows * model->dims);
-	calibrator->products = palloc(sizeof(float) * calibrator->tile_rows * calibrator->count);
+	calibrator->tile_context =
+		AllocSetContextCreate(calibrator->context, "batchivf tile", ALLOCSET_DEFAULT_SIZES);
 	calibrator->keys = palloc(sizeof(float) * most);
-	calibrator->scratch = palloc(sizeof(float) * Max(most, model->dims));
+	calibrator->scratch = palloc(sizeof(float) * most);
 	calibrator->positions = palloc(sizeof(int32) * (most + SELECT_SLACK));
-	if (model->coder != NULL)
+	for (int b = 0; model->coder != NULL && b < calibrator->tile_rows / BLOCK_ROWS; b++)
 	{
-		calibrator->block = palloc0((Size) BLOCK_ROWS * model->code_bytes);
-		calibrator->panel = palloc(codes_panel_bytes(model));
+		calibrator->blocks[b] = palloc0((Size) BLOCK_ROWS * model->code_bytes);
+		calibrator->panels[b] = palloc(codes_panel_bytes(model));
 	}
 }
 
@@ -137,6 +147,7 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 	calibrator->trials = palloc(sizeof(Trial) * count);
 	calibrator->lookouts = palloc(sizeof(Lookout) * count);
 	calibrator->queries = palloc(sizeof(float) * count * model->dims);
+	calibrator->points = palloc(sizeof(Point) * count);
 	add_trials(calibrator, held_out, ids, held_out_count);
 	calibrator->held_out_count = calibrator->count;
 	add_trials(calibrator, queries, NULL, query_count);
@@ -167,49 +178,61 @@ trim_sightings(Calibrator *calibrator, int t)
 	calibrator->lookouts[t].limit = limit;
 }
 
-/* Up to a block of rows, and their keys for each trial, less the query's squared length. */
-typedef struct Passing
+static float
+true_key(const Calibrator *calibrator, int t, int row)
 {
-	int count;
-	const uint64 *ids;
-	const int32 *lists;
-	const float *keys;
-	int stride;
-	const void *opened;
-} Passing;
+	int dims = calibrator->model->dims;
+	const float *query = calibrator->queries + (Size) t * dims;
+	const float *vector = calibrator->tile + (Size) row * dims;
 
-/* Until the lists are scored, an estimate lacks its list's part, and an error is a scale. */
+	if (frame_by_product(calibrator->model->frame))
+		return -kernels()->dot_sum(query, vector, dims);
+	return kernels()->l2_sum(query, vector, dims);
+}
+
 static void
-sight_block(Calibrator *calibrator, const Passing *rows, int t)
+estimate_block(const Calibrator *calibrator, int t, int block, float *estimates)
 {
-	const Model *model = calibrator->model;
+	const Table *table = &calibrator->lookouts[t].table;
+	Lane lane = codes_lane(calibrator->model, table, 0, 0, 0);
+	const void *data = table->data;
+	uint32 hits;
+
+	codes_score(calibrator->model, calibrator->blocks[block], calibrator->opened[block], &data,
+				&lane, 1, estimates, &hits);
+}
+
+/*
+ * Takes a trial's rounded scores for the tile's rows.  Until the lists are
+ * scored, an estimate lacks its list's part, and an error is a scale.
+ */
+static void
+sight_rows(void *arg, int t, float *scores, const int32 *unused, int count)
+{
+	Calibrator *calibrator = arg;
 	Trial *trial = &calibrator->trials[t];
-	Lookout *lookout = &calibrator->lookouts[t];
-	const float *keys = rows->keys + (Size) t * rows->stride;
-	int32 near[BLOCK_ROWS + SELECT_SLACK];
-	int found =
-		kernels()->positions_at_most(keys, rows->count, lookout->limit - lookout->square, near);
+	const Lookout *lookout = &calibrator->lookouts[t];
+	float slack = ROUNDING_SLACK * (calibrator->points[t].square + fabsf(lookout->limit));
+	int32 near[TILE_ROWS + SELECT_SLACK];
+	int found = kernels()->positions_at_most(scores, count, lookout->limit + slack, near);
 	float estimates[BLOCK_ROWS];
+	int estimated = -1;
 
-	if (found > 0 && model->coder != NULL)
-	{
-		Lane lane = codes_lane(model, &lookout->table, 0, 0, 0);
-		const void *table = lookout->table.data;
-		uint32 hits;
-
-		codes_score(model, calibrator->block, rows->opened, &table, &lane, 1, estimates, &hits);
-	}
 	for (int i = 0; i < found; i++)
 	{
 		int row = near[i];
-		Sighting sighting = {.key = keys[row] + lookout->square, .list = rows->lists[row]};
+		int block = row / BLOCK_ROWS;
+		Sighting sighting = {.key = true_key(calibrator, t, row), .list = calibrator->lists[row]};
 
-		if (rows->ids[row] == lookout->own_row || sighting.key >= lookout->limit)
+		if (calibrator->ids[row] == lookout->own_row || sighting.key >= lookout->limit)
 			continue;
-		if (model->coder != NULL)
+		if (calibrator->model->coder != NULL)
 		{
-			sighting.estimate = estimates[row];
-			sighting.error = ((RowTerms *) calibrator->block)->scale[row];
+			if (block != estimated)
+				estimate_block(calibrator, t, block, estimates);
+			estimated = block;
+			sighting.estimate = estimates[row % BLOCK_ROWS];
+			sighting.error = ((RowTerms *) calibrator->blocks[block])->scale[row % BLOCK_ROWS];
 		}
 		trial->sightings[trial->count++] = sighting;
 		if (trial->count == capacity_of(trial))
@@ -217,60 +240,47 @@ sight_block(Calibrator *calibrator, const Passing *rows, int t)
 	}
 }
 
-/* Fill in the products, as keys, and add the rows to their lists' radii. */
+/* A router's integer product, with the rows as its centroids, is twice as fast as one of floats. */
 static void
-measure_tile(Calibrator *calibrator, const float *rows, const int32 *lists, int count)
+sight_tile(Calibrator *calibrator, const float *rows, const uint8 *codes, int count)
 {
 	const Model *model = calibrator->model;
-	bool by_product = frame_by_product(model->frame);
-	int dims = model->dims;
-	float squares[TILE_ROWS];
+	MemoryContext caller = MemoryContextSwitchTo(calibrator->tile_context);
 
 	for (int i = 0; i < count; i++)
 	{
-		float *row = calibrator->tile + (Size) i * dims;
-
-		frame_row(model->frame, rows + (Size) i * dims, row);
-		squares[i] = by_product ? 0 : kernels()->dot_sum(row, row, dims);
-		if (i == 0 || lists[i] != lists[i - 1])
-			router_centroid(model->router, lists[i], calibrator->scratch);
-		calibrator->list_squares[lists[i]] += kernels()->l2_sum(row, calibrator->scratch, dims);
-		calibrator->list_sizes[lists[i]]++;
+		frame_row(model->frame, rows + (Size) i * model->dims,
+				  calibrator->tile + (Size) i * model->dims);
+		model_pack(model, codes + (Size) i * model->code_bytes, calibrator->blocks[i / BLOCK_ROWS],
+				   i % BLOCK_ROWS);
 	}
-	if (calibrator->count > 0)
-		products_of(calibrator->queries, calibrator->count, calibrator->tile, count, dims,
-					by_product ? -1 : -2, calibrator->products);
-	for (int t = 0; t < calibrator->count; t++)
-		for (int i = 0; i < count; i++)
-			calibrator->products[(Size) t * count + i] += squares[i];
+	for (int b = 0; model->coder != NULL && b * BLOCK_ROWS < count; b++)
+		calibrator->opened[b] =
+			codes_open_block(model, calibrator->blocks[b], calibrator->panels[b]);
+	router_route(router_create(calibrator->tile, count, model->dims, NULL), calibrator->points,
+				 calibrator->count, frame_by_product(model->frame), count, sight_rows, calibrator);
+	MemoryContextSwitchTo(caller);
+	MemoryContextReset(calibrator->tile_context);
 }
 
 void
 calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids, const int32 *lists,
-			   const uint8 *codes, int count)
+			   const uint8 *codes, const float *errors, int count)
 {
 	const Model *model = calibrator->model;
 
+	for (int i = 0; i < count; i++)
+	{
+		calibrator->list_squares[lists[i]] += errors[i];
+		calibrator->list_sizes[lists[i]]++;
+	}
 	for (int first = 0; first < count; first += calibrator->tile_rows)
 	{
-		int part = Min(calibrator->tile_rows, count - first);
-
-		measure_tile(calibrator, rows + (Size) first * model->dims, lists + first, part);
-		for (int at = first; at < first + part; at += BLOCK_ROWS)
-		{
-			Passing passing = {Min(BLOCK_ROWS, first + part - at), ids + at, lists + at,
-							   calibrator->products + (at - first), part};
-
-			if (model->coder != NULL)
-			{
-				for (int slot = 0; slot < passing.count; slot++)
-					model_pack(model, codes + (Size) (at + slot) * model->code_bytes,
-							   calibrator->block, slot);
-				passing.opened = codes_open_block(model, calibrator->block, calibrator->panel);
-			}
-			for (int t = 0; t < calibrator->count; t++)
-				sight_block(calibrator, &passing, t);
-		}
+		calibrator->ids = ids + first;
+		calibrator->lists = lists + first;
+		sight_tile(calibrator, rows + (Size) first * model->dims,
+				   codes + (Size) first * model->code_bytes,
+				   Min(calibrator->tile_rows, count - first));
 	}
 }
 
@@ -294,7 +304,8 @@ complete_trial(void *arg, int t, float *scores, const int32 *lists, int count)
 		Sighting *sighting = &trial->sightings[i];
 		float score = scores[sighting->list];
 
-		sighting->list_score = score;
+		sighting->descent =
+			effort_descent(calibrator->model, score, calibrator->radii[sighting->list]);
 		sighting->list_rank = kernels()->count_at_most(scores, count, nextafterf(score, -INFINITY));
 		if (calibrator->model->coder == NULL)
 			sighting->estimate = sighting->key;
@@ -333,17 +344,14 @@ calibrator_finish(Calibrator *calibrator, Size *size)
 	MemoryContext caller = MemoryContextSwitchTo(calibrator->context);
 	const Model *model = calibrator->model;
 	int held_out = calibrator->held_out_count;
-	Point *points = palloc(sizeof(Point) * calibrator->count);
 	TrialSet sets[2] = {{calibrator->trials, held_out},
 						{calibrator->trials + held_out, calibrator->count - held_out}};
 	Calibration calibration = {.radii = list_radii(calibrator)};
 	char *stored;
 
-	for (int t = 0; t < calibrator->count; t++)
-		points[t] = point_from(calibrator->queries + (Size) t * model->dims, model->dims,
-							   palloc(point_bytes(model->dims)));
-	router_route(model->router, points, calibrator->count, frame_by_product(model->frame),
-				 model->lists, complete_trial, calibrator);
+	calibrator->radii = calibration.radii;
+	router_route(model->router, calibrator->points, calibrator->count,
+				 frame_by_product(model->frame), model->lists, complete_trial, calibrator);
 	fit_efforts(model, sets, lengthof(sets), &calibration);
 
 	MemoryContextSwitchTo(caller);

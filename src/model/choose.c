@@ -10,6 +10,8 @@
  */
 #include "postgres.h"
 
+#include "port/pg_bitutils.h"
+
 #include "kernels/select.h"
 #include "model/choose.h"
 #include "model/codes.h"
@@ -19,7 +21,6 @@
 #define SCOUTS 64
 StaticAssertDecl(SCOUTS <= MIN_TRAINING_ROWS / 4, "scouts are held-out rows");
 
-#define SCOUTS_AT_ONCE 8
 #define NEIGHBORS 256
 #define TYPICAL_K 10
 
@@ -87,12 +88,21 @@ note_neighbors(Survey *survey, int scout, const float *rows, const float *keys, 
 					  &survey->lists[scout][i]);
 }
 
+/* Their keys take at most an eighth of the sample's memory, unless its rows are very short. */
+static int
+scouts_at_once(int dims)
+{
+	return (int) pg_prevpower2_32(Min(Max(dims / 8, 8), SCOUTS));
+}
+
 static void
 find_neighbors(Survey *survey, const float *rows, int count)
 {
 	bool by_product = frame_by_product(survey->model->frame);
 	int dims = survey->model->dims;
-	float *squares = palloc(sizeof(float) * count * (SCOUTS_AT_ONCE + 2));
+	int at_once = scouts_at_once(dims);
+	float *squares =
+		MemoryContextAllocHuge(CurrentMemoryContext, sizeof(float) * count * (at_once + 2));
 	float *scratch = squares + count;
 	float *products = scratch + count;
 	int32 *positions = palloc(sizeof(int32) * (count + SELECT_SLACK));
@@ -102,10 +112,10 @@ find_neighbors(Survey *survey, const float *rows, int count)
 		squares[i] = by_product ? 0 : kernels()->dot_sum(rows + i * dims, rows + i * dims, dims);
 	for (int scout = 0; scout < SCOUTS; scout++)
 	{
-		float *keys = products + (Size) (scout % SCOUTS_AT_ONCE) * count;
+		float *keys = products + (Size) (scout % at_once) * count;
 
-		if (scout % SCOUTS_AT_ONCE == 0)
-			products_of(survey->scouts + (Size) scout * dims, SCOUTS_AT_ONCE, rows, count, dims,
+		if (scout % at_once == 0)
+			products_of(survey->scouts + (Size) scout * dims, at_once, rows, count, dims,
 						by_product ? -1 : -2, products);
 		for (int i = 0; i < count; i++)
 			keys[i] += squares[i];
@@ -238,15 +248,16 @@ train(const Survey *survey, QuantizerKind kind, double width)
 						   survey->spec->subvectors, width);
 }
 
-/* Coarser codes are tried while they pay; finer ones, which are larger, must pay well. */
+/* Coarser codes are tried while they pay; failing those, finer ones, which must pay well. */
 static Quantizer *
 cheapest(const Survey *survey)
 {
 	int count = (int) lengthof(candidates) - (survey->spec->quantizer == QUANTIZER_AUTO ? 0 : 1);
 	Quantizer *best = train(survey, QUANTIZER_PQ4, candidates[USUAL_CANDIDATE].width);
+	const Quantizer *usual = best;
 	double best_cost = search_cost(survey, best);
 
-	for (int step = -1; step <= 1; step += 2)
+	for (int step = -1; step <= 1 && best == usual; step += 2)
 	{
 		for (int c = USUAL_CANDIDATE + step; c >= 0 && c < count; c += step)
 		{

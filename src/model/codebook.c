@@ -11,7 +11,10 @@
 #include "kernels/kernels.h"
 #include "model/quantizer.h"
 
+/* The early passes only bring the words near their places, so they see a share of the rows. */
 #define PASSES 8
+#define ROUGH_PASSES 6
+#define ROUGH_SHARE 4
 
 /* Each dimension's standard deviation. */
 static double *
@@ -116,5 +119,10 @@ codebook_train(Quantizer *coder, const float *directions, int count, int subvect
 
 	/* Pass 0 only seeds the words. */
 	for (int pass = 0; pass <= PASSES; pass++)
-		improve_words(coder, directions, count, pass);
+	{
+		int part = pass > ROUGH_PASSES ? count : count / ROUGH_SHARE;
+		Size first = part < count ? pass % ROUGH_SHARE * part : 0;
+
+		improve_words(coder, directions + first * coder->dims, part, pass);
+	}
 }

@@ -55,7 +55,8 @@ encode_direction(const Model *model, const float *direction, float length, const
 }
 
 double
-model_encode(const Model *model, const float *rows, int count, int32 *lists, uint8 *codes)
+model_encode(const Model *model, const float *rows, int count, int32 *lists, uint8 *codes,
+			 float *errors)
 {
 	Size dims = model->dims;
 	double squares = 0;
@@ -87,6 +88,8 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 
 			CHECK_FOR_INTERRUPTS();
 			squares += length * length;
+			if (errors != NULL)
+				errors[first + i] = (float) (length * length);
 			if (model->coder == NULL)
 				continue;
 			code = codes + (Size) (first + i) * model->code_bytes;

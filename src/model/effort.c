@@ -90,16 +90,16 @@ effort_bounds(const Model *model, const float *scores, const float *radii, float
 		bounds[i] = scores[i] - reach * radii[i];
 }
 
-float
-effort_reach_for(const Model *model, float score, float radius, float key)
+Descent
+effort_descent(const Model *model, float score, float radius)
 {
 	float distance;
 
 	if (frame_by_product(model->frame))
-		return fmaxf(0, (score - key) / radius);
-	distance = sqrtf(fmaxf(fabsf(score), 1e-30f));
-	radius = fminf(radius, distance);
-	return fmaxf(0, (score - key + radius * radius) / (2 * radius * distance));
+		return (Descent){score, 1 / radius};
+	distance = sqrtf(Max(fabsf(score), 1e-30f));
+	radius = Min(radius, distance);
+	return (Descent){score + radius * radius, 1 / (2 * radius * distance)};
 }
 
 char *

@@ -43,8 +43,14 @@ extern Effort effort_unmeasured(const Model *model, int k);
 extern void effort_bounds(const Model *model, const float *scores, const float *radii, float reach,
 						  int count, float *bounds);
 
-/* The inverse: the least reach that brings a list's bound down to a key. */
-extern float effort_reach_for(const Model *model, float score, float radius, float key);
+/* The inverse: the least reach that brings a list's bound down to a key is (top - key) * rate. */
+typedef struct Descent
+{
+	float top;
+	float rate;
+} Descent;
+
+extern Descent effort_descent(const Model *model, float score, float radius);
 
 extern char *calibration_save(const Model *model, const Calibration *calibration, Size *size);
 

@@ -25,7 +25,7 @@
 #define FIRST_PROBES_SLACK 2.5
 
 /* Standard errors by which the sample must beat the target. */
-#define CONFIDENCE 1.75
+#define CONFIDENCE 2.25
 
 /* However sure the sample is, this share of the misses is spared for the luck of a batch. */
 #define SPARE_MISSES 0.15
@@ -44,8 +44,6 @@ typedef struct Needs
 
 typedef struct Fit
 {
-	const Model *model;
-	const float *radii;
 	float margin;
 	float first_probes;
 	Needs needs;
@@ -76,13 +74,13 @@ gather_needs(Fit *fit, const TrialSet *set, int k, NeedsOfTrial needs_of)
 	return total;
 }
 
-/* The least value that leaves at most this share of the needs unmet. */
+/* The least value, from 0 up, that leaves at most this share of the needs unmet. */
 static float
 quantile(const Needs *needs, double missed)
 {
 	int total = needs->starts[needs->trials];
 
-	return select_nth(needs->values, total, total - (int) (Max(missed, 0) * total));
+	return fmaxf(0, select_nth(needs->values, total, total - (int) (Max(missed, 0) * total)));
 }
 
 /* The same, allowing for the error of a sample whose trials differ as these do. */
@@ -115,21 +113,17 @@ probes_needed(const Fit *fit, const Trial *trial, int k, float *values)
 }
 
 /* A neighbour is lost if its score puts it behind the first row that is not one. */
-static float
-margin_for(const Trial *trial, int k, int i)
-{
-	const Sighting *sighting = &trial->sightings[i];
-
-	if (k == trial->count || sighting->estimate <= trial->sightings[k].key || sighting->error <= 0)
-		return 0;
-	return (sighting->estimate - trial->sightings[k].key) / sighting->error;
-}
-
 static void
 margins_needed(const Fit *fit, const Trial *trial, int k, float *values)
 {
 	for (int i = 0; i < k; i++)
-		values[i] = margin_for(trial, k, i);
+	{
+		const Sighting *sighting = &trial->sightings[i];
+
+		values[i] = k < trial->count && sighting->error > 0
+						? (sighting->estimate - trial->sightings[k].key) / sighting->error
+						: 0;
+	}
 }
 
 /* The key of the k-th row in the first probes, or failing that a lower one. */
@@ -149,19 +143,17 @@ static void
 reaches_needed(const Fit *fit, const Trial *trial, int k, float *values)
 {
 	float probes = fit->first_probes;
-	float early_key = key_after_first_probes(trial, k, probes);
+	float keys[2] = {key_after_first_probes(trial, k, probes), trial->sightings[k - 1].key};
+	static const float counts[2] = {0, 1};
 
+	/* Branches here would be mispredicted, for a tenth of a small build's time. */
 	for (int i = 0; i < k; i++)
 	{
 		const Sighting *sighting = &trial->sightings[i];
-		float rank = (float) sighting->list_rank;
+		float rank = sighting->list_rank;
 
-		if (rank < probes)
-			values[i] = 0;
-		else
-			values[i] =
-				effort_reach_for(fit->model, sighting->list_score, fit->radii[sighting->list],
-								 rank < 3 * probes ? early_key : trial->sightings[k - 1].key);
+		values[i] = (sighting->descent.top - keys[rank >= 3 * probes]) * counts[rank >= probes] *
+					sighting->descent.rate;
 	}
 }
 
@@ -285,7 +277,7 @@ fit_effort(Fit *fit, const TrialSet *sets, int set_count, int level, double miss
 void
 fit_efforts(const Model *model, const TrialSet *sets, int set_count, Calibration *calibration)
 {
-	Fit fit = {.model = model, .radii = calibration->radii};
+	Fit fit = {0};
 	Size sightings = 0;
 	int trials = 0;
 

@@ -13,9 +13,9 @@ typedef struct Sighting
 	float key;
 	float estimate;
 	float error; /* the estimate's standard error; 0 if there are no codes */
-	int32 list;
-	float list_score;
-	int32 list_rank; /* from 0 */
+	uint16 list;
+	uint16 list_rank; /* from 0 */
+	Descent descent;  /* of its list */
 } Sighting;
 
 typedef struct Trial
@@ -31,7 +31,7 @@ typedef struct TrialSet
 	int count;
 } TrialSet;
 
-/* Fill in efforts that meet each recall on each of the sets.  The radii must be there. */
+/* Fill in efforts that meet each recall on each of the sets. */
 extern void fit_efforts(const Model *model, const TrialSet *sets, int set_count,
 						Calibration *calibration);
 

@@ -4,22 +4,23 @@
  *
  * The rows are split into a few dozen regions, and each region into lists in
  * proportion to its rows.  That is cheap and gives lists of like size.  A few
- * passes over all the lists at once then mend the seams between regions.
+ * passes over all the rows then mend the seams between regions.  Centroids move
+ * little by then, so a row is compared only with those that began nearest to it.
  */
 #include "postgres.h"
 
 #include <math.h>
 
+#include "miscadmin.h"
 #include "utils/memutils.h"
 
 #include "kernels/kernels.h"
 #include "model/kmeans.h"
-#include "model/products.h"
 
-#define LOCAL_PASSES 6
+#define LOCAL_PASSES 3
 #define GLOBAL_PASSES 5
+#define RIVALS 6
 #define ROWS_TO_PLACE_A_REGION 128
-#define TILE_FLOATS (256 * 1024)
 
 /* Some of the sample's rows, and the cluster that each is in. */
 typedef struct Subset
@@ -37,42 +38,18 @@ member_row(const Subset *subset, int i)
 	return subset->rows + (Size) subset->members[i] * subset->dims;
 }
 
+/* The router is flat, even if the finished one will have two levels. */
 static void
 assign_to_nearest(Subset *subset, const float *centroids, int k)
 {
-	int dims = subset->dims;
-	int tile_rows = Min(Min(256, subset->count), Max(8, TILE_FLOATS / Max(dims, k)));
-	float *tile = palloc(sizeof(float) * tile_rows * dims);
-	float *products = palloc(sizeof(float) * tile_rows * k);
-	float *squares = palloc(sizeof(float) * k);
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf router", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
 
-	for (Size c = 0; c < (Size) k; c++)
-		squares[c] = kernels()->dot_sum(centroids + c * dims, centroids + c * dims, dims);
-	for (int first = 0; first < subset->count; first += tile_rows)
-	{
-		int part = Min(tile_rows, subset->count - first);
-
-		for (int i = 0; i < part; i++)
-			memcpy(tile + (Size) i * dims, member_row(subset, first + i), sizeof(float) * dims);
-		products_of(tile, part, centroids, k, dims, -2, products);
-		for (int i = 0; i < part; i++)
-		{
-			float lowest = INFINITY;
-			int nearest = 0;
-
-			for (int c = 0; c < k; c++)
-			{
-				float score = products[i * k + c] + squares[c];
-
-				nearest = score < lowest ? c : nearest;
-				lowest = score < lowest ? score : lowest;
-			}
-			subset->clusters[first + i] = nearest;
-		}
-	}
-	pfree(tile);
-	pfree(products);
-	pfree(squares);
+	router_nearest(router_create(centroids, k, subset->dims, NULL), subset->rows, subset->members,
+				   subset->count, 1, subset->clusters);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
 }
 
 /* Give each empty cluster one row of a cluster that is larger than average. */
@@ -196,6 +173,50 @@ cluster_by_region(Subset *all, int lists, float *centroids, float *block_regions
 	}
 }
 
+/* A row's own cluster competes too, since an empty one may have been given the row. */
+static void
+assign_among_rivals(Subset *all, const int32 *nearby, int rivals, const float *centroids)
+{
+	Size dims = all->dims;
+
+	for (int i = 0; i < all->count; i++, nearby += rivals)
+	{
+		const float *row = member_row(all, i);
+		int home = all->clusters[i];
+		float lowest = kernels()->l2_sum(row, centroids + home * dims, all->dims);
+
+		CHECK_FOR_INTERRUPTS();
+		for (int r = 0; r < rivals; r++)
+		{
+			float square = nearby[r] == home
+							   ? INFINITY
+							   : kernels()->l2_sum(row, centroids + nearby[r] * dims, all->dims);
+
+			all->clusters[i] = square < lowest ? nearby[r] : all->clusters[i];
+			lowest = square < lowest ? square : lowest;
+		}
+	}
+}
+
+static void
+mend_seams(Subset *all, int lists, float *centroids, const float *regions)
+{
+	int rivals = Min(RIVALS, lists);
+	int32 *nearby = palloc(sizeof(int32) * rivals * all->count);
+
+	router_nearest(router_create(centroids, lists, all->dims, regions), all->rows, NULL, all->count,
+				   rivals, nearby);
+	for (Size i = 0; i < (Size) all->count; i++)
+		all->clusters[i] = nearby[i * rivals];
+	for (int pass = 0; pass < GLOBAL_PASSES; pass++)
+	{
+		assign_among_rivals(all, nearby, rivals, centroids);
+
+		/* With two levels, a centroid must stay in its region. */
+		move_to_means(all, centroids, lists, regions == NULL);
+	}
+}
+
 Router *
 kmeans_train(const float *rows, int count, int dims, int lists)
 {
@@ -219,14 +240,8 @@ kmeans_train(const float *rows, int count, int dims, int lists)
 
 	MemoryContextSwitchTo(pass);
 	cluster_by_region(&all, lists, centroids, regions);
-	for (int i = 0; i < GLOBAL_PASSES; i++)
-	{
-		MemoryContextReset(pass);
-		router_assign(router_create(centroids, lists, dims, regions), rows, count, all.clusters);
-
-		/* With two levels, a centroid must stay in its region. */
-		move_to_means(&all, centroids, lists, regions == NULL);
-	}
+	MemoryContextReset(pass);
+	mend_seams(&all, lists, centroids, regions);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(pass);
 	router = router_create(centroids, lists, dims, regions);

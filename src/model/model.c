@@ -64,7 +64,7 @@ model_planned_lists(const ModelSpec *spec)
 int
 model_sample_size(const ModelSpec *spec, Size budget)
 {
-	Size row_bytes = sizeof(float) * spec->dims + 6 * sizeof(int32);
+	Size row_bytes = sizeof(float) * spec->dims + 10 * sizeof(int32);
 	double room = (double) (budget - Min(budget, TRAINING_OVERHEAD)) / (double) row_bytes;
 	double lists = Min(model_planned_lists(spec), room / 3.5);
 	double wanted = Max(SAMPLE_ROWS_AT_LEAST, lists * SAMPLE_ROWS_FOR_A_LIST) + MOST_HELD_OUT;

@@ -85,10 +85,11 @@ extern Model *model_load(const char *bytes, Size size);
  * Give each row its list and its code (code_bytes each, 4-byte aligned).  The
  * result does not depend on how rows are grouped; a few hundred a call is
  * fastest.  Returns the sum of the rows' squared distances to their centroids,
- * in a unit fixed for the model, so that a rising mean shows drift.
+ * in a unit fixed for the model, so that a rising mean shows drift.  Each
+ * row's own goes to "errors", unless that is NULL.
  */
 extern double model_encode(const Model *model, const float *rows, int count, int32 *lists,
-						   uint8 *codes);
+						   uint8 *codes, float *errors);
 
 /*
  * Move one row's code into or out of its slot in a block, which is

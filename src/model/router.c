@@ -103,13 +103,12 @@ panels_fill(Panels *panels, const float *vectors, int dims)
 	{
 		RowTerms *terms = block_terms(panels, i / KERNEL_ROWS);
 		Point point = point_from(vectors + (Size) i * dims, dims, whole);
-		int64 square = 0;
+		int32 square = 0;
 
+		for (int d = 0; d < dims; d += 2)
+			memcpy(element_at(terms, i % KERNEL_ROWS, d), whole + d, 2 * sizeof(int16));
 		for (int d = 0; d < dims; d++)
-		{
-			*element_at(terms, i % KERNEL_ROWS, d) = whole[d];
-			square += (int64) whole[d] * whole[d];
-		}
+			square += whole[d] * whole[d];
 		terms->bias[i % KERNEL_ROWS] = (float) square * point.unit * point.unit;
 		terms->scale[i % KERNEL_ROWS] = point.unit;
 	}
@@ -121,6 +120,8 @@ router_create(const float *centroids, int lists, int dims, const float *regions)
 {
 	Router *router = router_shaped(lists, dims);
 
+	if (regions == NULL)
+		router->regions.count = 0;
 	panels_fill(&router->lists, centroids, dims);
 	panels_fill(&router->regions, regions, dims);
 	return router;
@@ -324,24 +325,39 @@ router_route(const Router *router, const Point *points, int count, bool by_produ
 		route_two_levels(router, points, count, wanted, visit, arg);
 }
 
+/* Where router_nearest puts its results. */
+typedef struct Nearest
+{
+	int wanted;
+	int32 *lists; /* for the first point being routed */
+	float *scratch;
+	int32 *positions;
+} Nearest;
+
 static void
 take_nearest(void *arg, int point, float *scores, const int32 *lists, int count)
 {
-	float lowest = select_limit(scores, count, 1, 0);
-	int at = 0;
+	const Nearest *nearest = arg;
+	int32 *at = nearest->positions;
 
-	while (at + 64 < count && kernels()->count_at_most(scores + at, 64, lowest) == 0)
-		at += 64;
-	while (at < count - 1 && scores[at] > lowest)
-		at++;
-	((int32 *) arg)[point] = lists ? lists[at] : at;
+	if (nearest->wanted == 1)
+		kernels()->positions_at_most(scores, count, select_limit(scores, count, 1, 0), at);
+	else
+		select_smallest(scores, count, nearest->wanted, nearest->scratch, at);
+	for (int i = 0; i < nearest->wanted; i++)
+		nearest->lists[point * nearest->wanted + i] = lists ? lists[at[i]] : at[i];
 }
 
 void
-router_assign(const Router *router, const float *rows, int count, int32 *lists)
+router_nearest(const Router *router, const float *rows, const int32 *members, int count, int wanted,
+			   int32 *lists)
 {
+	Size dims = router->dims;
 	Size each = point_bytes(router->dims);
 	char *wholes = palloc(Min(count, TWO_LEVEL_BATCH) * each);
+	Nearest nearest = {.wanted = wanted,
+					   .scratch = palloc(sizeof(float) * router->lists.count),
+					   .positions = palloc(sizeof(int32) * (router->lists.count + SELECT_SLACK))};
 
 	for (int first = 0; first < count; first += TWO_LEVEL_BATCH)
 	{
@@ -349,10 +365,12 @@ router_assign(const Router *router, const float *rows, int count, int32 *lists)
 		Point points[TWO_LEVEL_BATCH];
 
 		for (int i = 0; i < part; i++)
-			points[i] = point_from(rows + (Size) (first + i) * router->dims, router->dims,
-								   (int16 *) (wholes + i * each));
-		router_route(router, points, part, false, LISTS_TO_ASSIGN_AMONG, take_nearest,
-					 lists + first);
+			points[i] = point_from(rows + (members ? members[first + i] : first + i) * dims,
+								   router->dims, (int16 *) (wholes + i * each));
+		nearest.lists = lists + (Size) first * wanted;
+		router_route(router, points, part, false, LISTS_TO_ASSIGN_AMONG, take_nearest, &nearest);
 	}
 	pfree(wholes);
+	pfree(nearest.scratch);
+	pfree(nearest.positions);
 }

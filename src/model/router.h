@@ -34,7 +34,8 @@ extern Point point_from(const float *vector, int dims, int16 *whole);
 
 /*
  * A two-level router also takes, for each KERNEL_ROWS centroids, the centre of
- * the region that they cover.
+ * the region that they cover.  Without those it has one level, and above
+ * ONE_LEVEL_LISTS cannot be saved.
  */
 extern Router *router_create(const float *centroids, int lists, int dims, const float *regions);
 extern void router_save(const Router *router, StringInfo blob);
@@ -52,7 +53,18 @@ typedef void (*RouteVisitor)(void *arg, int point, float *scores, const int32 *l
 extern void router_route(const Router *router, const Point *points, int count, bool by_product,
 						 int enough, RouteVisitor visit, void *arg);
 
-/* The list that each row, in the model's frame, belongs in. */
-extern void router_assign(const Router *router, const float *rows, int count, int32 *lists);
+/*
+ * The "wanted" lists nearest to each row, which is in the model's frame; they
+ * go to lists[row][wanted], ascending.  Row i is rows[members[i]], if there are members.
+ */
+extern void router_nearest(const Router *router, const float *rows, const int32 *members, int count,
+						   int wanted, int32 *lists);
+
+/* The list that each row belongs in. */
+static inline void
+router_assign(const Router *router, const float *rows, int count, int32 *lists)
+{
+	router_nearest(router, rows, NULL, count, 1, lists);
+}
 
 #endif
