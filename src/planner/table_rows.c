@@ -164,11 +164,18 @@ rows_switch_group(TableRows *rows, const char *key, int key_length)
 }
 
 void
-rows_prefetch(TableRows *rows, ItemPointer row)
+rows_prefetch(TableRows *rows, ItemPointer row, bool late)
 {
-	hints_read_ahead(&rows->hints, ItemPointerGetBlockNumber(row));
-	hints_prefetch(&rows->hints, ItemPointerGetBlockNumber(row),
-				   SizeOfPageHeaderData + ItemPointerGetOffsetNumber(row) * sizeof(ItemIdData), 1);
+	BlockNumber block = ItemPointerGetBlockNumber(row);
+	Size item = SizeOfPageHeaderData + (ItemPointerGetOffsetNumber(row) - 1) * sizeof(ItemIdData);
+
+	if (late)
+		hints_prefetch_item(&rows->hints, block, item);
+	else
+	{
+		hints_read_ahead(&rows->hints, block);
+		hints_prefetch(&rows->hints, block, item, 1);
+	}
 }
 
 /* The heap keeps the page that it has pinned if it is the right one, so pin that by its hint. */

@@ -93,8 +93,8 @@ extern void rows_switch_query(TableRows *rows, Bitmapset *params);
 /* Forget every verdict. */
 extern void rows_forget(TableRows *rows);
 
-/* Says that the row will soon be fetched. */
-extern void rows_prefetch(TableRows *rows, ItemPointer row);
+/* Says that the row will soon be fetched; see RowFilter. */
+extern void rows_prefetch(TableRows *rows, ItemPointer row, bool late);
 
 /* Make the row's visible version the current row; false if it has none. */
 extern bool rows_fetch(TableRows *rows, ItemPointer row);

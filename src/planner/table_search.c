@@ -230,9 +230,9 @@ fetch_vector(void *arg, ItemPointer row, Vectors *value)
 }
 
 static void
-prefetch_row(void *arg, ItemPointer row)
+prefetch_row(void *arg, ItemPointer row, bool late)
 {
-	rows_prefetch(((Attempt *) arg)->rows, row);
+	rows_prefetch(((Attempt *) arg)->rows, row, late);
 }
 
 /* What the search has cost so far, and will at least cost with one more round, twice as wide. */

@@ -168,7 +168,7 @@ extern bool verdict_next_round(const Batch *batch, int unfinished);
 typedef void (*ValueVisitor)(void *arg, const Task *task, const Vectors *value);
 extern void verdict_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit, void *arg);
 
-/* Announce the row of a task that is a little way ahead. */
+/* Call this before each task, to announce the rows of those a little way ahead. */
 extern void verdict_look_ahead(const Batch *batch, const TaskList *list, int at);
 
 #endif

@@ -174,22 +174,46 @@ score_block(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, i
 			collect_hits(scanner, scan, chunk, block, first + l, hits[l] & wanted, scores[l]);
 }
 
-/*
- * Whatever is dearer stays in the first-level cache: a few queries' lookup
- * tables while the blocks pass, or a decoded block while the queries pass.
- */
-static void
-score_chunk(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int blocks)
+static inline Trickle
+tables_from(const Scanner *scanner, const CodedScan *scan, int first)
 {
-	if (codes_panel_bytes(scan->model) == 0)
+	Trickle tables = {.part_bytes = scan->model->coder->table_bytes};
+
+	for (int l = 0; l < Min(KERNEL_LANES, scanner->member_count - first); l++)
 	{
-		for (int first = 0; first < scanner->member_count; first += KERNEL_LANES)
-			for (int block = 0; block < blocks; block++)
-				if (scan->wanted[block] != 0)
-					score_block(scanner, scan, chunk, block,
-								codes_open_block(scan->model, block_at(chunk, block), NULL), first);
-		return;
+		tables.parts[l] = scan->tables[first + l];
+		tables.left += tables.part_bytes;
 	}
+	return tables;
+}
+
+/* A few queries' lookup tables stay in the first-level cache while the blocks pass. */
+static void
+score_by_tables(Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int blocks)
+{
+	int groups = (scanner->member_count + KERNEL_LANES - 1) / KERNEL_LANES;
+	Size pace = trickle_pace(&scanner->next_list, groups * blocks);
+
+	for (int first = 0; first < scanner->member_count; first += KERNEL_LANES)
+	{
+		Trickle tables = tables_from(scanner, scan, first + KERNEL_LANES);
+		Size tables_pace = trickle_pace(&tables, blocks);
+
+		for (int block = 0; block < blocks; block++)
+		{
+			trickle_on(&scanner->next_list, pace);
+			trickle_on(&tables, tables_pace);
+			if (scan->wanted[block] != 0)
+				score_block(scanner, scan, chunk, block,
+							codes_open_block(scan->model, block_at(chunk, block), NULL), first);
+		}
+	}
+}
+
+/* A decoded block stays in the first-level cache while the queries pass. */
+static void
+score_by_panels(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int blocks)
+{
 	for (int block = 0; block < blocks; block++)
 	{
 		const void *opened;
@@ -211,7 +235,12 @@ coded_scan_list(Scanner *scanner)
 	prepare_lanes(scanner, scan);
 	while (reader_next_chunk(scanner->batch->reader, &chunk))
 	{
+		int blocks = choose_rows(scanner, scan, &chunk);
+
 		CHECK_FOR_INTERRUPTS();
-		score_chunk(scanner, scan, &chunk, choose_rows(scanner, scan, &chunk));
+		if (codes_panel_bytes(scan->model) == 0)
+			score_by_tables(scanner, scan, &chunk, blocks);
+		else
+			score_by_panels(scanner, scan, &chunk, blocks);
 	}
 }

@@ -46,6 +46,26 @@ end_of_list(const TaskList *probes, int at)
 	return at;
 }
 
+/* Ready the codes of the list whose tasks start here, and the state of its first queries. */
+static void
+look_ahead(Scanner *scanner, int at)
+{
+	const TaskList *probes = &scanner->probes;
+	Batch *batch = scanner->batch;
+
+	if (at == probes->count)
+		return;
+	reader_trickle_list(batch->reader, batch->generation, (int) probes->tasks[at].key,
+						&scanner->next_list);
+	for (int i = at; i < Min(at + Min(scanner->member_count, 64), probes->count); i++)
+	{
+		const Query *query = &batch->queries[probes->tasks[i].query];
+
+		__builtin_prefetch(&query->margin);
+		__builtin_prefetch(&query->pool.limit);
+	}
+}
+
 static void
 scan_probed_lists(Scanner *scanner)
 {
@@ -80,6 +100,7 @@ scan_probed_lists(Scanner *scanner)
 			scanner->members[m] = probes->tasks[at + m].query;
 			scanner->list_scores[m] = probes->tasks[at + m].score;
 		}
+		look_ahead(scanner, at + scanner->member_count);
 		scan_list(scanner, (int) probes->tasks[at].key);
 		flat_flush(scanner);
 	}

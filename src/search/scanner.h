@@ -19,6 +19,7 @@ typedef struct Scanner
 	int32 *members; /* ascending */
 	float *list_scores;
 
+	Trickle next_list;
 	TaskList probes;
 	struct CodedScan *coded;
 	struct FlatScan *flat;

@@ -81,8 +81,8 @@ typedef struct RowFilter
 	 */
 	bool (*next_round)(void *arg, struct RowFilter *filter, int unfinished_queries);
 
-	/* Optional: says that "accept" or "fetch" will soon be called for this row. */
-	void (*prefetch)(void *arg, ItemPointer row);
+	/* Optional: "accept" or "fetch" will be called for this row.  Said twice: early, then late. */
+	void (*prefetch)(void *arg, ItemPointer row, bool late);
 } RowFilter;
 
 typedef struct Neighbor

@@ -381,13 +381,21 @@ plan_step(Settler *settler, int q)
 static inline void
 prefetch_findings(const Batch *batch, const TaskList *list, int at)
 {
-	const Task *near = &list->tasks[Min(at + 4, list->count - 1)];
-	const Task *far = &list->tasks[Min(at + 8, list->count - 1)];
-	const Query *query = &batch->queries[near->query];
+	int near = Min(at + PREFETCH_BURST, list->count);
+	int far = Min(near + PREFETCH_BURST, list->count);
 
-	__builtin_prefetch(&batch->queries[far->query]);
-	__builtin_prefetch(&query->findings[near->item]);
-	__builtin_prefetch(&query->findings[near->item].score);
+	if (at % PREFETCH_BURST != 0)
+		return;
+	for (int i = far; i < Min(far + PREFETCH_BURST, list->count); i++)
+		__builtin_prefetch(&batch->queries[list->tasks[i].query]);
+	for (int i = near; i < far; i++)
+	{
+		const Query *query = &batch->queries[list->tasks[i].query];
+
+		__builtin_prefetch(&query->findings[list->tasks[i].item]);
+		__builtin_prefetch(&query->findings[list->tasks[i].item].score);
+		__builtin_prefetch(query->value.values);
+	}
 }
 
 static void
@@ -536,6 +544,7 @@ settle_pools(Batch *batch)
 	memcpy(settler->busy, batch->active, sizeof(int32) * busy);
 	for (int a = 0; a < busy; a++)
 	{
+		prefetch_queries(batch, batch->active, a, busy);
 		pool_sort(&batch->queries[batch->active[a]].pool);
 		batch->queries[batch->active[a]].admitted = 0;
 	}

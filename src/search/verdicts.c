@@ -9,8 +9,6 @@
 
 #include "search/batch.h"
 
-#define ROWS_AHEAD 6
-
 bool
 verdict_accept(const Batch *batch, int number, ItemPointer row, void **payload)
 {
@@ -40,19 +38,26 @@ verdict_next_round(const Batch *batch, int unfinished)
 	return go_on;
 }
 
-void
-verdict_look_ahead(const Batch *batch, const TaskList *list, int at)
+static void
+announce(const RowFilter *filter, const TaskList *list, int first, bool late)
 {
-	RowFilter *filter = batch->filter;
-
-	if (filter->prefetch == NULL)
-		return;
-	for (int i = at == 0 ? 0 : at + ROWS_AHEAD; i <= at + ROWS_AHEAD && i < list->count; i++)
+	for (int i = first; i < Min(first + PREFETCH_BURST, list->count); i++)
 	{
 		ItemPointerData row = row_from_number(list->tasks[i].key);
 
-		filter->prefetch(filter->arg, &row);
+		filter->prefetch(filter->arg, &row, late);
 	}
+}
+
+void
+verdict_look_ahead(const Batch *batch, const TaskList *list, int at)
+{
+	if (batch->filter->prefetch == NULL || at % PREFETCH_BURST != 0)
+		return;
+	if (at == 0)
+		announce(batch->filter, list, 0, false);
+	announce(batch->filter, list, at + PREFETCH_BURST, false);
+	announce(batch->filter, list, at, true);
 }
 
 void

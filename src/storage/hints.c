@@ -197,18 +197,35 @@ hints_read_ahead(Hints *hints, BlockNumber block)
 		hints_remember(hints, block, found, false);
 }
 
+const char *
+hints_address(const Hints *hints, BlockNumber block)
+{
+	Buffer buffer = hinted_buffer(hints, block);
+
+	if (buffer == InvalidBuffer)
+		return NULL;
+	__builtin_prefetch(GetBufferDescriptor(buffer - 1), 1);
+	return BufferBlocks + (Size) (buffer - 1) * BLCKSZ;
+}
+
 void
 hints_prefetch(const Hints *hints, BlockNumber block, Size offset, Size length)
 {
-	Buffer buffer = hinted_buffer(hints, block);
-	const char *page;
+	const char *page = hints_address(hints, block);
 
-	if (buffer == InvalidBuffer)
+	if (page == NULL)
 		return;
-
-	page = BufferBlocks + (Size) (buffer - 1) * BLCKSZ;
-	__builtin_prefetch(GetBufferDescriptor(buffer - 1), 1);
 	__builtin_prefetch(page);
 	for (Size at = offset - offset % CACHE_LINE; at < offset + length; at += CACHE_LINE)
 		__builtin_prefetch(page + at);
+}
+
+/* The page is not pinned, so the line pointer may be anything; a prefetch cannot fault. */
+void
+hints_prefetch_item(const Hints *hints, BlockNumber block, Size offset)
+{
+	const char *page = hints_address(hints, block);
+
+	if (page != NULL && offset <= BLCKSZ - sizeof(ItemIdData))
+		__builtin_prefetch(page + ((const volatile ItemIdData *) (page + offset))->lp_off % BLCKSZ);
 }

@@ -41,7 +41,13 @@ extern void hints_read_ahead(Hints *hints, BlockNumber block);
 /* Would hints_read_ahead have anything to do? */
 extern bool hints_doubtful(const Hints *hints, BlockNumber block);
 
+/* Where the page probably is, for prefetching alone, or NULL.  Prefetches its descriptor. */
+extern const char *hints_address(const Hints *hints, BlockNumber block);
+
 /* Shortly before: fetch the buffer's descriptor, the page's header and a range of the page. */
 extern void hints_prefetch(const Hints *hints, BlockNumber block, Size offset, Size length);
+
+/* After that: fetch the start of the item whose line pointer is at an offset. */
+extern void hints_prefetch_item(const Hints *hints, BlockNumber block, Size offset);
 
 #endif

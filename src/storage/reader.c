@@ -24,13 +24,7 @@ StaticAssertDecl(MAX_LISTS <= 1 << LIST_BITS, "a list's number must fit in a Vec
 /* The pages of a list's blocks that reader_prefetch_list asks for. */
 #define PREFETCH_LIST_PAGES 64
 
-/*
- * A vector is located, and the disk asked for it, LOCATE_AHEAD visits before
- * its own; its first PREFETCH_BYTES go to the processor's cache PREFETCH_AHEAD
- * visits before.  The hardware follows on from there.
- */
-#define LOCATE_AHEAD 16
-#define PREFETCH_AHEAD 4
+/* The processor is asked for this much of a vector, and follows on from there. */
 #define PREFETCH_BYTES ((Size) 1024)
 
 typedef struct ReaderState
@@ -160,6 +154,26 @@ reader_prefetch_list(Reader *reader, int generation, int list)
 		store_read_ahead(store, view->entry.chain.head);
 }
 
+void
+reader_trickle_list(Reader *reader, int generation, int list, Trickle *trickle)
+{
+	const ListView *view = open_list(reader, generation, list);
+	uint64 bytes = reader->stale ? 0 : view->packed.start + view->vectors_start;
+
+	*trickle = (Trickle){.part_bytes = BLCKSZ};
+	for (uint32 i = 0; i < Min(TRICKLE_PARTS, view->packed.pages) && bytes > 0; i++)
+	{
+		Size piece = Min(bytes, PAYLOAD_BYTES);
+
+		trickle->parts[i] =
+			hints_address(&reader->state->store.hints, stream_block(&view->packed, i));
+		if (trickle->parts[i] == NULL)
+			return;
+		trickle->left += sizeof(PageHead) + piece;
+		bytes -= piece;
+	}
+}
+
 static inline Location
 locate(const ReaderState *state, VectorRef ref)
 {
@@ -283,16 +297,28 @@ read_vector_ahead(Store *store, const Location *location, Size bytes)
 }
 
 static inline void
-prefetch_vector(const Store *store, const Location *location, Size bytes)
+prefetch_vector(const Store *store, const Location *location, Size bytes, Size most)
 {
 	const Spot *spot = &location->spot;
 	Size here = Min(bytes, PAYLOAD_BYTES - spot->offset);
 	BlockNumber second = second_block(location, bytes);
 
 	hints_prefetch(&store->hints, spot->page.block, sizeof(PageHead) + spot->offset,
-				   Min(here, PREFETCH_BYTES));
+				   Min(here, most));
 	if (second != InvalidBlockNumber)
-		hints_prefetch(&store->hints, second, sizeof(PageHead), Min(bytes - here, PREFETCH_BYTES));
+		hints_prefetch(&store->hints, second, sizeof(PageHead), Min(bytes - here, most));
+}
+
+/* Locate a burst of vectors, and ask the disk and then the memory for their pages. */
+static void
+look_ahead(ReaderState *state, const VectorRef *refs, int count, Size bytes, Location *locations)
+{
+	for (int i = 0; i < count; i++)
+		locations[i] = locate(state, refs[i]);
+	for (int i = 0; i < count; i++)
+		read_vector_ahead(&state->store, &locations[i], bytes);
+	for (int i = 0; i < count; i++)
+		prefetch_vector(&state->store, &locations[i], bytes, 1);
 }
 
 void
@@ -302,7 +328,7 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 	ReaderState *state = reader->state;
 	Store *store = &state->store;
 	Size bytes = (Size) store->meta.dims * store->meta.element_bytes;
-	Location ahead[LOCATE_AHEAD];
+	Location ahead[2 * PREFETCH_BURST];
 	HeldPage held = {.buffer = InvalidBuffer};
 	const float *vector = NULL;
 	int located = 0;
@@ -314,20 +340,18 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 
 	for (int i = 0; i < count; i++)
 	{
-		for (; located < count && located - i < LOCATE_AHEAD; located++)
-		{
-			ahead[located % LOCATE_AHEAD] = locate(state, refs[located]);
-			read_vector_ahead(store, &ahead[located % LOCATE_AHEAD], bytes);
-		}
-		for (; prefetched < count && prefetched - i <= PREFETCH_AHEAD; prefetched++)
+		for (; located < count && located - i <= PREFETCH_BURST; located += PREFETCH_BURST)
+			look_ahead(state, refs + located, Min(PREFETCH_BURST, count - located), bytes,
+					   &ahead[located % lengthof(ahead)]);
+		for (; prefetched < count && prefetched - i <= 3; prefetched++)
 		{
 			if (prefetched == 0 || refs[prefetched] != refs[prefetched - 1])
-				prefetch_vector(store, &ahead[prefetched % LOCATE_AHEAD], bytes);
+				prefetch_vector(store, &ahead[prefetched % lengthof(ahead)], bytes, PREFETCH_BYTES);
 		}
 
 		if (i == 0 || refs[i] != refs[i - 1])
 		{
-			const char *stored = fetch_vector(state, &held, &ahead[i % LOCATE_AHEAD], bytes);
+			const char *stored = fetch_vector(state, &held, &ahead[i % lengthof(ahead)], bytes);
 
 			if (stored == NULL)
 				break;

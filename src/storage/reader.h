@@ -14,6 +14,7 @@
 #include "utils/relcache.h"
 
 #include "model/calibration.h"
+#include "model/memory.h"
 #include "model/model.h"
 
 /*
@@ -69,6 +70,9 @@ extern bool reader_next_chunk(Reader *reader, Chunk *chunk);
 
 /* Announce that a list will be walked soon, so that the system can read ahead. */
 extern void reader_prefetch_list(Reader *reader, int generation, int list);
+
+/* Says where the first of a list's codes probably lie in shared buffers. */
+extern void reader_trickle_list(Reader *reader, int generation, int list, Trickle *trickle);
 
 /* Copy out the vectors of "count" consecutive entries of one chunk. */
 extern void reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out);
