@@ -50,10 +50,12 @@ routable_lists(double lists, int dims)
 	return count > ONE_LEVEL_LISTS ? count / KERNEL_ROWS * KERNEL_ROWS : count;
 }
 
+/* Short lists cost more to open than to scan; long ones are worth the routing that splits them. */
 int
 model_planned_lists(const ModelSpec *spec)
 {
-	double lists = Min(2 * sqrt(spec->rows), spec->rows / 128);
+	double root = sqrt(spec->rows);
+	double lists = Min(Max(2 * root, Min(spec->rows / 256, 4 * root)), spec->rows / 128);
 
 	if (spec->lists > 0)
 		lists = Min(spec->lists, spec->rows / 8);

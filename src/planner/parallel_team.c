@@ -37,12 +37,16 @@
 #define SMALLEST_QUEUE ((Size) 64 * 1024)
 #define ALL_QUEUES ((Size) 4 * 1024 * 1024)
 
+/* A query reads few pages, so more hints than this would cost more to copy than they save. */
+#define HINTS_FOR_A_QUERY 256
+
 /* The parts of the shared memory. */
 enum
 {
 	PART_JOB = 1,
 	PART_STATEMENT_TEXT,
 	PART_PLAN,
+	PART_HINTS,
 	PART_QUERIES,
 	PART_QUEUES
 };
@@ -192,6 +196,25 @@ queue_of(shm_toc *parts, const Job *job, int worker)
 	return (shm_mq *) (queues + worker * job->queue_bytes);
 }
 
+/* Without the leader's hints, a new worker would look up and checksum every page that it reads. */
+static void
+export_hints(const TableSearch *search, int queries, StringInfo out)
+{
+	int most = Min(queries, 16384) * HINTS_FOR_A_QUERY;
+
+	hints_export(search->rows->table, most, out);
+	if (search->index != NULL)
+		hints_export(search->index, most, out);
+}
+
+static void
+import_hints(const TableSearch *search, const int32 *exported)
+{
+	exported = hints_import(search->rows->table, exported);
+	if (search->index != NULL)
+		hints_import(search->index, exported);
+}
+
 /* Returns the messages that hold the answers. */
 static List *
 search_as_worker(Job *job, WorkerPlan *plan, const Vectors *queries)
@@ -236,6 +259,7 @@ batchivf_worker_main(dsm_segment *segment, shm_toc *parts)
 
 	InstrStartParallelQuery();
 	plan = parallel_plan_start(shm_toc_lookup(parts, PART_PLAN, false), job->batch.count);
+	import_hints(plan->search, shm_toc_lookup(parts, PART_HINTS, false));
 	messages =
 		search_as_worker(job, plan, await_queries(job, shm_toc_lookup(parts, PART_QUERIES, false)));
 	totals = (WorkerTotals){.queries = plan->search->queries,
@@ -273,19 +297,23 @@ add_part(ParallelContext *context, uint64 key, const void *contents, Size bytes)
 
 /* Returns the shared copy of the job.  The workers will run under the active snapshot. */
 static Job *
-share_job(ParallelContext *context, const Job *job, const MicroBatch *batch, StringInfo plan)
+share_job(ParallelContext *context, const Job *job, const MicroBatch *batch, StringInfo plan,
+		  StringInfo hints)
 {
 	const char *text = debug_query_string != NULL ? debug_query_string : "";
 	Size bytes[] = {
 		[PART_JOB] = sizeof(Job),
 		[PART_STATEMENT_TEXT] = strlen(text) + 1,
 		[PART_PLAN] = plan->len,
+		[PART_HINTS] = hints->len,
 		[PART_QUERIES] =
 			queries_bytes(batch->queries + job->reserved, batch->count - job->reserved),
 		[PART_QUEUES] = context->nworkers * job->queue_bytes,
 	};
-	const void *contents[lengthof(bytes)] = {
-		[PART_JOB] = job, [PART_STATEMENT_TEXT] = text, [PART_PLAN] = plan->data};
+	const void *contents[lengthof(bytes)] = {[PART_JOB] = job,
+											 [PART_STATEMENT_TEXT] = text,
+											 [PART_PLAN] = plan->data,
+											 [PART_HINTS] = hints->data};
 	Job *shared;
 
 	for (int part = PART_JOB; part <= PART_QUEUES; part++)
@@ -351,6 +379,7 @@ search_with_workers(TableSearch *search, Job job, const MicroBatch *batch, int w
 	double answer_bytes = (double) table_search_answer_bytes(search, batch->k) * batch->count;
 	ParallelContext *context;
 	StringInfoData plan;
+	StringInfoData hints;
 	Job *shared;
 	int launched;
 
@@ -359,12 +388,15 @@ search_with_workers(TableSearch *search, Job job, const MicroBatch *batch, int w
 	job.queue_bytes = MAXALIGN(Max((Size) Min(answer_bytes, ALL_QUEUES) / workers, SMALLEST_QUEUE));
 	initStringInfo(&plan);
 	parallel_plan_write(search, batch, &plan);
+	initStringInfo(&hints);
+	export_hints(search, batch->count, &hints);
 
 	PushActiveSnapshot(search->rows->snapshot);
 	EnterParallelMode();
 	context = CreateParallelContext("$libdir/batchivf", "batchivf_worker_main", workers);
-	shared = share_job(context, &job, batch, &plan);
+	shared = share_job(context, &job, batch, &plan, &hints);
 	pfree(plan.data);
+	pfree(hints.data);
 	LaunchParallelWorkers(context);
 	launched = context->nworkers_launched;
 	if (launched > 0)

@@ -103,6 +103,7 @@ make_room_for(Hints *hints, BlockNumber block)
 	{
 		uint64 blocks = RelationGetNumberOfBlocks(hints->relation);
 
+		blocks = Max(blocks, block);
 		stretch->start = next_start;
 		stretch->length = (uint32) Min(blocks + blocks / 2 + SPARE_SLOTS, PG_UINT32_MAX);
 		next_start += stretch->length;
@@ -169,6 +170,38 @@ hints_remember(Hints *hints, BlockNumber block, Buffer buffer, bool vetted)
 	hint->tag = hints->start + block;
 	hint->buffer = buffer;
 	hint->vetted = vetted;
+}
+
+/* A block's buffer is written as it is if the page is vetted, and negated if not. */
+void
+hints_export(Relation relation, int most, StringInfo out)
+{
+	Hints hints;
+	int count;
+
+	hints_init(&hints, relation);
+	count = (int) Min(hints.length, (uint32) Min(most, NBuffers));
+	appendBinaryStringInfo(out, (char *) &count, sizeof(count));
+	for (int block = 0; block < count; block++)
+	{
+		Buffer buffer = hinted_buffer(&hints, block);
+
+		buffer = hint_slot(&hints, block)->vetted ? buffer : -buffer;
+		appendBinaryStringInfoNT(out, (char *) &buffer, sizeof(buffer));
+	}
+}
+
+const int32 *
+hints_import(Relation relation, const int32 *exported)
+{
+	int count = *exported++;
+	Hints hints;
+
+	hints_init(&hints, relation);
+	for (int block = 0; block < count; block++)
+		if (exported[block] != InvalidBuffer)
+			hints_remember(&hints, block, abs(exported[block]), exported[block] > 0);
+	return exported + count;
 }
 
 bool

@@ -9,6 +9,7 @@
 #ifndef BATCHIVF_HINTS_H
 #define BATCHIVF_HINTS_H
 
+#include "lib/stringinfo.h"
 #include "storage/block.h"
 #include "storage/buf.h"
 #include "utils/relcache.h"
@@ -34,6 +35,10 @@ extern bool hints_is_vetted(const Hints *hints, BlockNumber block, Buffer buffer
 
 /* Note where a pinned page is, and whether the caller has examined its contents. */
 extern void hints_remember(Hints *hints, BlockNumber block, Buffer buffer, bool vetted);
+
+/* Pass what is known of the first blocks to another process.  Importing returns what follows. */
+extern void hints_export(Relation relation, int most, StringInfo out);
+extern const int32 *hints_import(Relation relation, const int32 *exported);
 
 /* Well before a page is used: start reading it from disk, if it may be missing.  It must exist. */
 extern void hints_read_ahead(Hints *hints, BlockNumber block);
