@@ -35,6 +35,9 @@ request_memory(const SearchRequest *request)
 	return request->memory > 0 ? request->memory : (Size) 32 * 1024 * 1024;
 }
 
+/* Have the allocator keep a large batch's memory for the next. */
+extern void request_keep_heap(const SearchRequest *request);
+
 /* Raise an error unless every query has this length.  With no index, it is a row's length. */
 extern void request_check_dims(const SearchRequest *request, int dims, Relation index);
 

@@ -52,6 +52,7 @@ exact_begin(const SearchRequest *request, ExactAccept accept, void *arg)
 	ExactSearch *exact = palloc(sizeof(ExactSearch));
 	Size total = 0;
 
+	request_keep_heap(request);
 	*exact = (ExactSearch){caller, context, request, accept, arg};
 	for (int q = 0; q < request->query_count; q++)
 		total += request->queries[q].count;
@@ -77,14 +78,17 @@ exact_begin(const SearchRequest *request, ExactAccept accept, void *arg)
 	return exact;
 }
 
+/* Offer a query the rows whose bounds are up to "highest", and above *lowest if that is given. */
 static void
-consider_rows(ExactSearch *exact, int query, const float *bounds)
+consider_between(ExactSearch *exact, int query, const float *bounds, const float *lowest,
+				 float highest)
 {
 	const SearchRequest *request = exact->request;
 	KeyMap keys = plain_keys(request->space->metric);
 	Nearest *nearest = &exact->nearest[query];
 	float limit = float_above(key_of(&keys, nearest->limit));
-	int count = kernels()->positions_at_most(bounds, exact->row_count, limit, exact->positions);
+	int count = kernels()->positions_at_most(bounds, exact->row_count, Min(limit, highest),
+											 exact->positions);
 
 	CHECK_FOR_INTERRUPTS();
 	for (int i = 0; i < count; i++)
@@ -95,7 +99,7 @@ consider_rows(ExactSearch *exact, int query, const float *bounds)
 		Neighbor neighbor = {.row = exact->rows[r]};
 		MemoryContext outer;
 
-		if (bounds[r] > limit)
+		if (bounds[r] > limit || (lowest != NULL && bounds[r] <= *lowest))
 			continue;
 		neighbor.distance = space_distance(request->space, &row, &request->queries[query]);
 		request->stats->rows_reranked++;
@@ -108,6 +112,23 @@ consider_rows(ExactSearch *exact, int query, const float *bounds)
 		MemoryContextSwitchTo(outer);
 		limit = float_above(key_of(&keys, nearest->limit));
 	}
+}
+
+/* A query with no k-th row yet takes the likeliest rows first, which rule out most of the rest. */
+static void
+consider_rows(ExactSearch *exact, int query, const float *bounds)
+{
+	int64 missing = exact->request->options.k - exact->nearest[query].answer.count;
+	float likely;
+
+	if (missing <= 0 || missing >= exact->row_count)
+	{
+		consider_between(exact, query, bounds, NULL, INFINITY);
+		return;
+	}
+	likely = select_limit(bounds, exact->row_count, (int) missing, 0);
+	consider_between(exact, query, bounds, NULL, likely);
+	consider_between(exact, query, bounds, &likely, INFINITY);
 }
 
 static void

@@ -11,9 +11,6 @@
 /* What a search is taken to hold for a query that asks for everything in range. */
 #define ROWS_IN_A_RANGE 500
 
-#define LARGE_BATCH 200
-#define LARGEST_KEPT_BLOCK ((Size) 24 * 1024 * 1024)
-
 /* Queries that need another scan of the same lists stay active, and the rest get new lists. */
 static void
 advance_queries(Batch *batch)
@@ -123,24 +120,6 @@ search_vectors(Batch *batch, Answer *answers)
 	return true;
 }
 
-/*
- * glibc hands freed memory back to the system, and the next batch then spends
- * a tenth of its time on page faults, unless it has once seen a block of half
- * that size freed.  The block is never touched.
- */
-static void
-keep_heap_for(const SearchRequest *request)
-{
-	static Size kept = 0;
-	Size size = Min(request_memory(request), LARGEST_KEPT_BLOCK);
-
-	if (request->query_count >= LARGE_BATCH && size > kept)
-	{
-		pfree(palloc(size));
-		kept = size;
-	}
-}
-
 /* The first block holds all that a single query needs. */
 static MemoryContext
 enter_search_context(void)
@@ -163,7 +142,7 @@ search_index(Relation index, const SearchRequest *request, RowFilter *filter)
 	bool finished = true;
 	bool stale;
 
-	keep_heap_for(request);
+	request_keep_heap(request);
 	do
 	{
 		Batch batch = {.request = request, .filter = filter, .caller = enter_search_context()};
