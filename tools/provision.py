@@ -16,7 +16,10 @@ from pathlib import Path
 from tools.cache import CACHE, SOURCE, cache_dir, locked
 
 VERSIONS = ("15", "16", "17", "18")
-BUILD_PACKAGES = ("gcc", "libc6-dev", "make", "libopenblas-dev")
+BUILD_PACKAGES = ("gcc", "libc6-dev", "make", "libopenblas0")
+DEBIAN_SERVERS = Path("/usr/lib/postgresql")
+DEBIAN_HEADERS = Path("/usr/include/postgresql")
+APT_LISTS = Path("/var/lib/apt/lists")
 
 # A profile is a file in tools/requirements and the Debian packages beyond BUILD_PACKAGES.
 PROFILES: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -25,7 +28,7 @@ PROFILES: dict[str, tuple[str, tuple[str, ...]]] = {
         "clients",
         ("default-jdk-headless", "iproute2", "libpostgresql-jdbc-java", "pgbouncer"),
     ),
-    "lint": ("dev", ("git", "clang-format", "clang-tidy")),
+    "lint": ("dev", ("git", "clang-tidy")),
     "arm": ("dev", ("gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user")),
     "fuzz": ("dev", ("clang", "libclang-rt-dev")),
     "deb": ("dev", ("git", "dpkg-dev")),
@@ -48,10 +51,11 @@ def output(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
-def apt_get(*arguments: str) -> None:
+def apt_get(*arguments: str) -> bool:
+    """Run apt-get as root, and say whether it succeeded."""
     sudo = [] if os.geteuid() == 0 else ["sudo"]
     command = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", *arguments]
-    subprocess.run(command, check=True)
+    return bool(shutil.which(command[0])) and subprocess.call(command) == 0
 
 
 def is_installed(package: str) -> bool:
@@ -68,8 +72,9 @@ def install_packages(packages: Sequence[str]) -> None:
     if missing := [package for package in packages if not is_installed(package)]:
         with locked("apt"):
             print(f"installing with apt-get: {' '.join(missing)}", flush=True)
-            apt_get("update")
-            apt_get("install", "--no-install-recommends", *missing)
+            apt_get("update")  # One broken source fails this, but need not fail the install.
+            if not apt_get("install", "--no-install-recommends", *missing):
+                sys.exit(f"could not install {' '.join(missing)}: install them as root")
 
 
 def virtualenv(name: str) -> Path:
@@ -90,26 +95,40 @@ def virtualenv(name: str) -> Path:
     return python
 
 
-def debian_pg_config(version: str) -> Path | None:
-    """Return the pg_config of Debian's server, if it is installed with its headers."""
-    programs = Path("/usr/lib/postgresql", version, "bin")
-    headers = Path("/usr/include/postgresql", version, "server", "postgres.h")
-    return programs / "pg_config" if headers.exists() and (programs / "initdb").exists() else None
+def has_debian_server(version: str) -> bool:
+    return (DEBIAN_SERVERS / version / "bin" / "initdb").exists()
 
 
-def distribution_version() -> str:
-    """Return the major version of the system's PostgreSQL, installing it if need be."""
-    for version in reversed(VERSIONS):
-        if debian_pg_config(version):
-            return version
+def has_debian_headers(version: str) -> bool:
+    return (DEBIAN_HEADERS / version / "server" / "postgres.h").exists()
+
+
+def debian_pg_config(version: str) -> Path:
+    """Return the pg_config of Debian's server, installing it or its headers if need be."""
+    if not (has_debian_server(version) and has_debian_headers(version)):
+        install_packages([f"postgresql-{version}", f"postgresql-server-dev-{version}"])
+    return DEBIAN_SERVERS / version / "bin" / "pg_config"
+
+
+def offered_version() -> str | None:
+    """Return the major version that the distribution's "postgresql" package brings."""
     if not shutil.which("apt-get"):
-        sys.exit("found no PostgreSQL with server headers: set PG_CONFIG")
-    apt_get("update")
-    offered = re.search(r"postgresql-(\d+)", output("apt-cache", "depends", "postgresql"))
-    if not offered or offered[1] not in VERSIONS:
-        return VERSIONS[-1]
-    install_packages([f"postgresql-{offered[1]}", f"postgresql-server-dev-{offered[1]}"])
-    return offered[1]
+        return None
+    if not any(APT_LISTS.glob("*_Packages*")):
+        apt_get("update")
+    command = ["apt-cache", "depends", "postgresql"]
+    depends = subprocess.run(command, capture_output=True, text=True, check=False)
+    offered = re.search(r"postgresql-(\d+)", depends.stdout)
+    return offered[1] if offered else None
+
+
+def default_pg_config() -> Path:
+    """Take the system's newest server, else the distribution's, else conda-forge's newest."""
+    if installed := [version for version in VERSIONS if has_debian_server(version)]:
+        return debian_pg_config(([*filter(has_debian_headers, installed)] or installed)[-1])
+    if (offered := offered_version()) and offered in VERSIONS:
+        return debian_pg_config(offered)
+    return conda_pg_config(VERSIONS[-1])
 
 
 def conda_pg_config(version: str) -> Path:
@@ -120,8 +139,9 @@ def conda_pg_config(version: str) -> Path:
             conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
             if not conda:
                 sys.exit(
-                    f"PostgreSQL {version} comes from conda-forge: install micromamba, "
-                    "or name a server of your own with PG_CONFIG"
+                    f"This system has no PostgreSQL {version}.  Install postgresql-{version} from "
+                    "apt.postgresql.org, or micromamba to fetch it from conda-forge, "
+                    "or name a server of your own with PG=/path/to/pg_config."
                 )
             packages = [f"postgresql={version}", "pgvector"]
             print(f"installing from conda-forge into {home}:", *packages, flush=True)
@@ -133,9 +153,10 @@ def conda_pg_config(version: str) -> Path:
 
 def find_pg_config(choice: str | None) -> Path:
     """Resolve a major version, a pg_config program, or None for the system's server."""
-    choice = choice or distribution_version()
+    if not choice:
+        return default_pg_config()
     if choice in VERSIONS:
-        return debian_pg_config(choice) or conda_pg_config(choice)
+        return debian_pg_config(choice) if has_debian_server(choice) else conda_pg_config(choice)
     if program := shutil.which(choice):
         return Path(program).absolute()
     sys.exit(f'"{choice}" is neither a pg_config program nor one of {", ".join(VERSIONS)}')
