@@ -12,6 +12,8 @@ from tools.server import Server
 
 C_FILES = ("src/**/*.[ch]", "test/**/*.[ch]", "bench/**/*.[ch]")
 PYTHON_FILES = ("bench/**/*.py", "python/**/*.py", "test/**/*.py", "tools/**/*.py")
+# Versions of clang-format disagree, so the environment has a pinned one.
+CLANG_FORMAT = str(Path(sys.executable).with_name("clang-format"))
 
 
 def find(patterns: tuple[str, ...], under: list[Path]) -> list[str]:
@@ -49,7 +51,7 @@ def main() -> None:
     os.environ["RUFF_NO_CACHE"] = "true"
 
     if options.format:
-        passes(["clang-format", "-i"], c_files)
+        passes([CLANG_FORMAT, "-i"], c_files)
         passes([*ruff, "check", "--fix-only"], python_files)
         passes([*ruff, "format"], python_files)
         return
@@ -61,7 +63,7 @@ def main() -> None:
     typed = [file for file in python_files if file.startswith(("bench/", "python/", "tools/"))]
     mypy = [sys.executable, "-m", "mypy", f"--cache-dir={cache_dir('mypy', server.home.name)}"]
     checks = {
-        "clang-format": passes(["clang-format", "--dry-run", "--Werror"], c_files),
+        "clang-format": passes([CLANG_FORMAT, "--dry-run", "--Werror"], c_files),
         "clang-tidy": tidy(server, compiled),
         "ruff check": passes([*ruff, "check", "--output-format=concise"], python_files),
         "ruff format": passes([*ruff, "format", "--diff"], python_files),
