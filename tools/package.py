@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tools.cache import SOURCE, cache_dir
 from tools.cluster import Cluster
-from tools.provision import output
+from tools.provision import DEBIAN_SERVERS, output
 from tools.server import Server
 
 META = json.loads((SOURCE / "META.json").read_text())
@@ -49,6 +49,21 @@ def write_archive(revision: str, path: Path) -> None:
     output(*git, "archive", f"--prefix={STEM}/", "--output", path, revision)
 
 
+def write_archives(kind: str) -> list[Path]:
+    """Archive HEAD.  An unpacked archive has no git, and its files are taken as they are."""
+    tar, zip_file = DIST / f"{STEM}.tar.gz", DIST / f"{STEM}.zip"
+    if (SOURCE / ".git").exists():
+        if output("git", "-C", SOURCE, "status", "--porcelain", "--untracked-files=no"):
+            print("Packaging HEAD, without the changes that are not committed.")
+        write_archive("HEAD", tar)
+        write_archive("HEAD", zip_file)
+        return [tar, zip_file]
+    if kind == "dist":
+        sys.exit("make dist needs a git checkout")
+    output("tar", "-czf", tar, "-C", SOURCE, "--exclude=./dist", f"--transform=s,^[.],{STEM},", ".")
+    return [tar]
+
+
 @contextmanager
 def unpacked(server: Server, archive: Path) -> Iterator[Server]:
     """Yield the server with a source archive in place of the checkout, and clean up after it."""
@@ -71,7 +86,7 @@ def try_search(server: Server) -> None:
 
 def make_deb(server: Server) -> Path:
     """Package what `make install` puts in place, for one of Debian's own servers."""
-    if not server.config("bindir").startswith("/usr/lib/postgresql/"):
+    if not Path(server.config("bindir")).is_relative_to(DEBIAN_SERVERS):
         sys.exit(f"{server.pg_config} is not from a Debian package")
     package = f"postgresql-{server.version}-{META['name']}"
     root = server.home / "debian" / package
@@ -85,8 +100,9 @@ def make_deb(server: Server) -> Path:
     for readme in server.source.glob("README*"):
         shutil.copy(readme, docs)
 
-    # dpkg-shlibdeps insists on a debian/control, and reads nothing from it.
+    # dpkg-shlibdeps insists on these two, and reads nothing from them.
     (root.parent / "control").touch()
+    (root / "DEBIAN").mkdir()
     shlibdeps = ["dpkg-shlibdeps", "--warnings=0", "-O", str(library)]
     libraries = subprocess.check_output(shlibdeps, cwd=server.home, text=True)
     architecture = output("dpkg", "--print-architecture")
@@ -99,7 +115,6 @@ def make_deb(server: Server) -> Path:
         "libraries": libraries.strip().partition("=")[2],
         "paragraph": textwrap.indent(textwrap.fill(META["description"], 78), " "),
     }
-    (root / "DEBIAN").mkdir()
     (root / "DEBIAN" / "control").write_text(DEBIAN_CONTROL.format_map(fields))
     deb = DIST / f"{package}_{META['version']}-1_{architecture}.deb"
     output("dpkg-deb", "--root-owner-group", "--build", root, deb)
@@ -113,13 +128,9 @@ def main() -> None:
     options = parser.parse_args()
     if {META["version"], *(p["version"] for p in META["provides"].values())} != {options.version}:
         sys.exit(f"META.json does not give version {options.version} throughout")
-    if output("git", "-C", SOURCE, "status", "--porcelain", "--untracked-files=no"):
-        print("Packaging HEAD, without the changes that are not committed.")
 
     DIST.mkdir(exist_ok=True)
-    products = [DIST / f"{STEM}.tar.gz", DIST / f"{STEM}.zip"]
-    for product in products:
-        write_archive("HEAD", product)
+    products = write_archives(options.kind)
     with unpacked(Server.find(), products[0]) as server:
         if options.kind == "deb":
             server.copy_installation()
