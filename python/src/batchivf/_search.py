@@ -23,6 +23,7 @@ Columns = Sequence[str] | Mapping[str, str] | None
 OUTPUT_TYPES = dict(zip(OUTPUTS, ("int4", "int4", "float8"), strict=True))
 MAX_PACKED_ROWS = 1_000_000
 
+# Operands have their operators' exact types, so that no schema on the path can offer a closer one.
 DESCRIBE_TABLE = """
 SELECT n.nspname, c.relname, a.attname, coalesce(base.typname, t.typname),
        EXISTS (SELECT FROM pg_catalog.pg_index
@@ -34,7 +35,7 @@ JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
 JOIN pg_catalog.pg_type t ON t.oid = a.atttypid
 LEFT JOIN pg_catalog.pg_type base ON base.oid = t.typbasetype
-WHERE c.oid = %s::text::regclass
+WHERE c.oid = %s::text::regclass::oid
 ORDER BY a.attnum"""
 
 # The batchivf indexes of a table, of its partitions and of whatever a view reads.
@@ -46,9 +47,9 @@ WITH RECURSIVE reached(oid) AS (
         SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent = r.oid
         UNION ALL
         SELECT refobjid FROM pg_catalog.pg_rewrite w JOIN pg_catalog.pg_depend ON objid = w.oid
-        WHERE ev_class = r.oid AND classid = 'pg_catalog.pg_rewrite'::regclass
-              AND refclassid = 'pg_catalog.pg_class'::regclass) next(oid))
-SELECT indexrelid::regclass::text, split_part(opcname, '_', 2), attname
+        WHERE ev_class = r.oid AND classid = 'pg_catalog.pg_rewrite'::regclass::oid
+              AND refclassid = 'pg_catalog.pg_class'::regclass::oid) next(oid))
+SELECT indexrelid::regclass::text, pg_catalog.split_part(opcname, '_', 2), attname
 FROM pg_catalog.pg_index
 JOIN pg_catalog.pg_opclass c ON c.oid = indclass[0]
 JOIN pg_catalog.pg_am am ON am.oid = opcmethod AND amname = 'batchivf'
