@@ -5,6 +5,8 @@ import threading
 from contextlib import contextmanager
 
 import numpy as np
+from engine_support import distances
+from plans import scans
 from psycopg.rows import namedtuple_row
 
 from tools.vectors import copy_rows
@@ -62,13 +64,14 @@ def check(conn):
     return tuple(map(int, re.search(r"(\d+) pages: (\d+) free, (\d+) orph", messages).groups()))
 
 
+def call(table, k, arguments):
+    return f"batchivf_search(NULL::{table}, 'v', %s, {k} {arguments and ','} {arguments})"
+
+
 def search(conn, queries, k=10, arguments="", table="items"):
     """Each query's ids, nearest first."""
-    rows = conn.execute(
-        f"""SELECT query_index, (item).id FROM batchivf_search(
-                NULL::{table}, 'v', %s, {k} {arguments and ","} {arguments})""",
-        [queries],
-    )
+    statement = f"SELECT query_index, (item).id FROM {call(table, k, arguments)}"
+    rows = conn.execute(statement, [queries])
     answers = [[] for _ in queries]
     for query_index, row_id in rows:
         answers[query_index - 1].append(row_id)
@@ -87,21 +90,14 @@ def assert_exact(conn, queries, k=10):
 
 def search_counters(conn, queries, arguments="", table="items"):
     """Rows Scored and the like, from EXPLAIN ANALYZE; the index must have been used."""
-    rows = conn.execute(
-        f"""EXPLAIN ANALYZE SELECT distance FROM batchivf_search(
-                NULL::{table}, 'v', %s, 10 {arguments and ","} {arguments})""",
-        [queries],
-    )
-    plan = "\n".join(row[0] for row in rows)
-    assert "Index Name: items_idx" in plan
-    return {name: int(n) for name, n in re.findall(r"((?:Lists|Rows) \w+): (\d+)", plan)}
+    [scan] = scans(conn, f"SELECT distance FROM {call(table, 10, arguments)}", [queries])
+    assert scan["Index Name"] == "items_idx"
+    return {name: n for name, n in scan.items() if re.fullmatch(r"(Lists|Rows) \w+", name)}
 
 
 def recall(conn, queries, vectors, first_id=0):
     """Mean recall@10 with default settings, against NumPy; `vectors` are the table's rows."""
-    rows = vectors.astype(np.float64)
-    distances = (rows**2).sum(1) - 2 * queries @ rows.T
-    truth = first_id + np.argpartition(distances, 10)[:, :10]
+    truth = first_id + np.argpartition(distances(vectors, queries), 10)[:, :10]
     found = search(conn, queries)
     return np.mean([len(set(a) & set(b)) for a, b in zip(found, truth, strict=True)]) / 10
 

@@ -4,15 +4,15 @@ import itertools
 
 import numpy as np
 import pytest
+from engine_support import METRICS, OPERATORS, QUANTIZERS
 
 from tools.cluster import Cluster
 from tools.package import unpacked, write_archive
 from tools.vectors import clustered, copy_rows
 
 ROWS, BUILT, DIMENSIONS, K = 6000, 5000, 24, 10
-OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>"}
-OPTIONS = [f"quantizer = {name}" for name in ("flat", "sq8", "pq4", "pq8", "rabitq")]
-INDEXES = list(itertools.product(OPERATORS, [*OPTIONS, "store_vectors = off"]))
+OPTIONS = [f"quantizer = {name}" for name in QUANTIZERS]
+INDEXES = list(itertools.product(METRICS, [*OPTIONS, "store_vectors = off"]))
 
 DEFINITIONS = """
     SELECT pg_describe_object(classid, objid, 0),
