@@ -169,6 +169,34 @@ def test_row_security_hides_the_near_rows(conn, reader, strategy):
     assert scans(reader, plain)
 
 
+@each_strategy
+@pytest.mark.parametrize(
+    ("policy", "condition"),
+    [
+        ("parity = current_setting('app.parity')::int", "parity = o.parity"),
+        ("v <-> '{0,0,0,0}' < 1", "true"),
+    ],
+)
+def test_row_security_precedes_the_callers_conditions(conn, reader, strategy, policy, condition):
+    conn.execute(
+        f"""CREATE TABLE items AS
+                SELECT id, id % 2 AS parity, array_fill(1 - id % 2, '{{4}}')::real[] AS v
+                FROM generate_series(1, 20) id;
+            CREATE INDEX ON items USING batchivf (v array_l2_ops);
+            ANALYZE items; GRANT SELECT ON items TO PUBLIC;
+            ALTER TABLE items ENABLE ROW LEVEL SECURITY;
+            CREATE POLICY odd ON items USING ({policy});
+            CREATE FUNCTION peek(id int) RETURNS bool COST 0.001 STABLE LANGUAGE plpgsql
+                AS $$BEGIN ASSERT id % 2 = 1, 'saw a hidden row'; RETURN true; END$$"""
+    )
+    reader.execute(f"SET app.parity = 1; SET batchivf.filter_strategy = {strategy}")
+    query = f"""SELECT id FROM unnest('{{1,0,1}}'::int[]) o (parity), LATERAL (
+                    SELECT id FROM items WHERE {condition} AND peek(id) AND o.parity = 1
+                    ORDER BY v <-> '{{0,0,0,0}}' LIMIT 15) n"""
+    assert sorted(column(reader, query)) == sorted([*range(1, 20, 2)] * 2)
+    assert scans(reader, query)
+
+
 FILTERS = [
     "true",
     "flag",

@@ -90,7 +90,12 @@ is_query_qual(PlannerInfo *root, const ScanPlan *plan, RestrictInfo *info, const
 		   clause_selectivity(root, (Node *) info, 0, JOIN_INNER, NULL) >= GROUPING_SELECTIVITY;
 }
 
-/* Fill in the plan's lists of conditions, but for the shared ones, which are returned. */
+/*
+ * Fill in the plan's lists of conditions, but for the shared ones, which are returned.
+ *
+ * Those are tested first, so row security must be among them.  It too can name
+ * the outer row: the planner merges "x = policy" and "x = outer" into one class.
+ */
 static List *
 sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 {
@@ -103,6 +108,7 @@ sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 		RestrictInfo *info = lfirst(cell);
 		Node *clause = (Node *) info->clause;
 		Expr *range = plan->distance != NULL ? knn_match_range(plan, info->clause) : NULL;
+		bool is_policy = info->security_level < root->qual_security_level;
 
 		plan->facts.volatile_filter |= contain_volatile_functions(clause);
 		if (info->pseudoconstant)
@@ -110,9 +116,9 @@ sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 			if (!contain_subplans(clause))
 				plan->gating_quals = lappend(plan->gating_quals, clause);
 		}
-		else if (range != NULL)
+		else if (!is_policy && range != NULL)
 			plan->range_quals = lappend(plan->range_quals, range);
-		else if (is_query_qual(root, plan, info, outer))
+		else if (!is_policy && is_query_qual(root, plan, info, outer))
 			plan->query_quals = lappend(plan->query_quals, clause);
 		else
 			shared = lappend(shared, info);
