@@ -6,6 +6,7 @@
 
 #include "access/tableam.h"
 #include "miscadmin.h"
+#include "storage/predicate.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
@@ -206,6 +207,9 @@ insert_row(Relation index, Datum *values, bool *isnull, ItemPointer row, Relatio
 	else
 		append_unranked(&store, row, isnull[0] ? UNRANKED_NULLS : UNRANKED_ZEROS);
 	interlock_leave_gate(index);
+
+	/* The server's own check comes before the entry is there, so a search could slip between. */
+	CheckForSerializableConflictIn(index, NULL, InvalidBlockNumber);
 
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(cache->row_context);

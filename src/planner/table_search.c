@@ -310,8 +310,9 @@ search_with_index(Attempt *attempt, bool use_mask, bool adapt)
 	if (attempt->strategy == STRATEGY_MASK && filter.mask == NULL)
 		attempt->strategy = STRATEGY_RECHECK;
 
-	/* Any write to the table can change the answer. */
+	/* Any write to the table can change the answer; one under way has yet to reach the index. */
 	PredicateLockRelation(rows->table, rows->snapshot);
+	PredicateLockRelation(attempt->search->index, rows->snapshot);
 
 	answers = search_index(attempt->search->index, &attempt->request, &filter);
 	if (answers != NULL)
