@@ -232,6 +232,25 @@ def test_arguments_and_settings_reach_the_shards(conn, empty, queries):
     assert {row[3] for row in found} == {0, 1, 3}
 
 
+def test_a_shards_notice_is_passed_on_once(conn, empty, queries):
+    notices = []
+    conn.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+    empty.shards[0].execute(
+        """CREATE FUNCTION chatty() RETURNS bool LANGUAGE plpgsql STABLE
+               AS $$BEGIN RAISE NOTICE 'for this server alone'; RETURN true; END$$;
+           CREATE VIEW talking AS SELECT * FROM items WHERE (SELECT chatty())"""
+    )
+    conn.execute(
+        """ALTER FOREIGN TABLE items_0 OPTIONS (SET table_name 'talking');
+           SET batchivf.batch_memory = '64kB'"""
+    )
+    search(conn, queries)
+    assert notices == []
+    search(conn, queries, "items", "skip_unindexed => true")
+    [notice] = notices
+    assert notice.startswith('on server "server_2": skipping "items"')
+
+
 def test_row_security_is_judged_here_and_first(conn, database, queries):
     role = f"{database}_reader"
     conn.execute(f"CREATE ROLE {role}; SET ROLE {role}")

@@ -65,6 +65,7 @@ shield_query(Query *query)
 		shield_query(source->subquery);
 }
 
+/* A coordinator knows a shard's NOTICEs by this file's name: see shard_notice.c. */
 static void
 notice_skipped(Oid relation)
 {

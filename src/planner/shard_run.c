@@ -11,6 +11,7 @@
 #include "utils/memutils.h"
 
 #include "compat.h"
+#include "planner/shard_notice.h"
 #include "planner/shard_plan.h"
 #include "planner/shard_run.h"
 
@@ -35,6 +36,7 @@ typedef struct ShardScan
 	const Shard *shard;
 	const ShardRun *run;
 	ForeignScanState *node;
+	ShardNotices *notices;
 } ShardScan;
 
 struct ShardRun
@@ -97,25 +99,31 @@ scan_of(const void *node)
 }
 
 /* Define a callback that calls postgres_fdw's, for one that talks to the server. */
-#define NAMING_CALLBACK(name, callback, Argument, node)                                            \
+#define NAMING_CALLBACK(name, callback, Argument, node, reads_answer)                              \
 	static void name(Argument argument)                                                            \
 	{                                                                                              \
+		const ShardScan *scan = scan_of(node);                                                     \
+                                                                                                   \
+		if (reads_answer)                                                                          \
+			shard_notices_listen(scan->notices);                                                   \
 		PG_TRY();                                                                                  \
 		{                                                                                          \
-			scan_of(node)->original->callback(argument);                                           \
+			scan->original->callback(argument);                                                    \
 		}                                                                                          \
 		PG_CATCH();                                                                                \
 		{                                                                                          \
-			rethrow_with_name(scan_of(node));                                                      \
+			shard_notices_stop(scan->notices);                                                     \
+			rethrow_with_name(scan);                                                               \
 		}                                                                                          \
 		PG_END_TRY();                                                                              \
+		shard_notices_stop(scan->notices);                                                         \
 	}
 
-NAMING_CALLBACK(on_request, ForeignAsyncRequest, AsyncRequest *, argument->requestee)
-NAMING_CALLBACK(on_wait, ForeignAsyncConfigureWait, AsyncRequest *, argument->requestee)
-NAMING_CALLBACK(on_notify, ForeignAsyncNotify, AsyncRequest *, argument->requestee)
-NAMING_CALLBACK(on_rescan, ReScanForeignScan, ForeignScanState *, argument)
-NAMING_CALLBACK(on_end, EndForeignScan, ForeignScanState *, argument)
+NAMING_CALLBACK(on_request, ForeignAsyncRequest, AsyncRequest *, argument->requestee, true)
+NAMING_CALLBACK(on_wait, ForeignAsyncConfigureWait, AsyncRequest *, argument->requestee, true)
+NAMING_CALLBACK(on_notify, ForeignAsyncNotify, AsyncRequest *, argument->requestee, true)
+NAMING_CALLBACK(on_rescan, ReScanForeignScan, ForeignScanState *, argument, false)
+NAMING_CALLBACK(on_end, EndForeignScan, ForeignScanState *, argument, false)
 
 static void
 on_explain(ForeignScanState *node, ExplainState *es)
@@ -147,6 +155,7 @@ shard_run_begin(const CallQuery *query, PlanState *plan)
 
 		*scan =
 			(ShardScan){*node->fdwroutine, node->fdwroutine, list_nth(query->shards, i), run, node};
+		scan->notices = shard_notices_begin(node, scan->shard->server_name);
 		scan->routine.ForeignAsyncRequest = on_request;
 		scan->routine.ForeignAsyncConfigureWait = on_wait;
 		scan->routine.ForeignAsyncNotify = on_notify;
