@@ -29,6 +29,7 @@ END $$;
 -- Each column finds its own index, whatever is on the other side and on whichever side it is.
 -- This lists the exceptions: pgvector itself casts a vector column to halfvec.  float8[] on the
 -- left of real[] has no operator.
+SET client_min_messages = warning;
 SELECT col, type, string_agg(DISTINCT found, ', ') AS found, count(*)
 FROM unnest('{a,v,h,d}'::text[]) col,
      unnest('{real[],float8[],numeric[],int2[],int4[],int8[],real[]::vector,real[]::halfvec}'::text[]) type,
@@ -39,9 +40,24 @@ FROM unnest('{a,v,h,d}'::text[]) col,
                           THEN pg_temp.index_for(format(form, col, symbol, type)) END) i(found)
 WHERE found <> col || '_' || metric
 GROUP BY 1, 2 ORDER BY 1, 2;
+RESET client_min_messages;
 SELECT distance, pg_temp.index_for(distance) FROM unnest(ARRAY[
     $$v <-> '[1,2,3]'$$, $$h <-> '[1,2,3]'$$, $$d <-> '[1,2,3]'$$, $$a <-> '{1,2,3}'$$,
     $$m <@#> '{"[1,2,3]"}'$$, $$m <@#> '{{1,2,3}}'::real[]$$, $$m <@#> ARRAY[[1, 2, 3]]$$]) distance;
+
+-- Those full scans are not silent, unless the caller wrote the cast.
+\set VERBOSITY default
+\set SHOW_CONTEXT never
+SELECT distance, pg_temp.index_for(distance) FROM unnest(ARRAY[
+    $$v <-> '[1,2,3]'::halfvec$$, $$'[1,2,3]'::halfvec <-> d$$, $$v <-> '{1:1}/3'::sparsevec$$,
+    $$v::halfvec <-> '[1,2,3]'$$]) distance;
+\set VERBOSITY terse
+CREATE TABLE parted (id int, v vector(3)) PARTITION BY LIST (id);
+CREATE TABLE parted_1 PARTITION OF parted FOR VALUES IN (1);
+CREATE TABLE parted_2 PARTITION OF parted DEFAULT;
+CREATE INDEX ON parted USING batchivf (v vector_l2_ops);
+SELECT id FROM parted ORDER BY v <-> '[1,2,3]'::halfvec LIMIT 1;
+DROP TABLE parted;
 
 -- A mix has the value of the column's own operator.
 SELECT count(*) FILTER (WHERE v <-> q <> v <-> q::vector OR q <-> v <> v <-> q::vector) AS vector,

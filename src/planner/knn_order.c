@@ -127,22 +127,47 @@ choose_mode(const PlannerInfo *root, ScanMode *mode)
 	return !joined || root->parse->limitOption != LIMIT_OPTION_WITH_TIES;
 }
 
-bool
-knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+/* The operator on this table's rows by which a limited query is sorted first, or NULL. */
+static OpExpr *
+sorting_operator(const PlannerInfo *root, const RelOptInfo *rel)
 {
 	EquivalenceMember *key = limits_scanned_rows(root) ? first_sort_key(root) : NULL;
-	OpExpr *distance;
-	Space *space;
-	bool commuted;
 
 	if (key == NULL || !IsA(key->em_expr, OpExpr) ||
 		!bms_equal(key->em_relids, IS_OTHER_REL(rel) ? rel->top_parent_relids : rel->relids))
-		return false;
-	space = space_for_operator(((OpExpr *) key->em_expr)->opno);
+		return NULL;
+	return (OpExpr *) key->em_expr;
+}
+
+Expr *
+knn_match_cast(PlannerInfo *root, RelOptInfo *rel, Oid *opno)
+{
+	OpExpr *distance = sorting_operator(root, rel);
+	FuncExpr *cast;
+	bool commuted;
+
+	if (distance == NULL || list_length(distance->args) != 2)
+		return NULL;
+	commuted = varies_by_row(lsecond(distance->args));
+	cast = list_nth(distance->args, commuted);
+	if (varies_by_row(list_nth(distance->args, !commuted)) || !IsA(cast, FuncExpr) ||
+		cast->funcformat != COERCE_IMPLICIT_CAST)
+		return NULL;
+	*opno = distance->opno;
+	return (Expr *) path_translate(root, linitial(cast->args), rel);
+}
+
+bool
+knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+{
+	OpExpr *distance = sorting_operator(root, rel);
+	Space *space = distance != NULL ? space_for_operator(distance->opno) : NULL;
+	bool commuted;
+
 	if (space == NULL || !choose_mode(root, &plan->facts.mode))
 		return false;
 
-	distance = (OpExpr *) path_translate(root, (Node *) key->em_expr, rel);
+	distance = (OpExpr *) path_translate(root, (Node *) distance, rel);
 	commuted = varies_by_row(lsecond(distance->args));
 	if (commuted && (varies_by_row(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
 		return false;

@@ -16,6 +16,9 @@
  */
 extern bool knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
 
+/* If the parser has cast the values in that distance, return them uncast, and set its operator. */
+extern Expr *knn_match_cast(PlannerInfo *root, RelOptInfo *rel, Oid *opno);
+
 /* The mode of a scan none of whose rows is dropped before the LIMIT. */
 extern ScanMode knn_limited_mode(const PlannerInfo *root);
 

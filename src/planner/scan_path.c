@@ -22,6 +22,8 @@
 #include "optimizer/paths.h"
 #include "optimizer/restrictinfo.h"
 #include "optimizer/tlist.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
 #include "planner/anti_join.h"
@@ -30,6 +32,7 @@
 #include "planner/scan_node.h"
 #include "planner/scan_path.h"
 #include "planner/strategy.h"
+#include "types/space.h"
 
 /* A condition on the outer row that keeps less than this groups the queries by its values. */
 #define GROUPING_SELECTIVITY 0.25
@@ -326,6 +329,54 @@ is_rival(const Path *path)
 	return IsA(path, IndexPath) && ((const IndexPath *) path)->indexorderbys != NIL;
 }
 
+/* The index that would serve the sort if its operator did not cast the values; or InvalidOid. */
+static Oid
+index_behind_cast(PlannerInfo *root, RelOptInfo *rel)
+{
+	Oid opno;
+	Expr *uncast = knn_match_cast(root, rel, &opno);
+	Metric metric = uncast != NULL ? metric_from_operator_name(get_opname(opno)) : 0;
+
+	return metric != 0 ? index_choose(rel, uncast, metric, InvalidOid).index : InvalidOid;
+}
+
+/* Of a table's partitions, only the first speaks. */
+static bool
+sibling_has_noticed(PlannerInfo *root, const RelOptInfo *rel)
+{
+	for (Index i = 1; IS_OTHER_REL(rel) && i < rel->relid; i++)
+	{
+		RelOptInfo *other = root->simple_rel_array[i];
+
+		if (other != NULL && !root->simple_rte_array[i]->inh && !IS_DUMMY_REL(other) &&
+			bms_equal(other->top_parent_relids, rel->top_parent_relids) &&
+			OidIsValid(index_behind_cast(root, other)))
+			return true;
+	}
+	return false;
+}
+
+/*
+ * pgvector answers "vector <-> halfvec" by casting the vector.  Casting the
+ * other side instead would change its distances, so the caller is told.
+ */
+static void
+notice_cast(PlannerInfo *root, RelOptInfo *rel)
+{
+	Oid index = index_behind_cast(root, rel);
+	ListCell *cell;
+
+	if (!OidIsValid(index) || sibling_has_noticed(root, rel))
+		return;
+	foreach (cell, rel->pathlist)
+		if (is_rival(lfirst(cell)))
+			return;
+	ereport(NOTICE,
+			errmsg("index \"%s\" is not used, so every row is compared", get_rel_name(index)),
+			errdetail("The operator casts the indexed values to the type of the query vector."),
+			errhint("Cast the query vector to %s.", format_type_be(get_atttype(index, 1))));
+}
+
 /* Under a join the path competes, since a selective join is better done first. */
 static void
 offer_open_ended(RelOptInfo *rel, Path *path)
@@ -376,6 +427,16 @@ absorb_anti_joins(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 	plan->facts.mode = knn_limited_mode(root);
 }
 
+static bool
+can_search(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte, ScanPlan *plan,
+		   IndexChoice *choice)
+{
+	if (!knn_match_order(root, rel, plan) || !scan_path_applies(root, rel, rte))
+		return false;
+	*choice = index_choose(rel, plan->vector, plan->facts.metric, InvalidOid);
+	return OidIsValid(choice->index) || sibling_has_index(root, rel);
+}
+
 void
 scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 {
@@ -384,11 +445,12 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 	IndexChoice choice;
 	Path *path;
 
-	if (!knn_match_order(root, rel, &found) || !scan_path_applies(root, rel, rte))
+	if (!can_search(root, rel, rte, &found, &choice))
+	{
+		if (!rte->inh && !IS_DUMMY_REL(rel))
+			notice_cast(root, rel);
 		return;
-	choice = index_choose(rel, found.vector, found.facts.metric, InvalidOid);
-	if (!OidIsValid(choice.index) && !sibling_has_index(root, rel))
-		return;
+	}
 
 	plan = memcpy(palloc(sizeof(ScanPlan)), &found, sizeof(ScanPlan));
 	path = make_path(root, rel, plan, &choice);

@@ -49,6 +49,15 @@ metric_from_name(const char *name)
 			errhint("The metrics are \"l2\", \"cosine\", \"ip\" and \"maxsim\"."));
 }
 
+Metric
+metric_from_operator_name(const char *name)
+{
+	for (Metric metric = METRIC_L2; metric <= METRIC_MAXSIM; metric++)
+		if (strcmp(name, operator_names[metric]) == 0)
+			return metric;
+	return 0;
+}
+
 bool
 space_kind_of_type(Oid type, VectorKind *kind)
 {

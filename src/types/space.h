@@ -83,5 +83,6 @@ extern double space_distance(const Space *space, const Vectors *row, const Vecto
 
 extern const char *metric_name(Metric metric);
 extern Metric metric_from_name(const char *name); /* any letter case; an error if unknown */
+extern Metric metric_from_operator_name(const char *name); /* 0 for none */
 
 #endif
