@@ -24,8 +24,8 @@
  */
 #define FIRST_PROBES_SLACK 2.5
 
-/* Standard errors by which the sample must beat the target. */
-#define CONFIDENCE 2.25
+/* Standard errors by which the sample must beat the target: for its own luck, and a batch's. */
+#define CONFIDENCE 3.0
 
 /* However sure the sample is, this share of the misses is spared for the luck of a batch. */
 #define SPARE_MISSES 0.15
