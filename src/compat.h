@@ -53,6 +53,17 @@ extern PGDLLEXPORT void _PG_init(void);
 #define RESTRICT_SEARCH_PATH() RestrictSearchPath()
 #endif
 
+/* Under old_snapshot_threshold, VACUUM may have removed entries that the snapshot needs. */
+#if PG_VERSION_NUM < 170000
+#define REFUSE_OLD_SNAPSHOT(snapshot, table)                                                       \
+	(old_snapshot_threshold >= 0 && IsMVCCSnapshot(snapshot) &&                                    \
+			 !XLogRecPtrIsInvalid((snapshot)->lsn)                                                 \
+		 ? TestForOldSnapshot_impl(snapshot, table)                                                \
+		 : (void) 0)
+#else
+#define REFUSE_OLD_SNAPSHOT(snapshot, table) ((void) 0)
+#endif
+
 #if PG_VERSION_NUM < 180000
 #define VACUUM_DELAY_POINT() vacuum_delay_point()
 #else

@@ -1,6 +1,7 @@
 """What a batch gains by its size and by a second core, and what a single query costs."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
 
@@ -69,12 +70,19 @@ def cores_row(run: Run, ours: Batchivf) -> Row:
     parallel.client.set({"max_parallel_workers_per_gather": 1})
     queries = ours.data.queries
     jobs = {1: partial(ours.prepare({}), queries), 2: partial(parallel.prepare({}), queries)}
-    times = interleave(jobs, run.rounds)
+    searches = [ours.prepare({}), run.batchivf(ours.data).prepare({})]
+
+    def in_halves() -> None:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda search, half: search(half), searches, np.array_split(queries, 2)))
+
+    times = interleave({**jobs, 0: in_halves}, run.rounds)
     return {
         "data": ours.data.name,
         "one core, q/s": len(queries) / times[1],
         "two cores, q/s": len(queries) / times[2],
         "gain": Target(times[1] / times[2], 1.7),
+        "gain from two connections": f"{times[1] / times[0]:.2f}x",
         "same rows": bool(np.array_equal(jobs[1](), jobs[2]())),
     }
 
@@ -84,6 +92,9 @@ def measure(run: Run) -> None:
     for title, row in (
         ("Throughput by batch size, with no settings", size_row),
         ("One query in plain SQL, at recall 0.95; first: on a new connection", latency_row),
-        ("A batch of 10,000 with one parallel worker", cores_row),
+        (
+            "A batch of 10,000 with one parallel worker, or halved between two connections",
+            cores_row,
+        ),
     ):
         run.report.table(title, [row(run, ours) for ours in systems])

@@ -9,7 +9,7 @@ from bench.datasets import Dataset
 from bench.extensions import Batchivf, Hnsw, batchivf_definition
 from bench.report import Row, Target
 from bench.run import Run
-from bench.sweep import interleave, seconds
+from bench.sweep import interleave
 from tools.cluster import Cluster
 from tools.vectors import Connection, copy_rows
 
@@ -17,27 +17,37 @@ INSERT_BASE = 20_000
 INSERTS = 500
 
 
-def build_seconds(conn: Connection, table: str, definition: str, workers: int) -> float:
+def build(conn: Connection, table: str, definition: str, workers: int) -> None:
     with conn.transaction(force_rollback=True):
         conn.execute(f"SET LOCAL max_parallel_maintenance_workers = {workers}")
         conn.execute(f"ALTER TABLE {table} SET (parallel_workers = {workers})")
-        conn.execute("SELECT pg_prewarm(%s)", [table])
-        return seconds(lambda: conn.execute(f"CREATE INDEX ON {table} USING {definition}"))
+        conn.execute(f"CREATE INDEX ON {table} USING {definition}")
 
 
 def build_row(run: Run, data: Dataset, workers: int) -> Row:
+    """batchivf chooses two to four times ivfflat's lists, so it is also built with as many."""
     conn, lists = run.cluster.connect(), data.root_lists
     load_table(conn, data.name, data)
-    ours = build_seconds(
-        conn, data.name, batchivf_definition(data.metric, run.index_options), workers
-    )
-    row: dict[str, object] = {"data": data.name, "cores": workers + 1, "batchivf, s": ours}
+    indexes = {
+        "batchivf": (data.name, batchivf_definition(data.metric, run.index_options)),
+        "with equal lists": (data.name, batchivf_definition(data.metric, f"lists = {lists}")),
+    }
     if "ivfflat" in run.peers:
         table = f"{data.name}_ivfflat{lists}"
         load_table(conn, table, data, f"vector({data.dimensions})")
         definition = f"ivfflat (embedding vector_{data.metric}_ops) WITH (lists = {lists})"
-        theirs = build_seconds(conn, table, definition, workers)
-        row |= {"ivfflat, s": theirs, "its lists": lists, "gain": Target(theirs / ours, 2)}
+        indexes["ivfflat"] = (table, definition)
+    for table, _ in indexes.values():
+        conn.execute("SELECT pg_prewarm(%s)", [table])
+    jobs = {name: partial(build, conn, *index, workers) for name, index in indexes.items()}
+    times = interleave(jobs, min(run.rounds, 2))
+
+    row: dict[str, object] = {"data": data.name, "cores": workers + 1}
+    row |= {f"{name}, s": time for name, time in times.items()}
+    if "ivfflat" in times:
+        row["its lists"] = lists
+        row["gain"] = Target(times["ivfflat"] / times["batchivf"], 2)
+        row["gain with equal lists"] = f"{times['ivfflat'] / times['with equal lists']:.2f}x"
     return row
 
 

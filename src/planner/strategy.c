@@ -59,8 +59,9 @@ strategy_collect_cost(const Path *rows, const QualCost *quals)
 	return Min(whole, 10 + visited * strategy_test_cost(quals));
 }
 
-double
-strategy_vector_cost(double bytes)
+/* Of reading one stored vector of this many bytes from the table. */
+static double
+vector_cost(double bytes)
 {
 	return bytes > TOAST_TUPLE_THRESHOLD ? TOAST_LOOKUP + bytes * BYTE_COPY : 0;
 }
@@ -74,7 +75,7 @@ compare_cost(const Workload *work)
 double
 strategy_table_scan_cost(const Workload *work)
 {
-	double read = ROW_FETCH + strategy_vector_cost(work->dims * sizeof(float));
+	double read = ROW_FETCH + vector_cost(work->dims * sizeof(float));
 
 	return work->matches * read + compare_cost(work);
 }

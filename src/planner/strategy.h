@@ -30,9 +30,6 @@ typedef struct Workload
 extern double strategy_test_cost(const QualCost *quals);
 extern double strategy_collect_cost(const Path *rows, const QualCost *quals);
 
-/* Of reading one stored vector of this many bytes from the table. */
-extern double strategy_vector_cost(double bytes);
-
 /* Of comparing every query with every match, with the vectors from the table or from the index. */
 extern double strategy_table_scan_cost(const Workload *work);
 extern double strategy_index_scan_cost(const Workload *work);

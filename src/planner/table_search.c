@@ -8,11 +8,14 @@
 #include "access/genam.h"
 #include "nodes/nodeFuncs.h"
 #include "pgstat.h"
+#include "storage/bufmgr.h"
 #include "storage/predicate.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 
+#include "compat.h"
 #include "planner/strategy.h"
 #include "planner/table_search.h"
 #include "search/answer.h"
@@ -315,6 +318,7 @@ search_with_index(Attempt *attempt, bool use_mask, bool adapt)
 	PredicateLockRelation(attempt->search->index, rows->snapshot);
 
 	answers = search_index(attempt->search->index, &attempt->request, &filter);
+	REFUSE_OLD_SNAPSHOT(rows->snapshot, rows->table);
 	if (answers != NULL)
 		count_in_statistics(attempt->search->index, answers, attempt->batch->count);
 	return answers;

@@ -26,7 +26,7 @@
 #define NO_BUDGET PG_INT64_MAX
 
 /* The options, as they apply to one generation. */
-typedef struct Strategy
+typedef struct Tactics
 {
 	bool every_list; /* one wave of all the lists, with no routing */
 	bool flat;		 /* score from the stored vectors, not from codes */
@@ -42,7 +42,7 @@ typedef struct Strategy
 	bool prune;		  /* scores bound keys; otherwise they only order the candidates */
 	int64 budget;	  /* how many of a wave's best passing rows may be reranked */
 	int64 keep;		  /* how many candidates a pool should hold at first */
-} Strategy;
+} Tactics;
 
 typedef struct Probe
 {
@@ -114,22 +114,22 @@ typedef struct Batch
 	/* The generation being searched. */
 	int generation;
 	const GenerationView *view;
-	Strategy strategy;
+	Tactics tactics;
 
 	struct Scanner *scanner;
 	struct Settler *settler;
 } Batch;
 
-/* strategy.c */
-extern Strategy strategy_for(const GenerationView *view, const SearchOptions *options,
-							 bool has_conditions);
+/* tactics.c */
+extern Tactics tactics_for(const GenerationView *view, const SearchOptions *options,
+						   bool has_conditions);
 
 /* probe.c */
 
-/* Make every query active, and ready for this generation and strategy. */
+/* Make every query active, and ready for this generation and these tactics. */
 extern void probe_prepare(Batch *batch);
 
-/* Give the active queries their first wave, of strategy.first_probes lists. */
+/* Give the active queries their first wave, of tactics.first_probes lists. */
 extern void probe_first(Batch *batch);
 
 /* Give these queries their next wave, which is empty if they are done. */

@@ -63,7 +63,7 @@ prepare_lanes(const Scanner *scanner, CodedScan *scan)
 		const Query *query = &batch->queries[scanner->members[m]];
 
 		scan->tables[m] = query->table.data;
-		scan->headroom[m] = (query->margin + batch->strategy.headroom) *
+		scan->headroom[m] = (query->margin + batch->tactics.headroom) *
 							codes_error(scan->model->frame, scan->model->coder, &query->table,
 										scanner->list_scores[m]);
 		if (query->blind)

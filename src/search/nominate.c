@@ -22,18 +22,18 @@ typedef struct Poll
 } Poll;
 
 static void
-choose_strategy(Poll *poll)
+choose_tactics(Poll *poll)
 {
 	Batch *batch = &poll->batch;
 	SearchOptions options = batch->request->options;
-	Strategy *strategy = &batch->strategy;
+	Tactics *tactics = &batch->tactics;
 
 	options.k = poll->canvass.depth / 16;
 	options.max_distance = INFINITY;
-	*strategy = strategy_for(batch->view, &options, true);
-	strategy->first_probes =
-		Min(strategy->first_probes * poll->canvass.widening, strategy->max_probes);
-	strategy->adaptive = false;
+	*tactics = tactics_for(batch->view, &options, true);
+	tactics->first_probes =
+		Min(tactics->first_probes * poll->canvass.widening, tactics->max_probes);
+	tactics->adaptive = false;
 }
 
 static void
@@ -67,7 +67,7 @@ poll_generation(Poll *poll, int generation)
 
 	batch->generation = generation;
 	batch->view = &batch->reader->generations[generation];
-	choose_strategy(poll);
+	choose_tactics(poll);
 	probe_prepare(batch);
 	probe_first(batch);
 	for (int v = 0; v < batch->query_count; v++)

@@ -38,9 +38,9 @@ void
 probe_prepare(Batch *batch)
 {
 	const Model *model = batch->view->model;
-	const Strategy *strategy = &batch->strategy;
-	Size table_bytes = strategy->flat ? 0 : TYPEALIGN(64, model->coder->table_bytes);
-	Size route_bytes = strategy->every_list ? 0 : point_bytes(model->dims) + (model->lists + 7) / 8;
+	const Tactics *tactics = &batch->tactics;
+	Size table_bytes = tactics->flat ? 0 : TYPEALIGN(64, model->coder->table_bytes);
+	Size route_bytes = tactics->every_list ? 0 : point_bytes(model->dims) + (model->lists + 7) / 8;
 	Size each = table_bytes + TYPEALIGN(64, route_bytes);
 	char *room = MemoryContextAllocHuge(CurrentMemoryContext, each * batch->query_count + 63);
 	float *framed = palloc(sizeof(float) * model->dims + quantizer_scratch_bytes(model->dims));
@@ -57,15 +57,15 @@ probe_prepare(Batch *batch)
 		if (each == 0)
 			continue;
 		query->blind = !frame_query(model->frame, query->value.values, framed, &query->list_keys);
-		query->blind |= strategy->blind;
-		if (!strategy->flat)
+		query->blind |= tactics->blind;
+		if (!tactics->flat)
 		{
 			query->row_keys = query->list_keys;
 			query->table.data = room;
 			model->coder->ops->make_table(model->coder, framed, &query->table,
 										  framed + model->dims);
 		}
-		if (!strategy->every_list)
+		if (!tactics->every_list)
 		{
 			query->point = point_from(framed, model->dims, (int16 *) (room + table_bytes));
 			query->seen = (uint8 *) room + table_bytes + point_bytes(model->dims);
@@ -99,12 +99,12 @@ allocate_probes(Query *query, int first, int reserve)
 }
 
 static int
-reserve_size(const Strategy *strategy, int probed, int available)
+reserve_size(const Tactics *tactics, int probed, int available)
 {
-	int wanted = strategy->adaptive ? 3 * probed + 8 : probed;
+	int wanted = tactics->adaptive ? 3 * probed + 8 : probed;
 
-	wanted = Min(wanted, Max(LARGEST_RESERVE, strategy->first_probes));
-	return Min(wanted, Min(available, strategy->max_probes - probed));
+	wanted = Min(wanted, Max(LARGEST_RESERVE, tactics->first_probes));
+	return Min(wanted, Min(available, tactics->max_probes - probed));
 }
 
 static void
@@ -114,7 +114,7 @@ compute_bounds(const Routing *routing, float reach, const float *scores, const i
 	const GenerationView *view = routing->batch->view;
 	const float *radii = view->calibration->radii;
 
-	if (!routing->batch->strategy.adaptive)
+	if (!routing->batch->tactics.adaptive)
 	{
 		memcpy(routing->bounds, scores, sizeof(float) * count);
 		return;
@@ -150,16 +150,16 @@ take_routes(void *arg, int point, float *scores, const int32 *lists, int count)
 {
 	const Routing *routing = arg;
 	Batch *batch = routing->batch;
-	const Strategy *strategy = &batch->strategy;
+	const Tactics *tactics = &batch->tactics;
 	Query *query = &batch->queries[routing->queries[point]];
-	int first = routing->first ? strategy->first_probes : 0;
+	int first = routing->first ? tactics->first_probes : 0;
 	int probed = query->probed + first;
-	int reserve = reserve_size(strategy, probed, count - probed);
+	int reserve = reserve_size(tactics, probed, count - probed);
 
-	if (routing->first && (!strategy->adaptive || strategy->trusting))
+	if (routing->first && (!tactics->adaptive || tactics->trusting))
 		reserve = 0;
 	allocate_probes(query, first, reserve);
-	if (reserve > 0 || strategy->adaptive)
+	if (reserve > 0 || tactics->adaptive)
 		compute_bounds(routing, query->reach, scores, lists, count);
 	if (routing->first)
 		select_smallest(scores, count, first, routing->scratch, routing->positions);
@@ -177,7 +177,7 @@ take_routes(void *arg, int point, float *scores, const int32 *lists, int count)
 			routing->bounds[list] = INFINITY;
 	if (reserve > 0)
 		fill_reserve(routing, query, scores, lists, count, reserve);
-	else if (strategy->adaptive && count > probed)
+	else if (tactics->adaptive && count > probed)
 		query->beyond = select_limit(routing->bounds, count, 1, 0);
 }
 
@@ -189,7 +189,7 @@ route(Batch *batch, const int32 *queries, int count, bool first)
 	int enough = model->lists;
 
 	if (first)
-		enough = Max(LISTS_TO_CHOOSE_AMONG, LISTS_FOR_A_PROBE * batch->strategy.first_probes);
+		enough = Max(LISTS_TO_CHOOSE_AMONG, LISTS_FOR_A_PROBE * batch->tactics.first_probes);
 	routing.bounds = palloc(sizeof(float) * (3 * model->lists + SELECT_SLACK));
 	routing.scratch = routing.bounds + model->lists;
 	routing.positions = (int32 *) (routing.scratch + model->lists);
@@ -217,8 +217,8 @@ probe_first(Batch *batch)
 		Query *query = &batch->queries[batch->active[a]];
 
 		query->probed = 0;
-		query->reach = batch->strategy.reach * (batch->strategy.trusting ? TRUSTING_REACH : 1);
-		if (batch->strategy.every_list)
+		query->reach = batch->tactics.reach * (batch->tactics.trusting ? TRUSTING_REACH : 1);
+		if (batch->tactics.every_list)
 		{
 			query->probed = lists;
 			batch->request->stats->lists_probed += lists;
@@ -226,14 +226,14 @@ probe_first(Batch *batch)
 		else
 			memset(query->seen, 0, (lists + 7) / 8);
 	}
-	if (!batch->strategy.every_list)
+	if (!batch->tactics.every_list)
 		route(batch, batch->active, batch->active_count, true);
 }
 
 void
 probe_distrust(const Batch *batch, Query *query)
 {
-	query->reach = batch->strategy.reach;
+	query->reach = batch->tactics.reach;
 	query->beyond = -INFINITY;
 }
 
@@ -243,9 +243,9 @@ highest_bound(const Batch *batch, const Query *query)
 {
 	double furthest = settle_furthest(batch, query);
 
-	if (query->probed == batch->strategy.max_probes)
+	if (query->probed == batch->tactics.max_probes)
 		return -INFINITY;
-	if (!batch->strategy.adaptive)
+	if (!batch->tactics.adaptive)
 		return furthest == INFINITY ? INFINITY : -INFINITY;
 	return query->blind ? INFINITY : key_of(&query->list_keys, furthest);
 }

@@ -16,7 +16,7 @@ scan_list(Scanner *scanner, int list)
 
 	batch->request->stats->lists_read++;
 	reader_start_list(batch->reader, batch->generation, list);
-	if (batch->strategy.flat)
+	if (batch->tactics.flat)
 		flat_scan_list(scanner);
 	else
 		coded_scan_list(scanner);
@@ -120,7 +120,7 @@ scan_waves(Batch *batch, const RowSet *mask, const RowSet *refused)
 	}
 	scanner->mask = mask;
 	scanner->refused = refused != NULL && rowset_count(refused) > 0 ? refused : NULL;
-	if (batch->strategy.every_list)
+	if (batch->tactics.every_list)
 		scan_every_list(scanner);
 	else
 		scan_probed_lists(scanner);

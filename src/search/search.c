@@ -49,7 +49,7 @@ search_generation(Batch *batch, int generation)
 
 	batch->generation = generation;
 	batch->view = &batch->reader->generations[generation];
-	batch->strategy = strategy_for(batch->view, &batch->request->options, filter->has_conditions);
+	batch->tactics = tactics_for(batch->view, &batch->request->options, filter->has_conditions);
 	probe_prepare(batch);
 	probe_first(batch);
 	for (int q = 0; q < batch->query_count; q++)
@@ -57,7 +57,7 @@ search_generation(Batch *batch, int generation)
 		settle_prepare(batch, &batch->queries[q]);
 		settle_start_wave(batch, &batch->queries[q]);
 	}
-	for (bool trusting = batch->strategy.trusting;; trusting = false)
+	for (bool trusting = batch->tactics.trusting;; trusting = false)
 	{
 		/* A trusting query must meet the dead rows itself, whatever others have learnt. */
 		scan_waves(batch, trusting ? NULL : filter->mask, trusting ? NULL : filter->refused);
@@ -164,16 +164,16 @@ static double
 bytes_in_generation(const GenerationView *view, const SearchOptions *options, int dims, double rows)
 {
 	const Model *model = view->model;
-	Strategy strategy = strategy_for(view, options, true);
-	double keep = options->k == SEARCH_ALL_ROWS || strategy.blind ? rows : (double) strategy.keep;
+	Tactics tactics = tactics_for(view, options, true);
+	double keep = options->k == SEARCH_ALL_ROWS || tactics.blind ? rows : (double) tactics.keep;
 	double bytes =
-		sizeof(Query) + (strategy.flat ? sizeof(float) * dims : model->coder->table_bytes);
+		sizeof(Query) + (tactics.flat ? sizeof(float) * dims : model->coder->table_bytes);
 
-	if (!strategy.every_list)
+	if (!tactics.every_list)
 		bytes +=
-			(double) point_bytes(dims) + model->lists / 8.0 + 160.0 * (strategy.first_probes + 2);
+			(double) point_bytes(dims) + model->lists / 8.0 + 160.0 * (tactics.first_probes + 2);
 	keep = Min(keep, view->entries * 1.25 + 1000);
-	return bytes + 2000 + 60 * keep + 180 * (strategy.prune ? Min(keep, 1.5 * rows) : keep);
+	return bytes + 2000 + 60 * keep + 180 * (tactics.prune ? Min(keep, 1.5 * rows) : keep);
 }
 
 Size

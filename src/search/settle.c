@@ -102,8 +102,8 @@ affordable_keep(const Batch *batch, int64 wanted)
 	int64 most =
 		(int64) (request_memory(batch->request) / BYTES_FOR_A_CANDIDATE / batch->query_count);
 
-	if (batch->request->options.k != SEARCH_ALL_ROWS && !batch->strategy.blind)
-		most = Max(most, batch->strategy.keep);
+	if (batch->request->options.k != SEARCH_ALL_ROWS && !batch->tactics.blind)
+		most = Max(most, batch->tactics.keep);
 	return (int) Min(Min(wanted, Max(most, 256)), PG_INT32_MAX / 8);
 }
 
@@ -121,26 +121,26 @@ settle_prepare(Batch *batch, Query *query)
 	if (query->finding_count > 1)
 		sort_findings(query->findings, query->finding_count);
 	query->cutoff = INFINITY;
-	query->wary = !batch->strategy.prune;
-	query->trusting = batch->strategy.trusting;
+	query->wary = !batch->tactics.prune;
+	query->trusting = batch->tactics.trusting;
 }
 
 void
 settle_start_wave(Batch *batch, Query *query)
 {
-	const Strategy *strategy = &batch->strategy;
-	bool widened = !strategy->adaptive && query->probed > strategy->first_probes;
+	const Tactics *tactics = &batch->tactics;
+	bool widened = !tactics->adaptive && query->probed > tactics->first_probes;
 
 	/* Fixed probes are widened for so few rows that all of them can be reranked. */
-	query->prune = strategy->prune && !(widened && strategy->budget != NO_BUDGET);
-	query->margin = query->probed > FAR_PROBES * (strategy->first_probes + 2) ? strategy->far_margin
-																			  : strategy->margin;
-	query->budget = query->blind ? NO_BUDGET : strategy->budget;
-	if (strategy->headroom > 0 && !query->blind && strategy->keep < PG_INT32_MAX / 64)
-		pool_start(&query->pool, (int) strategy->keep * 2, (int) batch->request->options.k,
+	query->prune = tactics->prune && !(widened && tactics->budget != NO_BUDGET);
+	query->margin = query->probed > FAR_PROBES * (tactics->first_probes + 2) ? tactics->far_margin
+																			 : tactics->margin;
+	query->budget = query->blind ? NO_BUDGET : tactics->budget;
+	if (tactics->headroom > 0 && !query->blind && tactics->keep < PG_INT32_MAX / 64)
+		pool_start(&query->pool, (int) tactics->keep * 2, (int) batch->request->options.k,
 				   settled_limit(batch, query));
 	else
-		pool_start(&query->pool, affordable_keep(batch, strategy->keep), 0,
+		pool_start(&query->pool, affordable_keep(batch, tactics->keep), 0,
 				   settled_limit(batch, query));
 }
 

@@ -1,5 +1,5 @@
 /*
- * strategy.c
+ * tactics.c
  *	  From a caller's options and an index's calibration to what a search does.
  */
 #include "postgres.h"
@@ -55,17 +55,16 @@ rows_up_to(double count)
 }
 
 static void
-plan_probes(Strategy *strategy, int lists, const SearchOptions *options, Effort effort)
+plan_probes(Tactics *tactics, int lists, const SearchOptions *options, Effort effort)
 {
 	double first = options->probes > 0 ? options->probes : ceil(effort.probes - 0.05);
 
-	strategy->adaptive = options->probes == 0;
-	strategy->reach = effort.reach;
-	strategy->max_probes = options->max_probes > 0 ? Min(options->max_probes, lists) : lists;
-	if (strategy->adaptive && options->recall > HIGHEST_RECALL)
+	tactics->adaptive = options->probes == 0;
+	tactics->reach = effort.reach;
+	tactics->max_probes = options->max_probes > 0 ? Min(options->max_probes, lists) : lists;
+	if (tactics->adaptive && options->recall > HIGHEST_RECALL)
 		first = lists;
-	strategy->first_probes =
-		(int) Min(Max(first, Max(1, options->min_probes)), strategy->max_probes);
+	tactics->first_probes = (int) Min(Max(first, Max(1, options->min_probes)), tactics->max_probes);
 }
 
 /*
@@ -73,33 +72,33 @@ plan_probes(Strategy *strategy, int lists, const SearchOptions *options, Effort 
  * each list, so they get a budget that the pool is sure to cover.
  */
 static void
-plan_reranking(Strategy *strategy, const SearchOptions *options, Effort effort)
+plan_reranking(Tactics *tactics, const SearchOptions *options, Effort effort)
 {
 	double k = (double) options->k;
 
-	strategy->far_margin = Max(effort.margin, normal_margin(target_recall(options)));
-	strategy->margin = options->min_distance > -INFINITY ? strategy->far_margin : effort.margin;
-	strategy->keep = rows_up_to(Max(effort.depth, k) + 4);
+	tactics->far_margin = Max(effort.margin, normal_margin(target_recall(options)));
+	tactics->margin = options->min_distance > -INFINITY ? tactics->far_margin : effort.margin;
+	tactics->keep = rows_up_to(Max(effort.depth, k) + 4);
 	if (options->refine > 0)
 	{
-		strategy->prune = false;
-		strategy->margin = strategy->far_margin = 0;
-		strategy->budget = rows_up_to(k * Max(options->refine, 1));
+		tactics->prune = false;
+		tactics->margin = tactics->far_margin = 0;
+		tactics->budget = rows_up_to(k * Max(options->refine, 1));
 	}
 	else if (options->probes > 0)
-		strategy->budget = rows_up_to(1.5 * Max(effort.depth, k) + 8);
-	if (strategy->budget != NO_BUDGET || !strategy->prune)
-		strategy->keep = rows_up_to((double) strategy->budget * 1.125 + 4);
+		tactics->budget = rows_up_to(1.5 * Max(effort.depth, k) + 8);
+	if (tactics->budget != NO_BUDGET || !tactics->prune)
+		tactics->keep = rows_up_to((double) tactics->budget * 1.125 + 4);
 	else if (options->k != SEARCH_ALL_ROWS)
-		strategy->headroom = effort.headroom;
+		tactics->headroom = effort.headroom;
 }
 
-Strategy
-strategy_for(const GenerationView *view, const SearchOptions *options, bool has_conditions)
+Tactics
+tactics_for(const GenerationView *view, const SearchOptions *options, bool has_conditions)
 {
 	const Model *model = view->model;
 	bool exact = options->recall >= 1 && options->probes == 0;
-	Strategy strategy = {
+	Tactics tactics = {
 		.every_list = !model->trained || (exact && options->max_probes == 0),
 		.flat = model->coder == NULL || (exact && view->has_vectors),
 		.blind = exact && !view->has_vectors,
@@ -111,16 +110,16 @@ strategy_for(const GenerationView *view, const SearchOptions *options, bool has_
 	};
 	Effort effort;
 
-	if (strategy.blind)
-		strategy.keep = NO_BUDGET;
-	if (strategy.every_list)
-		return strategy;
+	if (tactics.blind)
+		tactics.keep = NO_BUDGET;
+	if (tactics.every_list)
+		return tactics;
 	effort = effort_of(view->calibration, options);
-	plan_probes(&strategy, model->lists, options, effort);
-	strategy.trusting = strategy.adaptive && !has_conditions && !strategy.blind &&
-						options->refine == 0 && options->min_distance == -INFINITY &&
-						options->max_distance == INFINITY;
-	if (!strategy.flat && !strategy.blind)
-		plan_reranking(&strategy, options, effort);
-	return strategy;
+	plan_probes(&tactics, model->lists, options, effort);
+	tactics.trusting = tactics.adaptive && !has_conditions && !tactics.blind &&
+					   options->refine == 0 && options->min_distance == -INFINITY &&
+					   options->max_distance == INFINITY;
+	if (!tactics.flat && !tactics.blind)
+		plan_reranking(&tactics, options, effort);
+	return tactics;
 }

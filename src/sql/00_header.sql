@@ -1,0 +1,1 @@
+\echo Use "CREATE EXTENSION batchivf" to load this file. \quit
