@@ -205,3 +205,10 @@ def test_a_huge_k_costs_only_what_the_rows_need(conn, rng):
     create_index(conn)
     answers = search(conn, rows[:50], k=2**40, filter_strategy="recheck")
     assert answers[:3] == plain_sql(conn, rows[:3], k=1000)
+
+
+def test_the_exact_scan_reranks_little_more_than_k(conn, rng):
+    rows, queries = np.split(curved(rng, 500, 32), [400])
+    load(conn, rows)
+    assert search(conn, queries, metric="l2") == plain_sql(conn, queries)
+    assert counters(conn, queries, metric="l2")["Rows Reranked"] < 100 * 12
