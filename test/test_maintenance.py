@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from indexes import (
     assert_exact,
+    call,
     check,
     create_index,
     create_table,
@@ -242,8 +243,8 @@ def test_searches_and_their_reads_are_counted(conn, rng):
 
     def counters():
         conn.execute("SELECT pg_stat_force_next_flush()")
-        query = """SELECT idx_scan, idx_blks_hit + idx_blks_read
-                   FROM pg_stat_user_indexes JOIN pg_statio_user_indexes USING (indexrelid)
+        query = """SELECT idx_scan, idx_blks_hit + idx_blks_read, heap_blks_hit + heap_blks_read
+                   FROM pg_stat_user_indexes JOIN pg_statio_user_tables USING (relid)
                    WHERE indexrelid = 'items_idx'::regclass"""
         return np.array(conn.execute(query).fetchone())
 
@@ -256,4 +257,9 @@ def test_searches_and_their_reads_are_counted(conn, rng):
     # Pages are pinned the ordinary way at first, and through hints once they are warm.
     assert len(set(steps)) == 1
     assert steps[0][0] == 1
-    assert 3 <= steps[0][1] <= 20
+    assert steps[0][1] >= 3
+
+    # The server's own count of buffers agrees, to the page.
+    statement = f"SELECT (item).id FROM {call('items', 10, 'probes => 2')}"
+    [[[plan]]] = conn.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}", [vectors[:1]])
+    assert steps[0][1] + steps[0][2] == plan["Plan"]["Shared Hit Blocks"]

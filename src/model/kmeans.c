@@ -17,7 +17,7 @@
 #include "kernels/kernels.h"
 #include "model/kmeans.h"
 
-#define LOCAL_PASSES 3
+#define LOCAL_PASSES 5
 #define GLOBAL_PASSES 5
 #define RIVALS 6
 #define ROWS_TO_PLACE_A_REGION 128
