@@ -33,6 +33,10 @@ ROWS = 1_500
 OPTIMIZE = "SELECT batchivf_optimize('items_idx')"
 RETRAIN = "SELECT batchivf_optimize('items_idx', retrain => true)"
 VACUUM = "VACUUM (INDEX_CLEANUP on) items"
+SLEEP_AFTER_EACH_WRITE = """SET vacuum_cost_delay = 2; SET vacuum_cost_limit = 1;
+                            SET vacuum_cost_page_hit = 0; SET vacuum_cost_page_miss = 0"""
+REPACKING = """SELECT count(*) FROM pg_stat_progress_vacuum JOIN pg_stat_activity USING (pid)
+               WHERE phase = 'cleaning up indexes' AND wait_event = 'VacuumDelay' """
 
 # Both sides are read under one snapshot.
 COMPARISON = f"""
@@ -68,9 +72,12 @@ class Workload:
         found, expected = conn.execute(COMPARISON, {"q": query}).fetchone()
         assert found == expected
 
-    def writers(self, cluster, inserters):
+    def writers(self, cluster, inserters, slow_vacuum=False):
+        maintainer = cluster.connect()
+        if slow_vacuum:
+            maintainer.execute(SLEEP_AFTER_EACH_WRITE)
         inserts = [partial(self.insert, cluster.connect()) for _ in range(inserters)]
-        return [partial(self.maintain, cluster.connect()), *inserts]
+        return [partial(self.maintain, maintainer), *inserts]
 
     def verify(self, conn):
         table = sorted(row[0] for row in conn.execute("SELECT id FROM items"))
@@ -85,18 +92,23 @@ class Workload:
 def test_kills_lose_nothing(make_cluster, rng, scale, store_vectors):
     """Eight connections insert into four lists while a ninth vacuums, repacks and retrains.
 
-    So few buffers make the server write pages in an order of its own.
+    So few buffers make the server write pages in an order of its own.  Most of the time goes to
+    calibrating, so some kills are aimed between the writes of a slowed VACUUM.
     """
     cluster = make_cluster({"shared_buffers": "1MB", "checkpoint_timeout": "30s"})
     with cluster.connect() as conn:
         workload = Workload(conn, rng, f"lists = 4, store_vectors = {store_vectors}")
     orphans = 0
 
-    for _ in range(5 * scale):
-        with repeating(*workload.writers(cluster, 8), ends_with=psycopg.OperationalError) as done:
-            steps = rng.integers(3)
+    for aimed in [False, True, False, True, False] * scale:
+        repacking = partial(scalar, cluster.connect(), REPACKING)
+        writers = workload.writers(cluster, 8, slow_vacuum=aimed)
+        with repeating(*writers, ends_with=psycopg.OperationalError) as done:
+            steps = 0 if aimed else rng.integers(3)
             wait_until(lambda: done[0] >= steps and sum(done) > 20, "some work")  # noqa: B023
-            time.sleep(rng.uniform(0, 0.3))
+            if aimed:
+                wait_until(repacking, "VACUUM to write to the index")
+            time.sleep(rng.uniform(0, 0.05 if aimed else 0.3))
             cluster.kill()
         with cluster.start().connect() as conn:
             orphans += workload.verify(conn)[2]
