@@ -41,9 +41,10 @@ class Answer:
 
 
 def npy(queries: Floats) -> bytes:
-    file = io.BytesIO()
-    np.save(file, queries)
-    return file.getvalue()
+    """Make a .npy file with one copy of the elements, where np.save takes two."""
+    queries, header = np.ascontiguousarray(queries), io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(queries))
+    return b"".join((header.getvalue(), queries.data))
 
 
 class Client:

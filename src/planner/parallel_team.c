@@ -33,6 +33,9 @@
 /* Slices shrink no further than this, since they would share too little. */
 #define SMALLEST_SLICE 256
 
+/* A worker's memory is all new, and beyond this a slice shares too little more to pay for it. */
+#define LARGEST_WORKER_SLICE 1024
+
 /* If its answers fit in its queue, a worker can exit while the leader is still searching. */
 #define SMALLEST_QUEUE ((Size) 64 * 1024)
 #define ALL_QUEUES ((Size) 4 * 1024 * 1024)
@@ -89,6 +92,8 @@ slice_size(const Job *job, int remaining, bool is_first)
 	size = Max(size, smallest);
 	if (remaining - size < smallest / 2)
 		size = remaining;
+	if (IsParallelWorker())
+		size = Min(size, LARGEST_WORKER_SLICE);
 	return Min(size, job->slice_limit);
 }
 
