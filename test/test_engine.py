@@ -212,3 +212,19 @@ def test_the_exact_scan_reranks_little_more_than_k(conn, rng):
     load(conn, rows)
     assert search(conn, queries, metric="l2") == plain_sql(conn, queries)
     assert counters(conn, queries, metric="l2")["Rows Reranked"] < 100 * 12
+
+
+def test_auto_masks_at_once_where_a_loose_filter_fails_near_the_queries(conn, rng):
+    far, near, rows = np.split(curved(rng, 30_900, 16), [450, 900])
+    near += 2
+    rows[:3_000] += 2
+    load(conn, rows, tag=(np.arange(len(rows)) < 3_000).astype(np.int64))
+    conn.execute("ANALYZE items (tag)")
+    create_index(conn)
+
+    def work(queries, strategy):
+        found = counters(conn, queries, filter="tag = 0", filter_strategy=strategy, max_probes=60)
+        return found["Filter Strategy"], found["Rows Scored"], found["Rows Reranked"]
+
+    assert work(near, "auto") == work(near, "mask") != work(near, "recheck")
+    assert work(far, "auto") == work(far, "recheck")

@@ -57,7 +57,7 @@ def filter_row(run: Run, whole: Dataset, column: str, kept: int) -> Row:
     close = [name for name in STRATEGIES if forced[name].qps > auto.qps / 3]
     peers = pgvector_finalists(run, data, whole.name, where, auto.recall)
     entries: list[tuple[System, Point]] = [(ours, forced[name]) for name in close]
-    auto, *timed = retime([(ours, auto), *entries, *peers], run.short_rounds)
+    auto, *timed = retime([(ours, auto), *entries, *peers], run.rounds)
     forced.update(zip(close, timed, strict=False))
 
     counts = (ours.prepare(auto.setting)(data.queries) >= 0).sum(axis=1)

@@ -5,6 +5,8 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "access/genam.h"
 #include "nodes/nodeFuncs.h"
 #include "pgstat.h"
@@ -24,6 +26,12 @@
 #define RANGE_ROWS_GUESS 1000
 
 #define SAMPLED_ROWS 256
+
+/* See fails_near_queries. */
+#define PILOT_BATCH 256
+#define PILOT_QUERIES 12
+#define PILOT_K 3
+#define PILOT_REFUSED_SHARE 0.6
 
 /* One micro-batch while it is searched. */
 typedef struct Attempt
@@ -136,23 +144,6 @@ describe_work(const Attempt *attempt)
 	return work;
 }
 
-/* A first round under "recheck" is dear if few rows pass, so check the estimate beforehand. */
-static bool
-prefers_recheck(Attempt *attempt)
-{
-	TableRows *rows = attempt->rows;
-	Workload work = describe_work(attempt);
-
-	if (strategy_choose(&work) != STRATEGY_RECHECK)
-		return false;
-	if (rows->verdicts->sampled_selectivity > 0 || attempt->search->facts->volatile_filter ||
-		!strategy_sample_pays(&work, SAMPLED_ROWS))
-		return true;
-	rows_sample(rows, SAMPLED_ROWS, work.table_rows);
-	work = describe_work(attempt);
-	return strategy_choose(&work) == STRATEGY_RECHECK;
-}
-
 double
 table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count)
 {
@@ -165,25 +156,6 @@ table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count)
 	if (search->index == NULL || search->options.recall >= 1 || search->strategy == STRATEGY_EXACT)
 		return strategy_table_scan_cost(&work);
 	return strategy_search_cost(&work);
-}
-
-/* Under "auto": once the matches are collected, their true number decides. */
-static FilterStrategy
-cheapest_strategy(Attempt *attempt)
-{
-	TableRows *rows = attempt->rows;
-	Workload work = describe_work(attempt);
-
-	if (!rows->verdicts->collected)
-	{
-		/* A volatile filter must not be asked twice about a row. */
-		if (rows->shared_quals == NULL || prefers_recheck(attempt) ||
-			(attempt->search->facts->volatile_filter && work.tested > 0))
-			return STRATEGY_RECHECK;
-		rows_collect(rows);
-		work = describe_work(attempt);
-	}
-	return strategy_choose(&work) == STRATEGY_EXACT ? STRATEGY_EXACT : STRATEGY_MASK;
 }
 
 static void
@@ -236,6 +208,76 @@ static void
 prefetch_row(void *arg, ItemPointer row, bool late)
 {
 	rows_prefetch(((Attempt *) arg)->rows, row, late);
+}
+
+/*
+ * A filter can keep most rows, yet none near the queries.  Try a few of them on
+ * their nearest lists, if a mask would cost less than a wasted round.
+ */
+static bool
+fails_near_queries(const Attempt *attempt, const Workload *work)
+{
+	const Verdicts *verdicts = attempt->rows->verdicts;
+	Attempt pilot = *attempt;
+	SearchStats unreported = {0};
+	RowFilter filter = {.arg = &pilot,
+						.accept = accept_row,
+						.has_conditions = true,
+						.per_query = attempt->rows->query_quals != NULL,
+						.refused = verdicts->refused,
+						.fetch = fetch_vector};
+	double tested = verdicts->tested;
+	double refused = (double) rowset_count(verdicts->refused);
+
+	if (work->queries < PILOT_BATCH || work->collect_cost > strategy_search_cost(work))
+		return false;
+	pilot.payload_bytes = 0;
+	pilot.request.query_count = PILOT_QUERIES;
+	pilot.request.stats = &unreported;
+	pilot.request.options = (SearchOptions){.k = PILOT_K,
+											.probes = 1,
+											.max_probes = 1,
+											.min_distance = -INFINITY,
+											.max_distance = INFINITY};
+	search_index(attempt->search->index, &pilot.request, &filter);
+	return (double) rowset_count(verdicts->refused) - refused >
+		   PILOT_REFUSED_SHARE * (verdicts->tested - tested);
+}
+
+/* A first round under "recheck" is dear if few rows pass, so check the estimate beforehand. */
+static bool
+prefers_recheck(Attempt *attempt)
+{
+	TableRows *rows = attempt->rows;
+	Workload work = describe_work(attempt);
+
+	if (strategy_choose(&work) != STRATEGY_RECHECK)
+		return false;
+	if (rows->verdicts->sampled_selectivity > 0 || attempt->search->facts->volatile_filter ||
+		!strategy_sample_pays(&work, SAMPLED_ROWS))
+		return true;
+	rows_sample(rows, SAMPLED_ROWS, work.table_rows);
+	work = describe_work(attempt);
+	return strategy_choose(&work) == STRATEGY_RECHECK && !fails_near_queries(attempt, &work);
+}
+
+/* Under "auto": once the matches are collected, their true number decides. */
+static FilterStrategy
+cheapest_strategy(Attempt *attempt)
+{
+	TableRows *rows = attempt->rows;
+	Workload work = describe_work(attempt);
+
+	if (!rows->verdicts->collected)
+	{
+		/* A volatile filter must not be asked twice about a row. */
+		if (rows->shared_quals == NULL || prefers_recheck(attempt) ||
+			(attempt->search->facts->volatile_filter && work.tested > 0))
+			return STRATEGY_RECHECK;
+		rows_collect(rows);
+		work = describe_work(attempt);
+	}
+	return strategy_choose(&work) == STRATEGY_EXACT ? STRATEGY_EXACT : STRATEGY_MASK;
 }
 
 /* What the search has cost so far, and will at least cost with one more round, twice as wide. */
