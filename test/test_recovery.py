@@ -56,7 +56,8 @@ class Workload:
         create_table(conn, self.vectors[:ROWS])
         create_index(conn, options)
 
-    def insert(self, conn):
+    def insert(self, conn, pause=0):
+        time.sleep(pause)
         first = next(self.ids)
         start = first % len(self.vectors)
         load(conn, self.vectors[start : start + 4], first)
@@ -75,8 +76,11 @@ class Workload:
     def writers(self, cluster, inserters, slow_vacuum=False):
         maintainer = cluster.connect()
         if slow_vacuum:
+            # It must start level with the inserts and keep up, or it never reaches the index.
+            maintainer.execute(VACUUM)
             maintainer.execute(SLEEP_AFTER_EACH_WRITE)
-        inserts = [partial(self.insert, cluster.connect()) for _ in range(inserters)]
+        pause = 0.02 if slow_vacuum else 0
+        inserts = [partial(self.insert, cluster.connect(), pause) for _ in range(inserters)]
         return [partial(self.maintain, maintainer), *inserts]
 
     def verify(self, conn):
