@@ -146,7 +146,7 @@ reaches_needed(const Fit *fit, const Trial *trial, int k, float *values)
 	float keys[2] = {key_after_first_probes(trial, k, probes), trial->sightings[k - 1].key};
 	static const float counts[2] = {0, 1};
 
-	/* Branches here would be mispredicted, for a tenth of a small build's time. */
+	/* Table lookups stand in for branches, which would be mispredicted. */
 	for (int i = 0; i < k; i++)
 	{
 		const Sighting *sighting = &trial->sightings[i];
