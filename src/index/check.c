@@ -21,8 +21,8 @@
 #include "index/check.h"
 #include "index/rowkeys.h"
 #include "index/train.h"
-#include "storage/interlock.h"
-#include "storage/prepared.h"
+#include "storage/locks.h"
+#include "storage/model_cache.h"
 #include "storage/sweep.h"
 #include "types/space.h"
 
@@ -56,7 +56,7 @@ note_entry(void *arg, const Entry *entry)
 {
 	Check *check = arg;
 
-	check->live[(entry->place & PLACE_IN_CHAIN) != 0]++;
+	check->live[(entry->place & PLACE_PENDING) != 0]++;
 	rowkeys_add(check->entries, &entry->row,
 				check->unranked_list >= 0 ? check->unranked_list
 										  : vector_tag(check, entry->vector));
@@ -72,7 +72,7 @@ check_list(Check *check, int list)
 	if (listview_open(&check->generation, list, &view) &&
 		listview_visit(&view, NULL, true, note_entry, check) &&
 		(check->live[0] + entry->packed_dead > entry->packed_count ||
-		 check->live[1] + entry->chain_dead > entry->chain.count))
+		 check->live[1] + entry->pending_dead > entry->pending.count))
 		store_damaged(check->store.index, "List %d counts live entries as dead.", list);
 	listview_close(&view);
 }
@@ -97,7 +97,7 @@ check_generation(Check *check, int number)
 	check_blob(check, &data->model);
 	check_blob(check, &data->calibration);
 	if (generation_is_trained(data))
-		prepared_calibration(&check->store, data);
+		model_cache_get_calibration(&check->store, data);
 
 	for (int list = 0; list < (int) data->lists && !check->store.stale; list++)
 	{
@@ -245,10 +245,10 @@ check_index(Relation table, Relation index)
 	check.row_context =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf row", ALLOCSET_DEFAULT_SIZES);
 
-	interlock_begin_maintenance(index);
+	locks_begin_maintenance(index);
 	while (!collect_entries(&check, index, on_standby))
 		CHECK_FOR_INTERRUPTS();
-	interlock_end_maintenance(index);
+	locks_end_maintenance(index);
 
 	collect_rows(&check, table, snapshot);
 	match_entries_to_rows(&check);

@@ -43,14 +43,14 @@ health_skew(const uint64 *counts, int lists)
 bool
 health_worth_repacking(const ListEntry *entry)
 {
-	return (double) entry->packed_dead + entry->chain.count > REPACK_SHARE * entry->packed_count;
+	return (double) entry->packed_dead + entry->pending.count > REPACK_SHARE * entry->packed_count;
 }
 
 static uint64
 live_entries(const ListEntry *entry)
 {
-	return (uint64) entry->packed_count - entry->packed_dead + entry->chain.count -
-		   entry->chain_dead;
+	return (uint64) entry->packed_count - entry->packed_dead + entry->pending.count -
+		   entry->pending_dead;
 }
 
 /* The whole directory; NULL if the store is stale. */
@@ -83,14 +83,14 @@ measure_generation(Store *store, int number, Health *health)
 	for (int i = 0; i < lists; i++)
 	{
 		const ListEntry *entry = &entries[i];
-		double unpacked = entry->chain.count - entry->chain_dead;
+		double unpacked = entry->pending.count - entry->pending_dead;
 
 		counts[i] = live_entries(entry);
 		health->entries += (double) counts[i];
 		health->unpacked += unpacked;
-		health->dead += (double) entry->packed_dead + entry->chain_dead;
+		health->dead += (double) entry->packed_dead + entry->pending_dead;
 		drift +=
-			((double) counts[i] - unpacked) * entry->packed_drift + unpacked * entry->chain_drift;
+			((double) counts[i] - unpacked) * entry->packed_drift + unpacked * entry->pending_drift;
 	}
 	if (number == 0)
 	{
@@ -162,7 +162,7 @@ health_measure(Store *store, Health *health)
 static void
 add_if_unpacked(void *keys, const Entry *entry)
 {
-	if (entry->place & PLACE_IN_CHAIN)
+	if (entry->place & PLACE_PENDING)
 		rowkeys_add_entry(keys, entry);
 }
 

@@ -13,8 +13,8 @@
 #include "index/am.h"
 #include "index/options.h"
 #include "storage/append.h"
-#include "storage/interlock.h"
-#include "storage/prepared.h"
+#include "storage/locks.h"
+#include "storage/model_cache.h"
 
 /* A row counts as at most this far out, so that one outlier does not look like drift. */
 #define MAX_ROW_DRIFT 100.0
@@ -75,16 +75,16 @@ forget_length(Store *store, Relation table, int wanted)
 	require_no_rows(store, table, wanted);
 	store->optimistic = false;
 
-	interlock_begin_maintenance(store->index);
-	interlock_close_gate(store->index);
+	locks_begin_maintenance(store->index);
+	locks_block_inserts(store->index);
 	store_refresh(store);
 	if ((int) store->meta.dims != wanted)
 	{
 		require_no_rows(store, table, wanted);
 		generation_drop_all(store, wanted);
 	}
-	interlock_open_gate(store->index);
-	interlock_end_maintenance(store->index);
+	locks_allow_inserts(store->index);
+	locks_end_maintenance(store->index);
 }
 
 /* Give the index an untrained generation of this length, unless another backend was quicker. */
@@ -93,7 +93,7 @@ start_generation(Store *store, int dims)
 {
 	const Meta *seen = &store->meta;
 
-	interlock_close_gate(store->index);
+	locks_block_inserts(store->index);
 	store_refresh(store);
 	if (seen->generation_count == 0 && (seen->dims == 0 || (int) seen->dims == dims))
 	{
@@ -105,7 +105,7 @@ start_generation(Store *store, int dims)
 		meta->generations[meta->generation_count++] = data;
 		store_finish_edit(store, &edit);
 	}
-	interlock_open_gate(store->index);
+	locks_allow_inserts(store->index);
 }
 
 /* Returns inside the gate, with a store that can take the value. */
@@ -116,11 +116,11 @@ open_for_value(Store *store, Relation index, Relation table, const Vectors *valu
 
 	for (;;)
 	{
-		interlock_enter_gate(index);
+		locks_begin_insert(index);
 		store_open(store, index);
 		if (value->count == 0 || ((int) meta->dims == value->dims && meta->generation_count > 0))
 			return;
-		interlock_leave_gate(index);
+		locks_end_insert(index);
 
 		CHECK_FOR_INTERRUPTS();
 		if (meta->dims != 0 && (int) meta->dims != value->dims)
@@ -150,7 +150,7 @@ append_vectors(Store *store, ItemPointer row, const Vectors *value)
 	double drift = 0;
 
 	generation_open(store, (int) store->meta.generation_count - 1, &generation);
-	model = prepared_model(store, &generation.data);
+	model = model_cache_get(store, &generation.data);
 	codes = MemoryContextAllocHuge(CurrentMemoryContext, (Size) value->count * model->code_bytes);
 	if (model->trained)
 	{
@@ -206,7 +206,7 @@ insert_row(Relation index, Datum *values, bool *isnull, ItemPointer row, Relatio
 		append_vectors(&store, row, &value);
 	else
 		append_unranked(&store, row, isnull[0] ? UNRANKED_NULLS : UNRANKED_ZEROS);
-	interlock_leave_gate(index);
+	locks_end_insert(index);
 
 	/* The server's own check comes before the entry is there, so a search could slip between. */
 	CheckForSerializableConflictIn(index, NULL, InvalidBlockNumber);

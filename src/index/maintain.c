@@ -14,9 +14,9 @@
 #include "index/health.h"
 #include "index/maintain.h"
 #include "index/train.h"
-#include "storage/interlock.h"
+#include "storage/locks.h"
+#include "storage/model_cache.h"
 #include "storage/pack.h"
-#include "storage/prepared.h"
 #include "storage/sweep.h"
 
 /* Repacking frees what it has replaced this many times, which bounds the file's growth. */
@@ -53,7 +53,7 @@ begin_job(Job *job, const Maintenance *request)
 	job->request = request;
 	job->caller = MemoryContextSwitchTo(AllocSetContextCreate(
 		CurrentMemoryContext, "batchivf maintenance", ALLOCSET_DEFAULT_SIZES));
-	interlock_begin_maintenance(request->index);
+	locks_begin_maintenance(request->index);
 	store_open(&job->store, request->index);
 	job->store.thorough = true;
 	job->store.paced = true;
@@ -67,7 +67,7 @@ end_job(Job *job)
 {
 	if (job->request->table != NULL && XactLastRecEnd != InvalidXLogRecPtr)
 		XLogFlush(XactLastRecEnd);
-	interlock_end_maintenance(job->store.index);
+	locks_end_maintenance(job->store.index);
 	MemoryContextDelete(MemoryContextSwitchTo(job->caller));
 }
 
@@ -128,13 +128,13 @@ forget_if_empty(Job *job)
 	if (!has_something_to_forget(job))
 		return;
 
-	interlock_close_gate(store->index);
+	locks_block_inserts(store->index);
 	store_refresh(store);
 	health_measure(store, &job->health);
 	if (has_something_to_forget(job))
 		generation_drop_all(store, job->health.zeros > 0 ? store->meta.dims
 														 : store->meta.options.dimensions);
-	interlock_open_gate(store->index);
+	locks_allow_inserts(store->index);
 	take_stock(job);
 }
 
@@ -156,7 +156,7 @@ static bool
 wants_repacking(const Job *job, const ListEntry *entry)
 {
 	if (job->request->table != NULL)
-		return entry->chain.count > 0 || entry->packed_dead > 0;
+		return entry->pending.count > 0 || entry->packed_dead > 0;
 	return health_worth_repacking(entry);
 }
 
@@ -193,9 +193,9 @@ repack_generation(Job *job, int number)
 		if (!wants_repacking(job, &entry))
 			continue;
 		if (model == NULL && generation.data.code_bytes > 0)
-			model = prepared_model(&job->store, &generation.data);
-		orphans += pack_again(&generation, model, list);
-		changed += Max(entry.chain.count - entry.chain_dead, entry.packed_dead);
+			model = model_cache_get(&job->store, &generation.data);
+		orphans += pack_rewrite_list(&generation, model, list);
+		changed += Max(entry.pending.count - entry.pending_dead, entry.packed_dead);
 		repacked++;
 		if (orphans >= stage_pages)
 		{

@@ -26,8 +26,8 @@
 #include "index/rowkeys.h"
 #include "index/sample.h"
 #include "index/train.h"
-#include "storage/interlock.h"
-#include "storage/prepared.h"
+#include "storage/locks.h"
+#include "storage/model_cache.h"
 
 /* What a worker is taken to need, as in PostgreSQL's own builds. */
 #define WORKER_BYTES ((Size) 32 * 1024 * 1024)
@@ -176,7 +176,7 @@ open_pass(Pass *pass, const Training *training, int generation)
 
 	*pass = (Pass){.training = training};
 	generation_open(store, generation, &pass->generation);
-	pass->model = prepared_model(store, &pass->generation.data);
+	pass->model = model_cache_get(store, &pass->generation.data);
 	pass->blank_code = palloc0(pass->model->code_bytes);
 }
 
@@ -250,12 +250,12 @@ publish(Store *store, const GenerationData *data)
 	PageEdit edit;
 	Meta *meta;
 
-	interlock_close_gate(store->index);
+	locks_block_inserts(store->index);
 	meta = store_edit_meta(store, &edit);
 	meta->generations[meta->generation_count] = *data;
 	meta->generations[meta->generation_count++].building = 1;
 	store_finish_edit(store, &edit);
-	interlock_open_gate(store->index);
+	locks_allow_inserts(store->index);
 }
 
 /*

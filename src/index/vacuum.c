@@ -10,8 +10,8 @@
 #include "index/am.h"
 #include "index/describe.h"
 #include "index/maintain.h"
-#include "storage/interlock.h"
 #include "storage/listview.h"
+#include "storage/locks.h"
 
 #define DOOMED_CAPACITY 4096
 
@@ -24,7 +24,7 @@ typedef struct Deletion
 	IndexBulkDeleteResult *stats;
 	ListView view;
 	uint32 packed_live;
-	uint32 chain_live;
+	uint32 pending_live;
 	int doomed_count;
 	uint64 doomed[DOOMED_CAPACITY];
 } Deletion;
@@ -45,8 +45,8 @@ judge_entry(void *arg, const Entry *entry)
 
 	if (deletion->is_dead(&row, deletion->arg))
 		deletion->doomed[deletion->doomed_count++] = entry->place;
-	else if (entry->place & PLACE_IN_CHAIN)
-		deletion->chain_live++;
+	else if (entry->place & PLACE_PENDING)
+		deletion->pending_live++;
 	else
 		deletion->packed_live++;
 
@@ -60,23 +60,23 @@ delete_from_list(Deletion *deletion, Generation *generation, int list)
 {
 	const ListEntry *seen = &deletion->view.entry;
 	uint32 packed_dead;
-	uint32 chain_dead;
+	uint32 pending_dead;
 
 	listview_open(generation, list, &deletion->view);
-	deletion->packed_live = deletion->chain_live = 0;
+	deletion->packed_live = deletion->pending_live = 0;
 	listview_visit(&deletion->view, NULL, false, judge_entry, deletion);
 	kill_doomed(deletion);
-	deletion->stats->num_index_tuples += (double) deletion->packed_live + deletion->chain_live;
+	deletion->stats->num_index_tuples += (double) deletion->packed_live + deletion->pending_live;
 
 	packed_dead = seen->packed_count - deletion->packed_live;
-	chain_dead = seen->chain.count - deletion->chain_live;
-	if (packed_dead != seen->packed_dead || chain_dead != seen->chain_dead)
+	pending_dead = seen->pending.count - deletion->pending_live;
+	if (packed_dead != seen->packed_dead || pending_dead != seen->pending_dead)
 	{
 		PageEdit edit;
 		ListEntry *entry = generation_edit_list(generation, list, &edit);
 
 		entry->packed_dead = packed_dead;
-		entry->chain_dead = chain_dead;
+		entry->pending_dead = pending_dead;
 		store_finish_edit(generation->store, &edit);
 	}
 	listview_close(&deletion->view);
@@ -97,7 +97,7 @@ vacuum_bulk_delete(IndexVacuumInfo *info, IndexBulkDeleteResult *stats,
 	deletion->arg = arg;
 	deletion->stats = stats;
 
-	interlock_begin_maintenance(info->index);
+	locks_begin_maintenance(info->index);
 	store_open(&store, info->index);
 	store.thorough = true;
 	store.paced = true;
@@ -112,7 +112,7 @@ vacuum_bulk_delete(IndexVacuumInfo *info, IndexBulkDeleteResult *stats,
 			delete_from_list(deletion, &generation, list);
 		stream_close(&generation.directory);
 	}
-	interlock_end_maintenance(info->index);
+	locks_end_maintenance(info->index);
 
 	stats->num_pages = RelationGetNumberOfBlocks(info->index);
 	pfree(deletion);

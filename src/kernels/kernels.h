@@ -91,8 +91,8 @@ typedef struct Kernels
 						  int subvectors, float *scratch, uint8_t *table);
 
 	/* Each subvector's nearest of 16 or 256 codewords; the codebook is [dimension][words]. */
-	void (*nearest_words)(const float *row, const float *codebook, int words, const int32_t *starts,
-						  int subvectors, uint8_t *nearest);
+	void (*nearest_codewords)(const float *row, const float *codebook, int words,
+							  const int32_t *starts, int subvectors, uint8_t *nearest);
 
 	/*
 	 * A point lies at sqrt(squares[i]) from a centre.  out[i] = its squared distance

@@ -240,8 +240,8 @@ nearest_in_columns(const float *row, const float *codebook, const size_t words, 
 
 /* The columns of many subvectors are reduced together, which takes far fewer shuffles. */
 KERNEL void
-nearest_words(const float *row, const float *codebook, int words, const int32_t *starts,
-			  int subvectors, uint8_t *nearest)
+nearest_codewords(const float *row, const float *codebook, int words, const int32_t *starts,
+				  int subvectors, uint8_t *nearest)
 {
 	int32_t best[WORD_GROUP][8] = {{0}};
 	int32_t least[WORD_GROUP];
@@ -333,8 +333,9 @@ count_below_each(const float *restrict values, int count, int32_t *restrict rank
 	.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums, .all_finite = all_finite,    \
 	.half_to_float = half_to_float, .shift_and_scale = shift_and_scale,                            \
 	.round_to_int16 = round_to_int16, .lookup_table = lookup_table,                                \
-	.nearest_words = nearest_words, .cosine_rule = cosine_rule, .count_at_most = count_at_most,    \
-	.fold_minima = fold_minima, .count_below_each = count_below_each
+	.nearest_codewords = nearest_codewords, .cosine_rule = cosine_rule,                            \
+	.count_at_most = count_at_most, .fold_minima = fold_minima,                                    \
+	.count_below_each = count_below_each
 
 /* Call a KERNEL_INLINE function with a constant number of lanes, so that sums stay in registers. */
 #define WITH_CONSTANT_LANES(function, rows, pairs, queries, lanes, sums)                           \

@@ -72,7 +72,7 @@ blob_get_copy(BlobReader *reader, Size size)
 	reader->damaged |= size > reader->left;
 	if (reader->damaged)
 		return NULL;
-	copy = palloc_lines(size);
+	copy = palloc_cache_aligned(size);
 	blob_get(reader, copy, size);
 	return copy;
 }

@@ -8,7 +8,7 @@
 
 #include "lib/stringinfo.h"
 
-#include "model/memory.h"
+#include "model/cpu_cache.h"
 
 typedef struct BlobReader
 {

@@ -8,16 +8,16 @@
 #include "utils/memutils.h"
 
 #include "kernels/select.h"
+#include "model/coarse_quantizer.h"
 #include "model/codes.h"
 #include "model/fit.h"
-#include "model/router.h"
 
 /* Recall at large k varies little between queries, so only some need to look deep. */
 #define SHALLOW_NEIGHBORS 128
 #define DEEP_NEIGHBORS 1200
-#define DEEP_TRIALS 80
+#define DEEP_SAMPLES 80
 
-#define FEWEST_TRIALS 64
+#define FEWEST_SAMPLES 64
 #define TILE_ROWS 256
 #define TILE_BLOCKS (TILE_ROWS / BLOCK_ROWS)
 #define NO_ROW PG_UINT64_MAX
@@ -26,12 +26,12 @@
 #define ROUNDING_SLACK 1e-4f
 
 /* What a trial needs while it gathers sightings. */
-typedef struct Lookout
+typedef struct SampleScan
 {
 	uint64 own_row;
-	Table table;
+	QueryTable table;
 	float limit; /* only a key below this is of interest */
-} Lookout;
+} SampleScan;
 
 struct Calibrator
 {
@@ -39,10 +39,10 @@ struct Calibrator
 	const Model *model;
 	int held_out_count;
 	int count;
-	Trial *trials;
-	Lookout *lookouts;
+	SampleQuery *samples;
+	SampleScan *scans;
 	float *queries; /* in the model's frame */
-	Point *points;
+	Int16Vector *points;
 
 	double *list_squares;
 	double *list_sizes;
@@ -64,41 +64,41 @@ struct Calibrator
 };
 
 static int
-wanted_by(const Trial *trial)
+wanted_by(const SampleQuery *sample)
 {
-	return trial->deep ? DEEP_NEIGHBORS : SHALLOW_NEIGHBORS;
+	return sample->deep ? DEEP_NEIGHBORS : SHALLOW_NEIGHBORS;
 }
 
 static int
-capacity_of(const Trial *trial)
+capacity_of(const SampleQuery *sample)
 {
-	return wanted_by(trial) * 3 / 2;
+	return wanted_by(sample) * 3 / 2;
 }
 
 static void
-add_trials(Calibrator *calibrator, const float *vectors, const uint64 *ids, int count)
+add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int count)
 {
 	const Model *model = calibrator->model;
 	void *scratch = palloc(quantizer_scratch_bytes(model->dims));
 
 	for (int i = 0; i < count; i++)
 	{
-		Trial *trial = &calibrator->trials[calibrator->count];
-		Lookout *lookout = &calibrator->lookouts[calibrator->count];
+		SampleQuery *sample = &calibrator->samples[calibrator->count];
+		SampleScan *scan = &calibrator->scans[calibrator->count];
 		float *query = calibrator->queries + (Size) calibrator->count * model->dims;
 		KeyMap unused;
 
-		if (!frame_query(model->frame, vectors + (Size) i * model->dims, query, &unused))
+		if (!pretransform_query(model->transform, vectors + (Size) i * model->dims, query, &unused))
 			continue;
-		*trial = (Trial){.deep = i < Min(DEEP_TRIALS, Max(count / 4, 16))};
-		trial->sightings = palloc(sizeof(Sighting) * capacity_of(trial));
-		*lookout = (Lookout){.own_row = ids ? ids[i] : NO_ROW, .limit = INFINITY};
+		*sample = (SampleQuery){.deep = i < Min(DEEP_SAMPLES, Max(count / 4, 16))};
+		sample->neighbors = palloc(sizeof(TrueNeighbor) * capacity_of(sample));
+		*scan = (SampleScan){.own_row = ids ? ids[i] : NO_ROW, .limit = INFINITY};
 		calibrator->points[calibrator->count] =
-			point_from(query, model->dims, palloc(point_bytes(model->dims)));
-		if (model->coder != NULL)
+			int16_vector_from(query, model->dims, palloc(int16_vector_bytes(model->dims)));
+		if (model->codec != NULL)
 		{
-			lookout->table.data = palloc(model->coder->table_bytes);
-			model->coder->ops->make_table(model->coder, query, &lookout->table, scratch);
+			scan->table.data = palloc(model->codec->table_bytes);
+			model->codec->ops->make_table(model->codec, query, &scan->table, scratch);
 		}
 		calibrator->count++;
 	}
@@ -120,7 +120,7 @@ allocate_workspace(Calibrator *calibrator)
 	calibrator->keys = palloc(sizeof(float) * most);
 	calibrator->scratch = palloc(sizeof(float) * most);
 	calibrator->positions = palloc(sizeof(int32) * (most + SELECT_SLACK));
-	for (int b = 0; model->coder != NULL && b < calibrator->tile_rows / BLOCK_ROWS; b++)
+	for (int b = 0; model->codec != NULL && b < calibrator->tile_rows / BLOCK_ROWS; b++)
 	{
 		calibrator->blocks[b] = palloc0((Size) BLOCK_ROWS * model->code_bytes);
 		calibrator->panels[b] = palloc(codes_panel_bytes(model));
@@ -139,18 +139,18 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 	int most = (int) Min(MAX_CALIBRATION_QUERIES, budget / each / (query_count > 0 ? 2 : 1));
 	int count;
 
-	held_out_count = Min(held_out_count, Max(most, FEWEST_TRIALS));
-	query_count = Min(query_count, Max(most, FEWEST_TRIALS));
+	held_out_count = Min(held_out_count, Max(most, FEWEST_SAMPLES));
+	query_count = Min(query_count, Max(most, FEWEST_SAMPLES));
 	count = held_out_count + query_count;
 	calibrator->context = context;
 	calibrator->model = model;
-	calibrator->trials = palloc(sizeof(Trial) * count);
-	calibrator->lookouts = palloc(sizeof(Lookout) * count);
+	calibrator->samples = palloc(sizeof(SampleQuery) * count);
+	calibrator->scans = palloc(sizeof(SampleScan) * count);
 	calibrator->queries = palloc(sizeof(float) * count * model->dims);
-	calibrator->points = palloc(sizeof(Point) * count);
-	add_trials(calibrator, held_out, ids, held_out_count);
+	calibrator->points = palloc(sizeof(Int16Vector) * count);
+	add_samples(calibrator, held_out, ids, held_out_count);
 	calibrator->held_out_count = calibrator->count;
-	add_trials(calibrator, queries, NULL, query_count);
+	add_samples(calibrator, queries, NULL, query_count);
 	allocate_workspace(calibrator);
 	MemoryContextSwitchTo(caller);
 	return calibrator;
@@ -158,24 +158,24 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 
 /* Keep only the nearest of a trial's sightings. */
 static void
-trim_sightings(Calibrator *calibrator, int t)
+trim_neighbors(Calibrator *calibrator, int t)
 {
-	Trial *trial = &calibrator->trials[t];
+	SampleQuery *sample = &calibrator->samples[t];
 	float limit = -INFINITY;
 
-	if (trial->count <= wanted_by(trial))
+	if (sample->count <= wanted_by(sample))
 		return;
-	for (int i = 0; i < trial->count; i++)
-		calibrator->keys[i] = trial->sightings[i].key;
-	select_smallest(calibrator->keys, trial->count, wanted_by(trial), calibrator->scratch,
+	for (int i = 0; i < sample->count; i++)
+		calibrator->keys[i] = sample->neighbors[i].key;
+	select_smallest(calibrator->keys, sample->count, wanted_by(sample), calibrator->scratch,
 					calibrator->positions);
-	trial->count = wanted_by(trial);
-	for (int i = 0; i < trial->count; i++)
+	sample->count = wanted_by(sample);
+	for (int i = 0; i < sample->count; i++)
 	{
-		trial->sightings[i] = trial->sightings[calibrator->positions[i]];
-		limit = Max(limit, trial->sightings[i].key);
+		sample->neighbors[i] = sample->neighbors[calibrator->positions[i]];
+		limit = Max(limit, sample->neighbors[i].key);
 	}
-	calibrator->lookouts[t].limit = limit;
+	calibrator->scans[t].limit = limit;
 }
 
 static float
@@ -185,7 +185,7 @@ true_key(const Calibrator *calibrator, int t, int row)
 	const float *query = calibrator->queries + (Size) t * dims;
 	const float *vector = calibrator->tile + (Size) row * dims;
 
-	if (frame_by_product(calibrator->model->frame))
+	if (pretransform_is_ip(calibrator->model->transform))
 		return -kernels()->dot_sum(query, vector, dims);
 	return kernels()->l2_sum(query, vector, dims);
 }
@@ -193,7 +193,7 @@ true_key(const Calibrator *calibrator, int t, int row)
 static void
 estimate_block(const Calibrator *calibrator, int t, int block, float *estimates)
 {
-	const Table *table = &calibrator->lookouts[t].table;
+	const QueryTable *table = &calibrator->scans[t].table;
 	Lane lane = codes_lane(calibrator->model, table, 0, 0, 0);
 	const void *data = table->data;
 	uint32 hits;
@@ -207,14 +207,14 @@ estimate_block(const Calibrator *calibrator, int t, int block, float *estimates)
  * scored, an estimate lacks its list's part, and an error is a scale.
  */
 static void
-sight_rows(void *arg, int t, float *scores, const int32 *unused, int count)
+collect_neighbors(void *arg, int t, float *scores, const int32 *unused, int count)
 {
 	Calibrator *calibrator = arg;
-	Trial *trial = &calibrator->trials[t];
-	const Lookout *lookout = &calibrator->lookouts[t];
-	float slack = ROUNDING_SLACK * (calibrator->points[t].square + fabsf(lookout->limit));
+	SampleQuery *sample = &calibrator->samples[t];
+	const SampleScan *scan = &calibrator->scans[t];
+	float slack = ROUNDING_SLACK * (calibrator->points[t].square + fabsf(scan->limit));
 	int32 near[TILE_ROWS + SELECT_SLACK];
-	int found = kernels()->positions_at_most(scores, count, lookout->limit + slack, near);
+	int found = kernels()->positions_at_most(scores, count, scan->limit + slack, near);
 	float estimates[BLOCK_ROWS];
 	int estimated = -1;
 
@@ -222,43 +222,45 @@ sight_rows(void *arg, int t, float *scores, const int32 *unused, int count)
 	{
 		int row = near[i];
 		int block = row / BLOCK_ROWS;
-		Sighting sighting = {.key = true_key(calibrator, t, row), .list = calibrator->lists[row]};
+		TrueNeighbor neighbor = {.key = true_key(calibrator, t, row),
+								 .list = calibrator->lists[row]};
 
-		if (calibrator->ids[row] == lookout->own_row || sighting.key >= lookout->limit)
+		if (calibrator->ids[row] == scan->own_row || neighbor.key >= scan->limit)
 			continue;
-		if (calibrator->model->coder != NULL)
+		if (calibrator->model->codec != NULL)
 		{
 			if (block != estimated)
 				estimate_block(calibrator, t, block, estimates);
 			estimated = block;
-			sighting.estimate = estimates[row % BLOCK_ROWS];
-			sighting.error = ((RowTerms *) calibrator->blocks[block])->scale[row % BLOCK_ROWS];
+			neighbor.estimate = estimates[row % BLOCK_ROWS];
+			neighbor.error = ((RowTerms *) calibrator->blocks[block])->scale[row % BLOCK_ROWS];
 		}
-		trial->sightings[trial->count++] = sighting;
-		if (trial->count == capacity_of(trial))
-			trim_sightings(calibrator, t);
+		sample->neighbors[sample->count++] = neighbor;
+		if (sample->count == capacity_of(sample))
+			trim_neighbors(calibrator, t);
 	}
 }
 
 /* A router's integer product, with the rows as its centroids, is twice as fast as one of floats. */
 static void
-sight_tile(Calibrator *calibrator, const float *rows, const uint8 *codes, int count)
+scan_tile(Calibrator *calibrator, const float *rows, const uint8 *codes, int count)
 {
 	const Model *model = calibrator->model;
 	MemoryContext caller = MemoryContextSwitchTo(calibrator->tile_context);
 
 	for (int i = 0; i < count; i++)
 	{
-		frame_row(model->frame, rows + (Size) i * model->dims,
-				  calibrator->tile + (Size) i * model->dims);
+		pretransform_row(model->transform, rows + (Size) i * model->dims,
+						 calibrator->tile + (Size) i * model->dims);
 		model_pack(model, codes + (Size) i * model->code_bytes, calibrator->blocks[i / BLOCK_ROWS],
 				   i % BLOCK_ROWS);
 	}
-	for (int b = 0; model->coder != NULL && b * BLOCK_ROWS < count; b++)
+	for (int b = 0; model->codec != NULL && b * BLOCK_ROWS < count; b++)
 		calibrator->opened[b] =
 			codes_open_block(model, calibrator->blocks[b], calibrator->panels[b]);
-	router_route(router_create(calibrator->tile, count, model->dims, NULL), calibrator->points,
-				 calibrator->count, frame_by_product(model->frame), count, sight_rows, calibrator);
+	coarse_score(coarse_create(calibrator->tile, count, model->dims, NULL), calibrator->points,
+				 calibrator->count, pretransform_is_ip(model->transform), count, collect_neighbors,
+				 calibrator);
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(calibrator->tile_context);
 }
@@ -278,42 +280,42 @@ calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids, con
 	{
 		calibrator->ids = ids + first;
 		calibrator->lists = lists + first;
-		sight_tile(calibrator, rows + (Size) first * model->dims,
-				   codes + (Size) first * model->code_bytes,
-				   Min(calibrator->tile_rows, count - first));
+		scan_tile(calibrator, rows + (Size) first * model->dims,
+				  codes + (Size) first * model->code_bytes,
+				  Min(calibrator->tile_rows, count - first));
 	}
 }
 
-#define ST_SORT sort_sightings
-#define ST_ELEMENT_TYPE Sighting
+#define ST_SORT sort_neighbors
+#define ST_ELEMENT_TYPE TrueNeighbor
 #define ST_COMPARE(a, b) (((a)->key > (b)->key) - ((a)->key < (b)->key))
 #define ST_SCOPE static
 #define ST_DEFINE
 #include "lib/sort_template.h"
 
 static void
-complete_trial(void *arg, int t, float *scores, const int32 *lists, int count)
+complete_sample(void *arg, int t, float *scores, const int32 *lists, int count)
 {
 	Calibrator *calibrator = arg;
-	Trial *trial = &calibrator->trials[t];
+	SampleQuery *sample = &calibrator->samples[t];
 
-	trim_sightings(calibrator, t);
-	sort_sightings(trial->sightings, trial->count);
-	for (int i = 0; i < trial->count; i++)
+	trim_neighbors(calibrator, t);
+	sort_neighbors(sample->neighbors, sample->count);
+	for (int i = 0; i < sample->count; i++)
 	{
-		Sighting *sighting = &trial->sightings[i];
-		float score = scores[sighting->list];
+		TrueNeighbor *neighbor = &sample->neighbors[i];
+		float score = scores[neighbor->list];
 
-		sighting->descent =
-			effort_descent(calibrator->model, score, calibrator->radii[sighting->list]);
-		sighting->list_rank = kernels()->count_at_most(scores, count, nextafterf(score, -INFINITY));
-		if (calibrator->model->coder == NULL)
-			sighting->estimate = sighting->key;
+		neighbor->slope =
+			list_bound_slope(calibrator->model, score, calibrator->radii[neighbor->list]);
+		neighbor->list_rank = kernels()->count_at_most(scores, count, nextafterf(score, -INFINITY));
+		if (calibrator->model->codec == NULL)
+			neighbor->estimate = neighbor->key;
 		else
 		{
-			sighting->estimate += score;
-			sighting->error *= codes_error(calibrator->model->frame, calibrator->model->coder,
-										   &calibrator->lookouts[t].table, score);
+			neighbor->estimate += score;
+			neighbor->error *= codes_error(calibrator->model->transform, calibrator->model->codec,
+										   &calibrator->scans[t].table, score);
 		}
 	}
 }
@@ -344,15 +346,15 @@ calibrator_finish(Calibrator *calibrator, Size *size)
 	MemoryContext caller = MemoryContextSwitchTo(calibrator->context);
 	const Model *model = calibrator->model;
 	int held_out = calibrator->held_out_count;
-	TrialSet sets[2] = {{calibrator->trials, held_out},
-						{calibrator->trials + held_out, calibrator->count - held_out}};
+	SampleSet sets[2] = {{calibrator->samples, held_out},
+						 {calibrator->samples + held_out, calibrator->count - held_out}};
 	Calibration calibration = {.radii = list_radii(calibrator)};
 	char *stored;
 
 	calibrator->radii = calibration.radii;
-	router_route(model->router, calibrator->points, calibrator->count,
-				 frame_by_product(model->frame), model->lists, complete_trial, calibrator);
-	fit_efforts(model, sets, lengthof(sets), &calibration);
+	coarse_score(model->coarse, calibrator->points, calibrator->count,
+				 pretransform_is_ip(model->transform), model->lists, complete_sample, calibrator);
+	fit_operating_points(model, sets, lengthof(sets), &calibration);
 
 	MemoryContextSwitchTo(caller);
 	stored = calibration_save(model, &calibration, size);

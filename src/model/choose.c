@@ -14,18 +14,18 @@
 
 #include "kernels/select.h"
 #include "model/choose.h"
+#include "model/coarse_quantizer.h"
 #include "model/codes.h"
 #include "model/products.h"
-#include "model/router.h"
 
-#define SCOUTS 64
-StaticAssertDecl(SCOUTS <= MIN_TRAINING_ROWS / 4, "scouts are held-out rows");
+#define SAMPLE_QUERIES 64
+StaticAssertDecl(SAMPLE_QUERIES <= MIN_TRAINING_ROWS / 4, "scouts are held-out rows");
 
 #define NEIGHBORS 256
 #define TYPICAL_K 10
 
 /* Rows within this many standard errors of the k-th are reranked. */
-#define DOUBT 2.2f
+#define RERANK_MARGIN 2.2f
 
 /* Nanoseconds on a current core, in a large batch. */
 #define ROW_COST 1.0
@@ -55,84 +55,84 @@ static const Candidate candidates[] = {{QUANTIZER_PQ4, 6}, {QUANTIZER_PQ4, 4}, {
 #define USUAL_CANDIDATE 3
 #define PQ8_WIDTH 4
 
-typedef struct Survey
+typedef struct Workload
 {
 	const Model *model;
 	const ModelSpec *spec;
-	float *scouts; /* as queries */
+	float *queries; /* as queries */
 	int neighbors;
-	float keys[SCOUTS][NEIGHBORS];
-	int32 lists[SCOUTS][TYPICAL_K];
-	float ranks[SCOUTS * TYPICAL_K];
+	float keys[SAMPLE_QUERIES][NEIGHBORS];
+	int32 lists[SAMPLE_QUERIES][TYPICAL_K];
+	float ranks[SAMPLE_QUERIES * TYPICAL_K];
 	double rows_scanned;
 
 	/* The directions of the residuals of the training rows, and of the scouts. */
 	const float *directions;
 	int direction_count;
-	float *scout_directions;
-	double lengths[SCOUTS];
-} Survey;
+	float *query_directions;
+	double lengths[SAMPLE_QUERIES];
+} Workload;
 
 static void
-note_neighbors(Survey *survey, int scout, const float *rows, const float *keys, int count,
+note_neighbors(Workload *workload, int query, const float *rows, const float *keys, int count,
 			   float *scratch, int32 *positions)
 {
-	int dims = survey->model->dims;
+	int dims = workload->model->dims;
 
-	select_smallest(keys, count, survey->neighbors, scratch, positions);
-	for (int i = 0; i < survey->neighbors; i++)
-		survey->keys[scout][i] = keys[positions[i]];
+	select_smallest(keys, count, workload->neighbors, scratch, positions);
+	for (int i = 0; i < workload->neighbors; i++)
+		workload->keys[query][i] = keys[positions[i]];
 	select_smallest(keys, count, TYPICAL_K, scratch, positions);
 	for (int i = 0; i < TYPICAL_K; i++)
-		router_assign(survey->model->router, rows + (Size) positions[i] * dims, 1,
-					  &survey->lists[scout][i]);
+		coarse_assign(workload->model->coarse, rows + (Size) positions[i] * dims, 1,
+					  &workload->lists[query][i]);
 }
 
 /* Their keys take at most an eighth of the sample's memory, unless its rows are very short. */
 static int
-scouts_at_once(int dims)
+queries_at_once(int dims)
 {
-	return (int) pg_prevpower2_32(Min(Max(dims / 8, 8), SCOUTS));
+	return (int) pg_prevpower2_32(Min(Max(dims / 8, 8), SAMPLE_QUERIES));
 }
 
 static void
-find_neighbors(Survey *survey, const float *rows, int count)
+find_neighbors(Workload *workload, const float *rows, int count)
 {
-	bool by_product = frame_by_product(survey->model->frame);
-	int dims = survey->model->dims;
-	int at_once = scouts_at_once(dims);
+	bool inner_product = pretransform_is_ip(workload->model->transform);
+	int dims = workload->model->dims;
+	int at_once = queries_at_once(dims);
 	float *squares =
 		MemoryContextAllocHuge(CurrentMemoryContext, sizeof(float) * count * (at_once + 2));
 	float *scratch = squares + count;
 	float *products = scratch + count;
 	int32 *positions = palloc(sizeof(int32) * (count + SELECT_SLACK));
 
-	survey->neighbors = Min(NEIGHBORS, count);
+	workload->neighbors = Min(NEIGHBORS, count);
 	for (Size i = 0; i < (Size) count; i++)
-		squares[i] = by_product ? 0 : kernels()->dot_sum(rows + i * dims, rows + i * dims, dims);
-	for (int scout = 0; scout < SCOUTS; scout++)
+		squares[i] = inner_product ? 0 : kernels()->dot_sum(rows + i * dims, rows + i * dims, dims);
+	for (int query = 0; query < SAMPLE_QUERIES; query++)
 	{
-		float *keys = products + (Size) (scout % at_once) * count;
+		float *keys = products + (Size) (query % at_once) * count;
 
-		if (scout % at_once == 0)
-			products_of(survey->scouts + (Size) scout * dims, at_once, rows, count, dims,
-						by_product ? -1 : -2, products);
+		if (query % at_once == 0)
+			products_of(workload->queries + (Size) query * dims, at_once, rows, count, dims,
+						inner_product ? -1 : -2, products);
 		for (int i = 0; i < count; i++)
 			keys[i] += squares[i];
-		note_neighbors(survey, scout, rows, keys, count, scratch, positions);
+		note_neighbors(workload, query, rows, keys, count, scratch, positions);
 	}
 	pfree(squares);
 	pfree(positions);
 }
 
 static void
-rank_lists(void *arg, int scout, float *scores, const int32 *lists, int count)
+rank_lists(void *arg, int query, float *scores, const int32 *lists, int count)
 {
-	Survey *survey = arg;
+	Workload *workload = arg;
 
 	for (int i = 0; i < TYPICAL_K; i++)
-		survey->ranks[scout * TYPICAL_K + i] =
-			(float) kernels()->count_at_most(scores, count, scores[survey->lists[scout][i]]);
+		workload->ranks[query * TYPICAL_K + i] =
+			(float) kernels()->count_at_most(scores, count, scores[workload->lists[query][i]]);
 }
 
 /* Replace rows by the directions of their residuals; "lengths" may be NULL. */
@@ -142,7 +142,7 @@ take_directions(const Model *model, float *rows, int count, double *lengths)
 	int32 *lists = palloc(sizeof(int32) * count);
 	float *centroid = palloc(sizeof(float) * model->dims);
 
-	router_assign(model->router, rows, count, lists);
+	coarse_assign(model->coarse, rows, count, lists);
 	for (int i = 0; i < count; i++)
 	{
 		double length = codes_direction(model, rows + (Size) i * model->dims, lists[i], centroid);
@@ -155,120 +155,121 @@ take_directions(const Model *model, float *rows, int count, double *lengths)
 }
 
 static void
-survey_rows(Survey *survey, const float *held_out, const float *rows, int count)
+measure_workload(Workload *workload, const float *held_out, const float *rows, int count)
 {
-	const Model *model = survey->model;
+	const Model *model = workload->model;
 	Size dims = model->dims;
-	char *wholes = palloc(SCOUTS * point_bytes(model->dims));
-	Point points[SCOUTS];
-	int ranked = SCOUTS * TYPICAL_K;
+	char *rounded = palloc(SAMPLE_QUERIES * int16_vector_bytes(model->dims));
+	Int16Vector points[SAMPLE_QUERIES];
+	int ranked = SAMPLE_QUERIES * TYPICAL_K;
 
-	survey->scouts = palloc(sizeof(float) * 2 * SCOUTS * dims);
-	survey->scout_directions = survey->scouts + SCOUTS * dims;
-	for (int s = 0; s < SCOUTS; s++)
+	workload->queries = palloc(sizeof(float) * 2 * SAMPLE_QUERIES * dims);
+	workload->query_directions = workload->queries + SAMPLE_QUERIES * dims;
+	for (int s = 0; s < SAMPLE_QUERIES; s++)
 	{
-		float *scout = survey->scouts + s * dims;
+		float *query = workload->queries + s * dims;
 		KeyMap unused;
 
-		frame_query(model->frame, held_out + s * dims, scout, &unused);
-		frame_row(model->frame, held_out + s * dims, survey->scout_directions + s * dims);
-		points[s] =
-			point_from(scout, model->dims, (int16 *) (wholes + s * point_bytes(model->dims)));
+		pretransform_query(model->transform, held_out + s * dims, query, &unused);
+		pretransform_row(model->transform, held_out + s * dims,
+						 workload->query_directions + s * dims);
+		points[s] = int16_vector_from(query, model->dims,
+									  (int16 *) (rounded + s * int16_vector_bytes(model->dims)));
 	}
-	take_directions(model, survey->scout_directions, SCOUTS, survey->lengths);
-	find_neighbors(survey, rows, count);
-	router_route(model->router, points, SCOUTS, frame_by_product(model->frame), model->lists,
-				 rank_lists, survey);
-	survey->rows_scanned =
-		select_nth(survey->ranks, ranked, ranked - ranked / 25) * survey->spec->rows / model->lists;
-	pfree(wholes);
+	take_directions(model, workload->query_directions, SAMPLE_QUERIES, workload->lengths);
+	find_neighbors(workload, rows, count);
+	coarse_score(model->coarse, points, SAMPLE_QUERIES, pretransform_is_ip(model->transform),
+				 model->lists, rank_lists, workload);
+	workload->rows_scanned = select_nth(workload->ranks, ranked, ranked - ranked / 25) *
+							 workload->spec->rows / model->lists;
+	pfree(rounded);
 }
 
 /* A scout's own residual stands for those of its neighbours. */
 static double
-rows_in_doubt(const Survey *survey, const Quantizer *coder)
+rows_to_rerank(const Workload *workload, const Quantizer *codec)
 {
-	Size dims = coder->dims;
-	void *scratch = palloc(quantizer_scratch_bytes(coder->dims));
-	Table table = {.data = palloc(coder->table_bytes)};
-	float *decoded = palloc(sizeof(float) * dims + coder->code_bytes);
+	Size dims = codec->dims;
+	void *scratch = palloc(quantizer_scratch_bytes(codec->dims));
+	QueryTable table = {.data = palloc(codec->table_bytes)};
+	float *decoded = palloc(sizeof(float) * dims + codec->code_bytes);
 	double total = 0;
 
-	for (int s = 0; s < SCOUTS; s++)
+	for (int s = 0; s < SAMPLE_QUERIES; s++)
 	{
-		const float *direction = survey->scout_directions + s * dims;
-		float length = (float) survey->lengths[s];
+		const float *direction = workload->query_directions + s * dims;
+		float length = (float) workload->lengths[s];
 		float error;
 		int within;
 
-		coder->ops->encode(coder, direction, (uint8 *) (decoded + dims), decoded, scratch);
-		coder->ops->make_table(coder, survey->scouts + s * dims, &table, scratch);
-		error = codes_error(survey->model->frame, coder, &table, length * length) * length /
-				fmaxf(kernels()->dot_sum(direction, decoded, coder->dims), 0.1f);
+		codec->ops->encode(codec, direction, (uint8 *) (decoded + dims), decoded, scratch);
+		codec->ops->make_table(codec, workload->queries + s * dims, &table, scratch);
+		error = codes_error(workload->model->transform, codec, &table, length * length) * length /
+				fmaxf(kernels()->dot_sum(direction, decoded, codec->dims), 0.1f);
 		within = kernels()->count_at_most(
-			survey->keys[s], survey->neighbors,
-			select_nth(survey->keys[s], survey->neighbors, TYPICAL_K) + DOUBT * error);
-		total += within == survey->neighbors ? 2 * within : within;
+			workload->keys[s], workload->neighbors,
+			select_nth(workload->keys[s], workload->neighbors, TYPICAL_K) + RERANK_MARGIN * error);
+		total += within == workload->neighbors ? 2 * within : within;
 	}
 	pfree(scratch);
 	pfree(table.data);
 	pfree(decoded);
-	return total / SCOUTS;
+	return total / SAMPLE_QUERIES;
 }
 
 static double
-search_cost(const Survey *survey, const Quantizer *coder)
+search_cost(const Workload *workload, const Quantizer *codec)
 {
-	double row = ROW_COST + coder->pairs * (coder->ops->expand ? PANEL_COST : LOOKUP_COST);
-	double rerank = RERANK_COST + RERANK_DIMENSION_COST * coder->dims;
+	double row = ROW_COST + codec->pairs * (codec->ops->expand ? PANEL_COST : LOOKUP_COST);
+	double rerank = RERANK_COST + RERANK_DIMENSION_COST * codec->dims;
 
-	if (survey->spec->reranks_from_table || survey->spec->metric == METRIC_MAXSIM)
+	if (workload->spec->reranks_from_table || workload->spec->metric == METRIC_MAXSIM)
 		rerank *= TABLE_RERANK_FACTOR;
-	return survey->rows_scanned * row + TABLE_COST * (double) coder->table_bytes +
-		   rows_in_doubt(survey, coder) * rerank;
+	return workload->rows_scanned * row + TABLE_COST * (double) codec->table_bytes +
+		   rows_to_rerank(workload, codec) * rerank;
 }
 
 /* A list wastes half a page and half a block. */
 static bool
-is_small_enough(const Survey *survey, const Quantizer *coder)
+is_small_enough(const Workload *workload, const Quantizer *codec)
 {
-	const ModelSpec *spec = survey->spec;
-	double entry = (double) coder->code_bytes + TERMS_BYTES + ROW_ID_BYTES;
-	double list = BLCKSZ / 2.0 + entry * BLOCK_ROWS / 2 + (double) point_bytes(spec->dims);
-	double bytes = entry + (survey->model->lists * list + FIXED_PAGES * BLCKSZ) / spec->rows;
+	const ModelSpec *spec = workload->spec;
+	double entry = (double) codec->code_bytes + TERMS_BYTES + ROW_ID_BYTES;
+	double list = BLCKSZ / 2.0 + entry * BLOCK_ROWS / 2 + (double) int16_vector_bytes(spec->dims);
+	double bytes = entry + (workload->model->lists * list + FIXED_PAGES * BLCKSZ) / spec->rows;
 
 	return bytes / spec->dims / spec->element_bytes <=
 		   (spec->reranks_from_table ? LARGEST_ALONE : LARGEST_BESIDE_VECTORS);
 }
 
 static Quantizer *
-train(const Survey *survey, QuantizerKind kind, double width)
+train(const Workload *workload, QuantizerKind kind, double width)
 {
-	return quantizer_train(kind, survey->directions, survey->direction_count, survey->model->dims,
-						   survey->spec->subvectors, width);
+	return quantizer_train(kind, workload->directions, workload->direction_count,
+						   workload->model->dims, workload->spec->subvectors, width);
 }
 
 /* Coarser codes are tried while they pay; failing those, finer ones, which must pay well. */
 static Quantizer *
-cheapest(const Survey *survey)
+cheapest(const Workload *workload)
 {
-	int count = (int) lengthof(candidates) - (survey->spec->quantizer == QUANTIZER_AUTO ? 0 : 1);
-	Quantizer *best = train(survey, QUANTIZER_PQ4, candidates[USUAL_CANDIDATE].width);
+	int count = (int) lengthof(candidates) - (workload->spec->quantizer == QUANTIZER_AUTO ? 0 : 1);
+	Quantizer *best = train(workload, QUANTIZER_PQ4, candidates[USUAL_CANDIDATE].width);
 	const Quantizer *usual = best;
-	double best_cost = search_cost(survey, best);
+	double best_cost = search_cost(workload, best);
 
 	for (int step = -1; step <= 1 && best == usual; step += 2)
 	{
 		for (int c = USUAL_CANDIDATE + step; c >= 0 && c < count; c += step)
 		{
-			Quantizer *coder = train(survey, candidates[c].kind, candidates[c].width);
-			double cost = search_cost(survey, coder);
+			Quantizer *codec = train(workload, candidates[c].kind, candidates[c].width);
+			double cost = search_cost(workload, codec);
 
-			if (step > 0 && !is_small_enough(survey, coder))
+			if (step > 0 && !is_small_enough(workload, codec))
 				break;
 			if (cost < (step < 0 ? 0.95 : 0.8) * best_cost)
 			{
-				best = coder;
+				best = codec;
 				best_cost = cost;
 			}
 			else if (step < 0)
@@ -284,12 +285,13 @@ choose_quantizer(const Model *model, const ModelSpec *spec, const float *held_ou
 {
 	QuantizerKind kind = spec->quantizer == QUANTIZER_AUTO ? QUANTIZER_PQ4 : spec->quantizer;
 	bool open = kind == QUANTIZER_PQ4 && spec->subvectors == 0;
-	Survey *survey = palloc(sizeof(Survey));
+	Workload *workload = palloc(sizeof(Workload));
 	int used = Min(count, kind == QUANTIZER_PQ8 ? 8192 : 2048);
 
-	*survey = (Survey){.model = model, .spec = spec, .directions = rows, .direction_count = used};
+	*workload =
+		(Workload){.model = model, .spec = spec, .directions = rows, .direction_count = used};
 	if (open)
-		survey_rows(survey, held_out, rows, count);
+		measure_workload(workload, held_out, rows, count);
 	take_directions(model, rows, used, NULL);
-	return open ? cheapest(survey) : train(survey, kind, PQ8_WIDTH);
+	return open ? cheapest(workload) : train(workload, kind, PQ8_WIDTH);
 }

@@ -35,9 +35,9 @@ measure_spreads(const float *directions, int count, int dims)
  * often vary together, stay together, and constant dimensions cost no bits.
  */
 static void
-choose_subvectors(Quantizer *coder, const double *spreads, int subvectors, double width)
+choose_subvectors(Quantizer *codec, const double *spreads, int subvectors, double width)
 {
-	int dims = coder->dims;
+	int dims = codec->dims;
 	double left = 0;
 	double squares = 0;
 	int d = 0;
@@ -53,54 +53,54 @@ choose_subvectors(Quantizer *coder, const double *spreads, int subvectors, doubl
 
 		subvectors = (int) ceil((varying > 0.9 * dims ? dims : varying) / width);
 	}
-	coder->subvectors = subvectors = Min(subvectors, dims);
-	coder->starts = palloc(sizeof(int32) * (subvectors + 2));
+	codec->subvectors = subvectors = Min(subvectors, dims);
+	codec->starts = palloc(sizeof(int32) * (subvectors + 2));
 	for (int s = 0; s < subvectors; s++)
 	{
 		double share = left / (subvectors - s);
 		double taken = spreads[d];
 
-		coder->starts[s] = d++;
+		codec->starts[s] = d++;
 		while (d <= dims - (subvectors - s) && taken + spreads[d] / 2 < share)
 			taken += spreads[d++];
 		left -= taken;
 	}
-	coder->starts[subvectors] = coder->starts[subvectors + 1] = dims;
+	codec->starts[subvectors] = codec->starts[subvectors + 1] = dims;
 }
 
 /* One pass of Lloyd's algorithm in every subvector.  A word that nothing chose moves to a row. */
 static void
-improve_words(Quantizer *coder, const float *directions, int count, int pass)
+improve_words(Quantizer *codec, const float *directions, int count, int pass)
 {
-	Size words = coder->ops->words;
-	int dims = coder->dims;
+	Size words = codec->ops->words;
+	int dims = codec->dims;
 	float *sums = palloc0(sizeof(float) * dims * words);
-	int32 *sizes = palloc0(sizeof(int32) * coder->subvectors * words);
-	uint8 *nearest = palloc(coder->subvectors);
+	int32 *sizes = palloc0(sizeof(int32) * codec->subvectors * words);
+	uint8 *nearest = palloc(codec->subvectors);
 
 	for (Size i = 0; pass > 0 && i < (Size) count; i++)
 	{
 		const float *row = directions + i * dims;
 
 		CHECK_FOR_INTERRUPTS();
-		kernels()->nearest_words(row, coder->codebook, (int) words, coder->starts,
-								 coder->subvectors, nearest);
-		for (int s = 0; s < coder->subvectors; s++)
+		kernels()->nearest_codewords(row, codec->codebook, (int) words, codec->starts,
+									 codec->subvectors, nearest);
+		for (int s = 0; s < codec->subvectors; s++)
 		{
 			sizes[s * words + nearest[s]]++;
-			for (int d = coder->starts[s]; d < coder->starts[s + 1]; d++)
+			for (int d = codec->starts[s]; d < codec->starts[s + 1]; d++)
 				sums[d * words + nearest[s]] += row[d];
 		}
 	}
-	for (int s = 0; s < coder->subvectors; s++)
+	for (int s = 0; s < codec->subvectors; s++)
 	{
 		for (Size w = 0; w < words; w++)
 		{
 			float size = (float) sizes[s * words + w];
 			const float *row = directions + (pass * words + w) % count * dims;
 
-			for (int d = coder->starts[s]; d < coder->starts[s + 1]; d++)
-				coder->codebook[d * words + w] = size > 0 ? sums[d * words + w] / size : row[d];
+			for (int d = codec->starts[s]; d < codec->starts[s + 1]; d++)
+				codec->codebook[d * words + w] = size > 0 ? sums[d * words + w] / size : row[d];
 		}
 	}
 	pfree(sums);
@@ -109,13 +109,13 @@ improve_words(Quantizer *coder, const float *directions, int count, int pass)
 }
 
 void
-codebook_train(Quantizer *coder, const float *directions, int count, int subvectors, double width)
+codebook_train(Quantizer *codec, const float *directions, int count, int subvectors, double width)
 {
-	double *spreads = measure_spreads(directions, count, coder->dims);
+	double *spreads = measure_spreads(directions, count, codec->dims);
 
-	choose_subvectors(coder, spreads, subvectors, width);
+	choose_subvectors(codec, spreads, subvectors, width);
 	pfree(spreads);
-	coder->codebook = palloc_lines(sizeof(float) * coder->dims * coder->ops->words);
+	codec->codebook = palloc_cache_aligned(sizeof(float) * codec->dims * codec->ops->words);
 
 	/* Pass 0 only seeds the words. */
 	for (int pass = 0; pass <= PASSES; pass++)
@@ -123,6 +123,6 @@ codebook_train(Quantizer *coder, const float *directions, int count, int subvect
 		int part = pass > ROUGH_PASSES ? count : count / ROUGH_SHARE;
 		Size first = part < count ? pass % ROUGH_SHARE * part : 0;
 
-		improve_words(coder, directions + first * coder->dims, part, pass);
+		improve_words(codec, directions + first * codec->dims, part, pass);
 	}
 }

@@ -9,8 +9,8 @@
 
 #include "miscadmin.h"
 
+#include "model/coarse_quantizer.h"
 #include "model/codes.h"
-#include "model/router.h"
 
 StaticAssertDecl(BLOCK_ROWS == KERNEL_ROWS, "a block is what a kernel scans");
 StaticAssertDecl(sizeof(RowTerms) == (Size) BLOCK_ROWS * TERMS_BYTES, "RowTerms is stored");
@@ -30,9 +30,9 @@ typedef struct Workspace
 double
 codes_direction(const Model *model, float *row, int list, float *centroid)
 {
-	router_centroid(model->router, list, centroid);
+	coarse_centroid(model->coarse, list, centroid);
 	kernels()->shift_and_scale(row, centroid, 1, model->dims, row);
-	return frame_normalize(row, model->dims, row);
+	return normalize_vector(row, model->dims, row);
 }
 
 static void
@@ -44,12 +44,12 @@ encode_direction(const Model *model, const float *direction, float length, const
 	int dims = model->dims;
 	float along;
 
-	model->coder->ops->encode(model->coder, direction, code + TERMS_BYTES, work->decoded,
+	model->codec->ops->encode(model->codec, direction, code + TERMS_BYTES, work->decoded,
 							  work->scratch);
 	along = LEAST_COSINE * sqrtf(kernel->dot_sum(work->decoded, work->decoded, dims));
 	along = fmaxf(along, kernel->dot_sum(direction, work->decoded, dims));
 	terms[1] = length / fmaxf(along, 1e-3f);
-	if (!frame_by_product(model->frame))
+	if (!pretransform_is_ip(model->transform))
 		terms[0] =
 			length * length + 2 * terms[1] * kernel->dot_sum(work->centroid, work->decoded, dims);
 }
@@ -61,7 +61,7 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 	Size dims = model->dims;
 	double squares = 0;
 	Workspace work;
-	float *framed;
+	float *transformed;
 
 	if (!model->trained)
 	{
@@ -71,18 +71,19 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 	work.centroid = palloc(sizeof(float) * dims * (2 + Min(count, ENCODE_BATCH)));
 	work.decoded = work.centroid + dims;
 	work.scratch = palloc(quantizer_scratch_bytes(model->dims));
-	framed = work.decoded + dims;
+	transformed = work.decoded + dims;
 	for (int first = 0; first < count; first += ENCODE_BATCH)
 	{
 		int part = Min(ENCODE_BATCH, count - first);
-		bool in_reach[ENCODE_BATCH];
+		bool estimable[ENCODE_BATCH];
 
 		for (int i = 0; i < part; i++)
-			in_reach[i] = frame_row(model->frame, rows + (first + i) * dims, framed + i * dims);
-		router_assign(model->router, framed, part, lists + first);
+			estimable[i] = pretransform_row(model->transform, rows + (first + i) * dims,
+											transformed + i * dims);
+		coarse_assign(model->coarse, transformed, part, lists + first);
 		for (int i = 0; i < part; i++)
 		{
-			float *row = framed + i * dims;
+			float *row = transformed + i * dims;
 			double length = codes_direction(model, row, lists[first + i], work.centroid);
 			uint8 *code;
 
@@ -90,13 +91,13 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 			squares += length * length;
 			if (errors != NULL)
 				errors[first + i] = (float) (length * length);
-			if (model->coder == NULL)
+			if (model->codec == NULL)
 				continue;
 			code = codes + (Size) (first + i) * model->code_bytes;
 			encode_direction(model, row, (float) length, &work, code);
 
 			/* With the lowest of scores, a row that cannot be estimated is always reranked. */
-			if (!in_reach[i])
+			if (!estimable[i])
 				*(float *) code = -INFINITY;
 		}
 	}
@@ -108,7 +109,7 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 static Size
 column_of(const Model *model, int slot)
 {
-	return sizeof(RowTerms) + (model->coder->ops->expand ? slot : lookup_position(slot));
+	return sizeof(RowTerms) + (model->codec->ops->expand ? slot : lookup_position(slot));
 }
 
 void
@@ -117,7 +118,7 @@ model_pack(const Model *model, const uint8 *code, uint8 *block, int slot)
 	RowTerms *terms = (RowTerms *) block;
 	int bytes = model->code_bytes - TERMS_BYTES;
 
-	if (model->coder == NULL)
+	if (model->codec == NULL)
 		return;
 	memcpy(&terms->bias[slot], code, sizeof(float));
 	memcpy(&terms->scale[slot], code + sizeof(float), sizeof(float));
@@ -132,7 +133,7 @@ model_unpack(const Model *model, const uint8 *block, int slot, uint8 *code)
 	const RowTerms *terms = (const RowTerms *) block;
 	int bytes = model->code_bytes - TERMS_BYTES;
 
-	if (model->coder == NULL)
+	if (model->codec == NULL)
 		return;
 	memcpy(code, &terms->bias[slot], sizeof(float));
 	memcpy(code + sizeof(float), &terms->scale[slot], sizeof(float));

@@ -17,7 +17,7 @@
 #define BATCHIVF_CODES_H
 
 #include "kernels/kernels.h"
-#include "model/frame.h"
+#include "model/pretransform.h"
 #include "model/quantizer.h"
 
 /* What a row keeps beside its code: bias and scale. */
@@ -25,24 +25,25 @@
 
 /* The standard error of an estimate is this, times the row's scale.  base is the list's score. */
 static inline float
-codes_error(const Frame *frame, const Quantizer *coder, const Table *table, float base)
+codes_error(const PreTransform *transform, const Quantizer *codec, const QueryTable *table,
+			float base)
 {
-	float error = coder->error;
+	float error = codec->error;
 	float noise = table->noise * table->noise;
 
-	if (frame_by_product(frame))
+	if (pretransform_is_ip(transform))
 		return sqrtf(error * error + noise);
 	return 2 * sqrtf(fabsf(base) * error * error + noise);
 }
 
 static inline Lane
-codes_lane(const Model *model, const Table *table, float base, float margin, float limit)
+codes_lane(const Model *model, const QueryTable *table, float base, float margin, float limit)
 {
-	float weight = frame_by_product(model->frame) ? -1 : -2;
+	float weight = pretransform_is_ip(model->transform) ? -1 : -2;
 
 	return (Lane){.step = weight * table->step,
 				  .offset = weight * table->offset -
-							margin * codes_error(model->frame, model->coder, table, base),
+							margin * codes_error(model->transform, model->codec, table, base),
 				  .base = base,
 				  .limit = limit};
 }
@@ -51,16 +52,16 @@ codes_lane(const Model *model, const Table *table, float base, float margin, flo
 static inline Size
 codes_panel_bytes(const Model *model)
 {
-	return model->coder->ops->expand ? sizeof(int16) * 2 * KERNEL_ROWS * model->coder->pairs : 0;
+	return model->codec->ops->expand ? sizeof(int16) * 2 * KERNEL_ROWS * model->codec->pairs : 0;
 }
 
 /* Make a block ready for codes_score, which takes the result. */
 static inline const void *
 codes_open_block(const Model *model, const uint8 *block, int16 *panel)
 {
-	if (model->coder->ops->expand == NULL)
+	if (model->codec->ops->expand == NULL)
 		return block + sizeof(RowTerms);
-	model->coder->ops->expand(model->coder, block + sizeof(RowTerms), panel);
+	model->codec->ops->expand(model->codec, block + sizeof(RowTerms), panel);
 	return panel;
 }
 
@@ -72,10 +73,10 @@ codes_score(const Model *model, const uint8 *block, const void *opened, const vo
 	const Kernels *kernel = kernels();
 	int32 sums[KERNEL_LANES * KERNEL_ROWS] pg_attribute_aligned(32);
 
-	if (model->coder->ops->expand)
-		kernel->panel_sums(opened, model->coder->pairs, tables, lanes, sums);
+	if (model->codec->ops->expand)
+		kernel->panel_sums(opened, model->codec->pairs, tables, lanes, sums);
 	else
-		kernel->lookup_sums(opened, model->coder->pairs, tables, lanes, sums);
+		kernel->lookup_sums(opened, model->codec->pairs, tables, lanes, sums);
 	return kernel->score_sums(sums, (const RowTerms *) block, lane, lanes, scores, hits);
 }
 

@@ -39,7 +39,7 @@ typedef struct Needs
 {
 	float *values;
 	int *starts;
-	int trials;
+	int samples;
 } Needs;
 
 typedef struct Fit
@@ -49,28 +49,28 @@ typedef struct Fit
 	Needs needs;
 } Fit;
 
-typedef void (*NeedsOfTrial)(const Fit *fit, const Trial *trial, int k, float *values);
+typedef void (*NeedsOfSample)(const Fit *fit, const SampleQuery *sample, int k, float *values);
 
 /* Returns the number of values. */
 static int
-gather_needs(Fit *fit, const TrialSet *set, int k, NeedsOfTrial needs_of)
+gather_needs(Fit *fit, const SampleSet *set, int k, NeedsOfSample needs_of)
 {
 	Needs *needs = &fit->needs;
 	int total = 0;
 
 	CHECK_FOR_INTERRUPTS();
-	needs->trials = 0;
+	needs->samples = 0;
 	for (int t = 0; t < set->count; t++)
 	{
-		const Trial *trial = &set->trials[t];
+		const SampleQuery *sample = &set->samples[t];
 
-		if (trial->count == 0 || (k >= trial->count && !trial->deep))
+		if (sample->count == 0 || (k >= sample->count && !sample->deep))
 			continue;
-		needs->starts[needs->trials++] = total;
-		needs_of(fit, trial, Min(k, trial->count), needs->values + total);
-		total += Min(k, trial->count);
+		needs->starts[needs->samples++] = total;
+		needs_of(fit, sample, Min(k, sample->count), needs->values + total);
+		total += Min(k, sample->count);
 	}
-	needs->starts[needs->trials] = total;
+	needs->starts[needs->samples] = total;
 	return total;
 }
 
@@ -78,7 +78,7 @@ gather_needs(Fit *fit, const TrialSet *set, int k, NeedsOfTrial needs_of)
 static float
 quantile(const Needs *needs, double missed)
 {
-	int total = needs->starts[needs->trials];
+	int total = needs->starts[needs->samples];
 
 	return fmaxf(0, select_nth(needs->values, total, total - (int) (Max(missed, 0) * total)));
 }
@@ -90,76 +90,76 @@ cautious_quantile(const Needs *needs, double missed)
 	float value = quantile(needs, missed);
 	double squares = 0;
 
-	for (int t = 0; t < needs->trials; t++)
+	for (int t = 0; t < needs->samples; t++)
 	{
 		int count = needs->starts[t + 1] - needs->starts[t];
 		int met = kernels()->count_at_most(needs->values + needs->starts[t], count, value);
 
 		squares += pow((double) (count - met) / count - missed, 2);
 	}
-	missed -= Max(CONFIDENCE * sqrt(squares) / needs->trials, SPARE_MISSES * missed);
+	missed -= Max(CONFIDENCE * sqrt(squares) / needs->samples, SPARE_MISSES * missed);
 
 	/* If the sample is too small to vouch for the target, go beyond all of it. */
-	if (missed * needs->starts[needs->trials] < 1)
+	if (missed * needs->starts[needs->samples] < 1)
 		return quantile(needs, 0) * 1.05f;
 	return quantile(needs, missed);
 }
 
 static void
-probes_needed(const Fit *fit, const Trial *trial, int k, float *values)
+probes_needed(const Fit *fit, const SampleQuery *sample, int k, float *values)
 {
 	for (int i = 0; i < k; i++)
-		values[i] = (float) trial->sightings[i].list_rank + 1;
+		values[i] = (float) sample->neighbors[i].list_rank + 1;
 }
 
 /* A neighbour is lost if its score puts it behind the first row that is not one. */
 static void
-margins_needed(const Fit *fit, const Trial *trial, int k, float *values)
+margins_needed(const Fit *fit, const SampleQuery *sample, int k, float *values)
 {
 	for (int i = 0; i < k; i++)
 	{
-		const Sighting *sighting = &trial->sightings[i];
+		const TrueNeighbor *neighbor = &sample->neighbors[i];
 
-		values[i] = k < trial->count && sighting->error > 0
-						? (sighting->estimate - trial->sightings[k].key) / sighting->error
+		values[i] = k < sample->count && neighbor->error > 0
+						? (neighbor->estimate - sample->neighbors[k].key) / neighbor->error
 						: 0;
 	}
 }
 
 /* The key of the k-th row in the first probes, or failing that a lower one. */
 static float
-key_after_first_probes(const Trial *trial, int k, float probes)
+key_after_first_probes(const SampleQuery *sample, int k, float probes)
 {
 	int i = 0;
 
-	for (; i < trial->count - 1; i++)
-		if ((float) trial->sightings[i].list_rank < probes && --k == 0)
+	for (; i < sample->count - 1; i++)
+		if ((float) sample->neighbors[i].list_rank < probes && --k == 0)
 			break;
-	return trial->sightings[i].key;
+	return sample->neighbors[i].key;
 }
 
 /* A list that comes soon after the first probes is judged by what those found. */
 static void
-reaches_needed(const Fit *fit, const Trial *trial, int k, float *values)
+cosines_needed(const Fit *fit, const SampleQuery *sample, int k, float *values)
 {
 	float probes = fit->first_probes;
-	float keys[2] = {key_after_first_probes(trial, k, probes), trial->sightings[k - 1].key};
+	float keys[2] = {key_after_first_probes(sample, k, probes), sample->neighbors[k - 1].key};
 	static const float counts[2] = {0, 1};
 
 	/* Table lookups stand in for branches, which would be mispredicted. */
 	for (int i = 0; i < k; i++)
 	{
-		const Sighting *sighting = &trial->sightings[i];
-		float rank = sighting->list_rank;
+		const TrueNeighbor *neighbor = &sample->neighbors[i];
+		float rank = neighbor->list_rank;
 
-		values[i] = (sighting->descent.top - keys[rank >= 3 * probes]) * counts[rank >= probes] *
-					sighting->descent.rate;
+		values[i] = (neighbor->slope.top - keys[rank >= 3 * probes]) * counts[rank >= probes] *
+					neighbor->slope.rate;
 	}
 }
 
 /* What is left of the allowed misses once the margin has had its share. */
 static double
-misses_left(Fit *fit, const TrialSet *set, int k, double missed)
+misses_left(Fit *fit, const SampleSet *set, int k, double missed)
 {
 	int total = gather_needs(fit, set, k, margins_needed);
 	int kept = kernels()->count_at_most(fit->needs.values, total, fit->margin);
@@ -168,7 +168,7 @@ misses_left(Fit *fit, const TrialSet *set, int k, double missed)
 }
 
 static float
-least_sufficient(Fit *fit, const TrialSet *set, int k, double missed, NeedsOfTrial needs_of)
+least_sufficient(Fit *fit, const SampleSet *set, int k, double missed, NeedsOfSample needs_of)
 {
 	missed = misses_left(fit, set, k, missed);
 	return gather_needs(fit, set, k, needs_of) > 0 ? cautious_quantile(&fit->needs, missed) : 0;
@@ -176,24 +176,24 @@ least_sufficient(Fit *fit, const TrialSet *set, int k, double missed, NeedsOfTri
 
 /* How many rows score within the k-th key, for all but the worst few trials. */
 static float
-depth_for(Fit *fit, const TrialSet *set, int k)
+depth_for(Fit *fit, const SampleSet *set, int k)
 {
 	float *depths = fit->needs.values;
 	int count = 0;
 
 	for (int t = 0; t < set->count; t++)
 	{
-		const Trial *trial = &set->trials[t];
+		const SampleQuery *sample = &set->samples[t];
 		int within = 0;
 
-		if (!trial->deep || trial->count == 0)
+		if (!sample->deep || sample->count == 0)
 			continue;
-		for (int i = 0; i < trial->count; i++)
-			within += trial->sightings[i].estimate - fit->margin * trial->sightings[i].error <=
-					  trial->sightings[Min(k, trial->count) - 1].key;
+		for (int i = 0; i < sample->count; i++)
+			within += sample->neighbors[i].estimate - fit->margin * sample->neighbors[i].error <=
+					  sample->neighbors[Min(k, sample->count) - 1].key;
 
 		/* Nearly all that were seen means more that were not. */
-		depths[count++] = (float) (within > trial->count * 0.8 ? within * 3 : within);
+		depths[count++] = (float) (within > sample->count * 0.8 ? within * 3 : within);
 	}
 	return count > 0 ? select_nth(depths, count, count - count / 64) : 0;
 }
@@ -201,7 +201,7 @@ depth_for(Fit *fit, const TrialSet *set, int k)
 /* The least headroom that leaves fewer than k ceilings below the k-th key, for nearly every trial.
  */
 static float
-headroom_for(Fit *fit, const TrialSet *set, int k)
+headroom_for(Fit *fit, const SampleSet *set, int k)
 {
 	float *headrooms = palloc(sizeof(float) * set->count);
 	float *gaps = fit->needs.values;
@@ -210,14 +210,14 @@ headroom_for(Fit *fit, const TrialSet *set, int k)
 
 	for (int t = 0; t < set->count; t++)
 	{
-		const Trial *trial = &set->trials[t];
+		const SampleQuery *sample = &set->samples[t];
 
-		if (trial->count <= k)
+		if (sample->count <= k)
 			continue;
-		for (int i = 0; i < trial->count; i++)
-			gaps[i] = (trial->sightings[i].estimate - trial->sightings[k - 1].key) /
-					  fmaxf(trial->sightings[i].error, 1e-20f);
-		headrooms[count++] = -select_nth(gaps, trial->count, k);
+		for (int i = 0; i < sample->count; i++)
+			gaps[i] = (sample->neighbors[i].estimate - sample->neighbors[k - 1].key) /
+					  fmaxf(sample->neighbors[i].error, 1e-20f);
+		headrooms[count++] = -select_nth(gaps, sample->count, k);
 	}
 	if (count > 0)
 		headroom = select_nth(headrooms, count, count - count / 50);
@@ -227,7 +227,7 @@ headroom_for(Fit *fit, const TrialSet *set, int k)
 
 /* Few neighbours make a noisy quantile, so small values of k borrow from 10. */
 static float
-margin_needed(Fit *fit, const TrialSet *set, int k, double missed)
+margin_needed(Fit *fit, const SampleSet *set, int k, double missed)
 {
 	float margin = k < 10 ? margin_needed(fit, set, 10, missed) : LEAST_MARGIN;
 
@@ -241,60 +241,65 @@ margin_needed(Fit *fit, const TrialSet *set, int k, double missed)
  * position can also leave nothing in the first probes.
  */
 static float
-reach_needed(Fit *fit, const TrialSet *set, int level, double missed)
+pruning_cosine_for(Fit *fit, const SampleSet *set, int level, double missed)
 {
-	float reach;
+	float pruning_cosine;
 
 	fit->first_probes = 0;
-	reach = least_sufficient(fit, set, effort_counts[EFFORT_COUNTS - 1], missed, reaches_needed);
-	if (gather_needs(fit, set, effort_counts[level], probes_needed) > 0)
+	pruning_cosine =
+		least_sufficient(fit, set, calibrated_ks[CALIBRATED_KS - 1], missed, cosines_needed);
+	if (gather_needs(fit, set, calibrated_ks[level], probes_needed) > 0)
 		fit->first_probes = quantile(&fit->needs, Min(0.6, missed * FIRST_PROBES_SLACK));
-	for (int c = level; c < EFFORT_COUNTS; c++)
-		reach = fmaxf(reach, least_sufficient(fit, set, effort_counts[c], missed, reaches_needed));
-	return reach;
+	for (int c = level; c < CALIBRATED_KS; c++)
+		pruning_cosine = fmaxf(
+			pruning_cosine, least_sufficient(fit, set, calibrated_ks[c], missed, cosines_needed));
+	return pruning_cosine;
 }
 
-static Effort
-fit_effort(Fit *fit, const TrialSet *sets, int set_count, int level, double missed)
+static OperatingPoint
+fit_operating_point(Fit *fit, const SampleSet *sets, int set_count, int level, double missed)
 {
-	int k = effort_counts[level];
-	Effort effort = {.probes = 1, .depth = (float) k};
+	int k = calibrated_ks[level];
+	OperatingPoint point = {.probes = 1, .depth = (float) k};
 
 	for (int s = 0; s < set_count; s++)
-		effort.margin = fmaxf(effort.margin, margin_needed(fit, &sets[s], k, missed));
-	fit->margin = effort.margin;
+		point.margin = fmaxf(point.margin, margin_needed(fit, &sets[s], k, missed));
+	fit->margin = point.margin;
 	for (int s = 0; s < set_count; s++)
 	{
-		effort.probes =
-			fmaxf(effort.probes, least_sufficient(fit, &sets[s], k, missed, probes_needed));
-		effort.reach = fmaxf(effort.reach, reach_needed(fit, &sets[s], level, missed));
-		effort.headroom = fmaxf(effort.headroom, headroom_for(fit, &sets[s], k));
-		effort.depth = fmaxf(effort.depth, depth_for(fit, &sets[s], k));
+		point.probes =
+			fmaxf(point.probes, least_sufficient(fit, &sets[s], k, missed, probes_needed));
+		point.pruning_cosine =
+			fmaxf(point.pruning_cosine, pruning_cosine_for(fit, &sets[s], level, missed));
+		point.headroom = fmaxf(point.headroom, headroom_for(fit, &sets[s], k));
+		point.depth = fmaxf(point.depth, depth_for(fit, &sets[s], k));
 	}
-	return effort;
+	return point;
 }
 
 void
-fit_efforts(const Model *model, const TrialSet *sets, int set_count, Calibration *calibration)
+fit_operating_points(const Model *model, const SampleSet *sets, int set_count,
+					 Calibration *calibration)
 {
 	Fit fit = {0};
-	Size sightings = 0;
-	int trials = 0;
+	Size neighbors = 0;
+	int samples = 0;
 
 	for (int s = 0; s < set_count; s++)
 	{
-		trials += sets[s].count;
+		samples += sets[s].count;
 		for (int t = 0; t < sets[s].count; t++)
-			sightings += sets[s].trials[t].count;
+			neighbors += sets[s].samples[t].count;
 	}
-	fit.needs.values = palloc(sizeof(float) * sightings);
-	fit.needs.starts = palloc(sizeof(int) * (trials + 1));
-	for (int c = 0; c < EFFORT_COUNTS; c++)
+	fit.needs.values = palloc(sizeof(float) * neighbors);
+	fit.needs.starts = palloc(sizeof(int) * (samples + 1));
+	for (int c = 0; c < CALIBRATED_KS; c++)
 	{
-		for (int r = 0; r < EFFORT_RECALLS; r++)
-			calibration->efforts[c][r] =
-				sightings > 0 ? fit_effort(&fit, sets, set_count, c, 1 - effort_recalls[r])
-							  : effort_unmeasured(model, effort_counts[c]);
+		for (int r = 0; r < CALIBRATED_RECALLS; r++)
+			calibration->operating_points[c][r] =
+				neighbors > 0
+					? fit_operating_point(&fit, sets, set_count, c, 1 - calibrated_recalls[r])
+					: operating_point_default(model, calibrated_ks[c]);
 	}
 	pfree(fit.needs.values);
 	pfree(fit.needs.starts);

@@ -5,34 +5,34 @@
 #ifndef BATCHIVF_FIT_H
 #define BATCHIVF_FIT_H
 
-#include "model/effort.h"
+#include "model/operating_point.h"
 
 /* A true neighbour of a sample query, as a search would meet it. */
-typedef struct Sighting
+typedef struct TrueNeighbor
 {
 	float key;
 	float estimate;
 	float error; /* the estimate's standard error; 0 if there are no codes */
 	uint16 list;
 	uint16 list_rank; /* from 0 */
-	Descent descent;  /* of its list */
-} Sighting;
+	BoundSlope slope; /* of its list */
+} TrueNeighbor;
 
-typedef struct Trial
+typedef struct SampleQuery
 {
-	Sighting *sightings; /* nearest first */
+	TrueNeighbor *neighbors; /* nearest first */
 	int count;
 	bool deep; /* whether it looked for enough neighbours to serve every k */
-} Trial;
+} SampleQuery;
 
-typedef struct TrialSet
+typedef struct SampleSet
 {
-	const Trial *trials;
+	const SampleQuery *samples;
 	int count;
-} TrialSet;
+} SampleSet;
 
 /* Fill in efforts that meet each recall on each of the sets. */
-extern void fit_efforts(const Model *model, const TrialSet *sets, int set_count,
-						Calibration *calibration);
+extern void fit_operating_points(const Model *model, const SampleSet *sets, int set_count,
+								 Calibration *calibration);
 
 #endif

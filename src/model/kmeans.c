@@ -19,7 +19,7 @@
 
 #define LOCAL_PASSES 5
 #define GLOBAL_PASSES 5
-#define RIVALS 6
+#define NEARBY_CENTROIDS 6
 #define ROWS_TO_PLACE_A_REGION 128
 
 /* Some of the sample's rows, and the cluster that each is in. */
@@ -46,7 +46,7 @@ assign_to_nearest(Subset *subset, const float *centroids, int k)
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf router", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 
-	router_nearest(router_create(centroids, k, subset->dims, NULL), subset->rows, subset->members,
+	coarse_nearest(coarse_create(centroids, k, subset->dims, NULL), subset->rows, subset->members,
 				   subset->count, 1, subset->clusters);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
@@ -175,18 +175,18 @@ cluster_by_region(Subset *all, int lists, float *centroids, float *block_regions
 
 /* A row's own cluster competes too, since an empty one may have been given the row. */
 static void
-assign_among_rivals(Subset *all, const int32 *nearby, int rivals, const float *centroids)
+assign_among_nearby(Subset *all, const int32 *nearby, int nearby_count, const float *centroids)
 {
 	Size dims = all->dims;
 
-	for (int i = 0; i < all->count; i++, nearby += rivals)
+	for (int i = 0; i < all->count; i++, nearby += nearby_count)
 	{
 		const float *row = member_row(all, i);
 		int home = all->clusters[i];
 		float lowest = kernels()->l2_sum(row, centroids + home * dims, all->dims);
 
 		CHECK_FOR_INTERRUPTS();
-		for (int r = 0; r < rivals; r++)
+		for (int r = 0; r < nearby_count; r++)
 		{
 			float square = nearby[r] == home
 							   ? INFINITY
@@ -199,25 +199,25 @@ assign_among_rivals(Subset *all, const int32 *nearby, int rivals, const float *c
 }
 
 static void
-mend_seams(Subset *all, int lists, float *centroids, const float *regions)
+refine_globally(Subset *all, int lists, float *centroids, const float *regions)
 {
-	int rivals = Min(RIVALS, lists);
-	int32 *nearby = palloc(sizeof(int32) * rivals * all->count);
+	int nearby_count = Min(NEARBY_CENTROIDS, lists);
+	int32 *nearby = palloc(sizeof(int32) * nearby_count * all->count);
 
-	router_nearest(router_create(centroids, lists, all->dims, regions), all->rows, NULL, all->count,
-				   rivals, nearby);
+	coarse_nearest(coarse_create(centroids, lists, all->dims, regions), all->rows, NULL, all->count,
+				   nearby_count, nearby);
 	for (Size i = 0; i < (Size) all->count; i++)
-		all->clusters[i] = nearby[i * rivals];
+		all->clusters[i] = nearby[i * nearby_count];
 	for (int pass = 0; pass < GLOBAL_PASSES; pass++)
 	{
-		assign_among_rivals(all, nearby, rivals, centroids);
+		assign_among_nearby(all, nearby, nearby_count, centroids);
 
 		/* With two levels, a centroid must stay in its region. */
 		move_to_means(all, centroids, lists, regions == NULL);
 	}
 }
 
-Router *
+CoarseQuantizer *
 kmeans_train(const float *rows, int count, int dims, int lists)
 {
 	MemoryContext caller = CurrentMemoryContext;
@@ -227,7 +227,7 @@ kmeans_train(const float *rows, int count, int dims, int lists)
 	float *regions = NULL;
 	float *centroids;
 	int32 *everyone;
-	Router *router;
+	CoarseQuantizer *coarse;
 
 	MemoryContextSwitchTo(work);
 	centroids = palloc(sizeof(float) * lists * dims);
@@ -241,10 +241,10 @@ kmeans_train(const float *rows, int count, int dims, int lists)
 	MemoryContextSwitchTo(pass);
 	cluster_by_region(&all, lists, centroids, regions);
 	MemoryContextReset(pass);
-	mend_seams(&all, lists, centroids, regions);
+	refine_globally(&all, lists, centroids, regions);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(pass);
-	router = router_create(centroids, lists, dims, regions);
+	coarse = coarse_create(centroids, lists, dims, regions);
 	MemoryContextDelete(work);
-	return router;
+	return coarse;
 }

@@ -5,9 +5,9 @@
 #ifndef BATCHIVF_KMEANS_H
 #define BATCHIVF_KMEANS_H
 
-#include "model/router.h"
+#include "model/coarse_quantizer.h"
 
 /* The rows are in the model's frame and in random order; "lists" suits a router. */
-extern Router *kmeans_train(const float *rows, int count, int dims, int lists);
+extern CoarseQuantizer *kmeans_train(const float *rows, int count, int dims, int lists);
 
 #endif

@@ -42,7 +42,7 @@ model_untrained(Metric metric, int dims)
 
 /* The most lists, up to "lists", that a router can have. */
 static int
-routable_lists(double lists, int dims)
+allowed_lists(double lists, int dims)
 {
 	int most = (int) Min(MAX_LISTS, MaxAllocSize / 2 / (sizeof(float) * dims));
 	int count = (int) Max(1, Min(lists, most));
@@ -59,7 +59,7 @@ model_planned_lists(const ModelSpec *spec)
 
 	if (spec->lists > 0)
 		lists = Min(spec->lists, spec->rows / 8);
-	return routable_lists(lists, spec->dims);
+	return allowed_lists(lists, spec->dims);
 }
 
 /* A list costs a row and a half while training, and needs two rows to train on. */
@@ -81,12 +81,12 @@ model_held_out(const ModelSpec *spec, int sample_size)
 }
 
 static void
-adopt_coder(Model *model, Quantizer *coder)
+adopt_codec(Model *model, Quantizer *codec)
 {
-	model->quantizer = coder->kind;
-	model->coder = coder;
-	model->subvectors = coder->subvectors;
-	model->code_bytes = TERMS_BYTES + (int) TYPEALIGN(4, coder->code_bytes);
+	model->quantizer = codec->kind;
+	model->codec = codec;
+	model->subvectors = codec->subvectors;
+	model->code_bytes = TERMS_BYTES + (int) TYPEALIGN(4, codec->code_bytes);
 }
 
 Model *
@@ -98,13 +98,13 @@ model_train(const ModelSpec *spec, float *sample, int sample_size)
 	int count = sample_size - held_out;
 
 	model->trained = true;
-	model->lists = routable_lists(Min(model_planned_lists(spec), count / 2), spec->dims);
-	model->frame = frame_fit(spec->metric, spec->dims, rows, count);
+	model->lists = allowed_lists(Min(model_planned_lists(spec), count / 2), spec->dims);
+	model->transform = pretransform_fit(spec->metric, spec->dims, rows, count);
 	for (Size i = 0; i < (Size) count; i++)
-		frame_row(model->frame, rows + i * spec->dims, rows + i * spec->dims);
-	model->router = kmeans_train(rows, count, spec->dims, model->lists);
+		pretransform_row(model->transform, rows + i * spec->dims, rows + i * spec->dims);
+	model->coarse = kmeans_train(rows, count, spec->dims, model->lists);
 	if (spec->quantizer != QUANTIZER_FLAT)
-		adopt_coder(model, choose_quantizer(model, spec, sample, rows, count));
+		adopt_codec(model, choose_quantizer(model, spec, sample, rows, count));
 	return model;
 }
 
@@ -117,17 +117,17 @@ model_save(const Model *model, Size *size)
 	if (model->trained)
 	{
 		stored.lists = model->lists;
-		stored.scale = model->frame->scale;
+		stored.scale = model->transform->scale;
 	}
 	initStringInfo(&blob);
 	blob_put(&blob, &stored, sizeof(stored));
 	if (model->trained)
 	{
-		blob_put(&blob, model->frame->center, sizeof(float) * model->dims);
-		router_save(model->router, &blob);
+		blob_put(&blob, model->transform->center, sizeof(float) * model->dims);
+		coarse_save(model->coarse, &blob);
 	}
-	if (model->coder != NULL)
-		quantizer_save(model->coder, &blob);
+	if (model->codec != NULL)
+		quantizer_save(model->codec, &blob);
 	return blob_seal(&blob, size);
 }
 
@@ -149,11 +149,11 @@ model_load(const char *bytes, Size size)
 
 	model->trained = true;
 	model->lists = stored.lists;
-	model->frame = palloc(sizeof(Frame));
-	*model->frame = (Frame){stored.metric, stored.dims, stored.scale,
-							blob_get_copy(&reader, sizeof(float) * stored.dims)};
-	model->router = router_load(&reader, stored.lists, stored.dims);
+	model->transform = palloc(sizeof(PreTransform));
+	*model->transform = (PreTransform){stored.metric, stored.dims, stored.scale,
+									   blob_get_copy(&reader, sizeof(float) * stored.dims)};
+	model->coarse = coarse_load(&reader, stored.lists, stored.dims);
 	if (stored.quantizer != QUANTIZER_FLAT)
-		adopt_coder(model, quantizer_load(&reader, stored.quantizer, stored.dims));
+		adopt_codec(model, quantizer_load(&reader, stored.quantizer, stored.dims));
 	return reader.damaged || reader.left > 0 ? NULL : model;
 }

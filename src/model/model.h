@@ -52,9 +52,9 @@ typedef struct Model
 	int code_bytes; /* a row's code, a multiple of 4; 0 for flat */
 
 	/* NULL if untrained; the last also if flat. */
-	struct Frame *frame;
-	struct Router *router;
-	struct Quantizer *coder;
+	struct PreTransform *transform;
+	struct CoarseQuantizer *coarse;
+	struct Quantizer *codec;
 } Model;
 
 /* Everything here allocates in the current memory context, and can be cancelled. */

@@ -12,51 +12,51 @@
 #include <math.h>
 
 #include "kernels/kernels.h"
+#include "model/coarse_quantizer.h"
 #include "model/quantizer.h"
-#include "model/router.h"
 
 /* pq8's words as integers.  A decoded vector's product with a Point fits in 32 bits. */
 #define WORD_UNIT (1.0f / 8192)
 
 static void
-encode_words(const Quantizer *coder, const float *direction, uint8 *words, float *decoded)
+encode_words(const Quantizer *codec, const float *direction, uint8 *words, float *decoded)
 {
-	kernels()->nearest_words(direction, coder->codebook, coder->ops->words, coder->starts,
-							 coder->subvectors, words);
-	for (int s = 0; s < coder->subvectors; s++)
-		for (int d = coder->starts[s]; d < coder->starts[s + 1]; d++)
-			decoded[d] = coder->codebook[d * coder->ops->words + words[s]];
+	kernels()->nearest_codewords(direction, codec->codebook, codec->ops->words, codec->starts,
+								 codec->subvectors, words);
+	for (int s = 0; s < codec->subvectors; s++)
+		for (int d = codec->starts[s]; d < codec->starts[s + 1]; d++)
+			decoded[d] = codec->codebook[d * codec->ops->words + words[s]];
 }
 
 static void
-pq4_prepare(Quantizer *coder)
+pq4_prepare(Quantizer *codec)
 {
-	coder->code_bytes = coder->pairs = (coder->subvectors + 1) / 2;
-	coder->table_bytes = (Size) coder->pairs * 2 * LOOKUP_ENTRIES;
+	codec->code_bytes = codec->pairs = (codec->subvectors + 1) / 2;
+	codec->table_bytes = (Size) codec->pairs * 2 * LOOKUP_ENTRIES;
 }
 
 static void
-pq4_encode(const Quantizer *coder, const float *direction, uint8 *code, float *decoded,
+pq4_encode(const Quantizer *codec, const float *direction, uint8 *code, float *decoded,
 		   void *scratch)
 {
 	uint8 *words = scratch;
 
-	encode_words(coder, direction, words, decoded);
-	words[coder->subvectors] = 0;
-	for (Size p = 0; p < (Size) coder->pairs; p++)
+	encode_words(codec, direction, words, decoded);
+	words[codec->subvectors] = 0;
+	for (Size p = 0; p < (Size) codec->pairs; p++)
 		code[p] = words[2 * p] | words[2 * p + 1] << 4;
 }
 
 /* An odd number of subvectors is made even with an empty one. */
 static void
-pq4_make_table(const Quantizer *coder, const float *query, Table *table, void *scratch)
+pq4_make_table(const Quantizer *codec, const float *query, QueryTable *table, void *scratch)
 {
-	int parts = 2 * coder->pairs;
+	int parts = 2 * codec->pairs;
 
 	table->step =
-		kernels()->lookup_table(query, coder->codebook, coder->starts, parts, scratch, table->data);
+		kernels()->lookup_table(query, codec->codebook, codec->starts, parts, scratch, table->data);
 	table->offset = -table->step * (float) (parts * LOOKUP_ZERO);
-	table->noise = table->step * sqrtf((float) coder->subvectors / 12);
+	table->noise = table->step * sqrtf((float) codec->subvectors / 12);
 }
 
 const QuantizerOps pq4_ops = {
@@ -76,49 +76,49 @@ typedef struct WordPair
 } WordPair;
 
 static void
-pq8_prepare(Quantizer *coder)
+pq8_prepare(Quantizer *codec)
 {
 	WordPair *pair;
 
-	coder->code_bytes = coder->subvectors;
-	coder->pairs = 0;
-	for (int s = 0; s < coder->subvectors; s++)
-		coder->pairs += (coder->starts[s + 1] - coder->starts[s] + 1) / 2;
-	coder->table_bytes = sizeof(int16) * 2 * coder->pairs;
-	coder->prepared = pair = palloc0(sizeof(WordPair) * coder->pairs);
-	for (int s = 0; s < coder->subvectors; s++)
+	codec->code_bytes = codec->subvectors;
+	codec->pairs = 0;
+	for (int s = 0; s < codec->subvectors; s++)
+		codec->pairs += (codec->starts[s + 1] - codec->starts[s] + 1) / 2;
+	codec->table_bytes = sizeof(int16) * 2 * codec->pairs;
+	codec->prepared = pair = palloc0(sizeof(WordPair) * codec->pairs);
+	for (int s = 0; s < codec->subvectors; s++)
 	{
-		for (int d = coder->starts[s]; d < coder->starts[s + 1]; d += 2, pair++)
+		for (int d = codec->starts[s]; d < codec->starts[s + 1]; d += 2, pair++)
 		{
 			pair->subvector = s;
 			pair->first = d;
-			pair->whole = d + 1 < coder->starts[s + 1];
+			pair->whole = d + 1 < codec->starts[s + 1];
 			for (int i = 0; i <= pair->whole; i++)
 				for (int w = 0; w < 256; w++)
 					pair->words[w][i] =
-						(int16) rintf(coder->codebook[(d + i) * 256 + w] / WORD_UNIT);
+						(int16) rintf(codec->codebook[(d + i) * 256 + w] / WORD_UNIT);
 		}
 	}
 }
 
 static void
-pq8_encode(const Quantizer *coder, const float *direction, uint8 *code, float *decoded,
+pq8_encode(const Quantizer *codec, const float *direction, uint8 *code, float *decoded,
 		   void *scratch)
 {
-	encode_words(coder, direction, code, decoded);
+	encode_words(codec, direction, code, decoded);
 }
 
 static void
-pq8_make_table(const Quantizer *coder, const float *query, Table *table, void *scratch)
+pq8_make_table(const Quantizer *codec, const float *query, QueryTable *table, void *scratch)
 {
-	Point point = point_from(query, coder->dims, scratch);
-	const WordPair *pair = coder->prepared;
+	Int16Vector point = int16_vector_from(query, codec->dims, scratch);
+	const WordPair *pair = codec->prepared;
 	int16 *spread = table->data;
 
-	for (int p = 0; p < coder->pairs; p++, pair++)
+	for (int p = 0; p < codec->pairs; p++, pair++)
 	{
-		*spread++ = point.whole[pair->first];
-		*spread++ = (int16) (pair->whole ? point.whole[pair->first + 1] : 0);
+		*spread++ = point.elements[pair->first];
+		*spread++ = (int16) (pair->whole ? point.elements[pair->first + 1] : 0);
 	}
 	table->step = point.unit * WORD_UNIT;
 	table->offset = 0;
@@ -126,11 +126,11 @@ pq8_make_table(const Quantizer *coder, const float *query, Table *table, void *s
 }
 
 static void
-pq8_expand(const Quantizer *coder, const uint8 *codes, int16 *restrict panel)
+pq8_expand(const Quantizer *codec, const uint8 *codes, int16 *restrict panel)
 {
-	const WordPair *pair = coder->prepared;
+	const WordPair *pair = codec->prepared;
 
-	for (int p = 0; p < coder->pairs; p++, pair++)
+	for (int p = 0; p < codec->pairs; p++, pair++)
 	{
 		const uint8 *words = codes + (Size) pair->subvector * KERNEL_ROWS;
 

@@ -31,11 +31,11 @@ quantizer_name(QuantizerKind kind)
 
 /* How far the part of a decoded vector that is off its direction moves a product with another. */
 static float
-measure_error(const Quantizer *coder, const float *directions, int count)
+measure_error(const Quantizer *codec, const float *directions, int count)
 {
 	const Kernels *kernel = kernels();
-	int dims = coder->dims;
-	uint8 *code = palloc(coder->code_bytes);
+	int dims = codec->dims;
+	uint8 *code = palloc(codec->code_bytes);
 	float *decoded = palloc(sizeof(float) * dims);
 	void *scratch = palloc(quantizer_scratch_bytes(dims));
 	double squares = 0;
@@ -48,7 +48,7 @@ measure_error(const Quantizer *coder, const float *directions, int count)
 		float along;
 
 		CHECK_FOR_INTERRUPTS();
-		coder->ops->encode(coder, direction, code, decoded, scratch);
+		codec->ops->encode(codec, direction, code, decoded, scratch);
 		along = kernel->dot_sum(direction, decoded, dims) * kernel->dot_sum(direction, other, dims);
 		squares += pow(kernel->dot_sum(other, decoded, dims) - along, 2);
 	}
@@ -64,70 +64,70 @@ Quantizer *
 quantizer_train(QuantizerKind kind, const float *directions, int count, int dims, int subvectors,
 				double width)
 {
-	Quantizer *coder = palloc0(sizeof(Quantizer));
+	Quantizer *codec = palloc0(sizeof(Quantizer));
 
-	coder->kind = kind;
-	coder->ops = kinds[kind].ops;
-	coder->dims = dims;
-	if (coder->ops->words > 0)
-		codebook_train(coder, directions, count, subvectors, width);
-	coder->ops->prepare(coder);
-	coder->error = measure_error(coder, directions, count);
-	return coder;
+	codec->kind = kind;
+	codec->ops = kinds[kind].ops;
+	codec->dims = dims;
+	if (codec->ops->words > 0)
+		codebook_train(codec, directions, count, subvectors, width);
+	codec->ops->prepare(codec);
+	codec->error = measure_error(codec, directions, count);
+	return codec;
 }
 
 static Size
-starts_bytes(const Quantizer *coder)
+starts_bytes(const Quantizer *codec)
 {
-	return sizeof(int32) * (coder->subvectors + 2);
+	return sizeof(int32) * (codec->subvectors + 2);
 }
 
 static Size
-codebook_bytes(const Quantizer *coder)
+codebook_bytes(const Quantizer *codec)
 {
-	return sizeof(float) * coder->dims * coder->ops->words;
+	return sizeof(float) * codec->dims * codec->ops->words;
 }
 
 void
-quantizer_save(const Quantizer *coder, StringInfo blob)
+quantizer_save(const Quantizer *codec, StringInfo blob)
 {
-	blob_put(blob, &coder->error, sizeof(coder->error));
-	if (coder->ops->words == 0)
+	blob_put(blob, &codec->error, sizeof(codec->error));
+	if (codec->ops->words == 0)
 		return;
-	blob_put(blob, &coder->subvectors, sizeof(int32));
-	blob_put(blob, coder->starts, starts_bytes(coder));
-	blob_put(blob, coder->codebook, codebook_bytes(coder));
+	blob_put(blob, &codec->subvectors, sizeof(int32));
+	blob_put(blob, codec->starts, starts_bytes(codec));
+	blob_put(blob, codec->codebook, codebook_bytes(codec));
 }
 
 static bool
-starts_are_sound(const Quantizer *coder)
+starts_are_sound(const Quantizer *codec)
 {
-	for (int s = 0; s < coder->subvectors; s++)
-		if (coder->starts[s] >= coder->starts[s + 1])
+	for (int s = 0; s < codec->subvectors; s++)
+		if (codec->starts[s] >= codec->starts[s + 1])
 			return false;
-	return coder->starts[0] == 0 && coder->starts[coder->subvectors] == coder->dims &&
-		   coder->starts[coder->subvectors + 1] == coder->dims;
+	return codec->starts[0] == 0 && codec->starts[codec->subvectors] == codec->dims &&
+		   codec->starts[codec->subvectors + 1] == codec->dims;
 }
 
 Quantizer *
 quantizer_load(BlobReader *reader, QuantizerKind kind, int dims)
 {
-	Quantizer *coder = palloc0(sizeof(Quantizer));
+	Quantizer *codec = palloc0(sizeof(Quantizer));
 
-	coder->kind = kind;
-	coder->ops = (Size) kind < lengthof(kinds) ? kinds[kind].ops : NULL;
-	coder->dims = dims;
-	reader->damaged |= coder->ops == NULL;
-	blob_get(reader, &coder->error, sizeof(coder->error));
-	if (!reader->damaged && coder->ops->words > 0)
+	codec->kind = kind;
+	codec->ops = (Size) kind < lengthof(kinds) ? kinds[kind].ops : NULL;
+	codec->dims = dims;
+	reader->damaged |= codec->ops == NULL;
+	blob_get(reader, &codec->error, sizeof(codec->error));
+	if (!reader->damaged && codec->ops->words > 0)
 	{
-		blob_get(reader, &coder->subvectors, sizeof(int32));
-		reader->damaged |= coder->subvectors < 1 || coder->subvectors > dims;
-		coder->starts = blob_get_copy(reader, starts_bytes(coder));
-		coder->codebook = blob_get_copy(reader, codebook_bytes(coder));
-		reader->damaged = reader->damaged || !starts_are_sound(coder);
+		blob_get(reader, &codec->subvectors, sizeof(int32));
+		reader->damaged |= codec->subvectors < 1 || codec->subvectors > dims;
+		codec->starts = blob_get_copy(reader, starts_bytes(codec));
+		codec->codebook = blob_get_copy(reader, codebook_bytes(codec));
+		reader->damaged = reader->damaged || !starts_are_sound(codec);
 	}
 	if (!reader->damaged)
-		coder->ops->prepare(coder);
-	return coder;
+		codec->ops->prepare(codec);
+	return codec;
 }

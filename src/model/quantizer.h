@@ -15,13 +15,13 @@
 typedef struct Quantizer Quantizer;
 
 /* A query, ready for the kernels: its product with a row is sum * step + offset. */
-typedef struct Table
+typedef struct QueryTable
 {
 	void *data; /* table_bytes long */
 	float step;
 	float offset;
 	float noise; /* the standard error that rounding the table adds */
-} Table;
+} QueryTable;
 
 /* "scratch" is quantizer_scratch_bytes long; a quantizer may leave out what it does not need. */
 typedef struct QuantizerOps
@@ -30,14 +30,15 @@ typedef struct QuantizerOps
 	int words;
 
 	/* Work out the rest of the Quantizer from its stored part. */
-	void (*prepare)(Quantizer *coder);
+	void (*prepare)(Quantizer *codec);
 
-	void (*encode)(const Quantizer *coder, const float *direction, uint8 *code, float *decoded,
+	void (*encode)(const Quantizer *codec, const float *direction, uint8 *code, float *decoded,
 				   void *scratch);
-	void (*make_table)(const Quantizer *coder, const float *query, Table *table, void *scratch);
+	void (*make_table)(const Quantizer *codec, const float *query, QueryTable *table,
+					   void *scratch);
 
 	/* Decode a block for the panel_sums kernel; NULL if lookup_sums reads the codes as they are. */
-	void (*expand)(const Quantizer *coder, const uint8 *codes, int16 *panel);
+	void (*expand)(const Quantizer *codec, const uint8 *codes, int16 *panel);
 } QuantizerOps;
 
 struct Quantizer
@@ -74,11 +75,11 @@ quantizer_scratch_bytes(int dims)
 extern Quantizer *quantizer_train(QuantizerKind kind, const float *directions, int count, int dims,
 								  int subvectors, double width);
 
-extern void quantizer_save(const Quantizer *coder, StringInfo blob);
+extern void quantizer_save(const Quantizer *codec, StringInfo blob);
 extern Quantizer *quantizer_load(BlobReader *reader, QuantizerKind kind, int dims);
 
 /* Fills in subvectors, starts and codebook. */
-extern void codebook_train(Quantizer *coder, const float *directions, int count, int subvectors,
+extern void codebook_train(Quantizer *codec, const float *directions, int count, int subvectors,
 						   double width);
 
 #endif

@@ -72,11 +72,11 @@ rotate(const Rabitq *rabitq, float *values, bool inverse)
 }
 
 static void
-rabitq_prepare(Quantizer *coder)
+rabitq_prepare(Quantizer *codec)
 {
 	Rabitq *rabitq = palloc0(sizeof(Rabitq));
 	Quantizer *words = &rabitq->words;
-	int dims = coder->dims;
+	int dims = codec->dims;
 	float size = 1 / sqrtf((float) dims);
 	uint64 state = 1;
 
@@ -84,7 +84,7 @@ rabitq_prepare(Quantizer *coder)
 	words->dims = dims;
 	words->subvectors = (dims + SIGNS_IN_A_WORD - 1) / SIGNS_IN_A_WORD;
 	words->starts = palloc(sizeof(int32) * (words->subvectors + 2));
-	words->codebook = palloc_lines(sizeof(float) * dims * LOOKUP_ENTRIES);
+	words->codebook = palloc_cache_aligned(sizeof(float) * dims * LOOKUP_ENTRIES);
 	for (int s = 0; s < words->subvectors + 2; s++)
 		words->starts[s] = Min(s * SIGNS_IN_A_WORD, dims);
 	for (int d = 0; d < dims; d++)
@@ -101,32 +101,32 @@ rabitq_prepare(Quantizer *coder)
 	for (rabitq->run = 1; rabitq->run * 2 <= dims;)
 		rabitq->run *= 2;
 
-	coder->prepared = rabitq;
-	coder->code_bytes = words->code_bytes;
-	coder->pairs = words->pairs;
-	coder->table_bytes = words->table_bytes;
+	codec->prepared = rabitq;
+	codec->code_bytes = words->code_bytes;
+	codec->pairs = words->pairs;
+	codec->table_bytes = words->table_bytes;
 }
 
 static void
-rabitq_encode(const Quantizer *coder, const float *direction, uint8 *code, float *decoded,
+rabitq_encode(const Quantizer *codec, const float *direction, uint8 *code, float *decoded,
 			  void *scratch)
 {
-	const Rabitq *rabitq = coder->prepared;
-	float *rotated = memcpy(scratch, direction, sizeof(float) * coder->dims);
+	const Rabitq *rabitq = codec->prepared;
+	float *rotated = memcpy(scratch, direction, sizeof(float) * codec->dims);
 
 	rotate(rabitq, rotated, false);
-	pq4_ops.encode(&rabitq->words, rotated, code, decoded, rotated + coder->dims);
+	pq4_ops.encode(&rabitq->words, rotated, code, decoded, rotated + codec->dims);
 	rotate(rabitq, decoded, true);
 }
 
 static void
-rabitq_make_table(const Quantizer *coder, const float *query, Table *table, void *scratch)
+rabitq_make_table(const Quantizer *codec, const float *query, QueryTable *table, void *scratch)
 {
-	const Rabitq *rabitq = coder->prepared;
-	float *rotated = memcpy(scratch, query, sizeof(float) * coder->dims);
+	const Rabitq *rabitq = codec->prepared;
+	float *rotated = memcpy(scratch, query, sizeof(float) * codec->dims);
 
 	rotate(rabitq, rotated, false);
-	pq4_ops.make_table(&rabitq->words, rotated, table, rotated + coder->dims);
+	pq4_ops.make_table(&rabitq->words, rotated, table, rotated + codec->dims);
 }
 
 const QuantizerOps rabitq_ops = {

@@ -8,8 +8,8 @@
 #include <math.h>
 
 #include "kernels/kernels.h"
+#include "model/coarse_quantizer.h"
 #include "model/quantizer.h"
-#include "model/router.h"
 
 /* What a step is worth; it gives a typical decoded vector a length near 1. */
 static float
@@ -19,49 +19,49 @@ step_for(int dims)
 }
 
 static void
-sq8_prepare(Quantizer *coder)
+sq8_prepare(Quantizer *codec)
 {
-	coder->pairs = (coder->dims + 1) / 2;
-	coder->code_bytes = 2 * coder->pairs;
-	coder->table_bytes = point_bytes(coder->dims);
+	codec->pairs = (codec->dims + 1) / 2;
+	codec->code_bytes = 2 * codec->pairs;
+	codec->table_bytes = int16_vector_bytes(codec->dims);
 }
 
 static void
-sq8_encode(const Quantizer *coder, const float *direction, uint8 *code, float *decoded,
+sq8_encode(const Quantizer *codec, const float *direction, uint8 *code, float *decoded,
 		   void *scratch)
 {
-	float step = step_for(coder->dims);
-	int16 *whole = scratch;
+	float step = step_for(codec->dims);
+	int16 *elements = scratch;
 	float low;
 	float high;
 
-	kernels()->extremes(direction, coder->dims, &low, &high);
+	kernels()->extremes(direction, codec->dims, &low, &high);
 	high = Max(high, -low);
-	kernels()->round_to_int16(direction, high > 0 ? PG_INT8_MAX / high : 0, coder->dims, whole);
-	code[coder->code_bytes - 1] = 0;
-	for (int d = 0; d < coder->dims; d++)
+	kernels()->round_to_int16(direction, high > 0 ? PG_INT8_MAX / high : 0, codec->dims, elements);
+	code[codec->code_bytes - 1] = 0;
+	for (int d = 0; d < codec->dims; d++)
 	{
-		code[d] = (uint8) whole[d];
-		decoded[d] = (float) whole[d] * step;
+		code[d] = (uint8) elements[d];
+		decoded[d] = (float) elements[d] * step;
 	}
 }
 
 static void
-sq8_make_table(const Quantizer *coder, const float *query, Table *table, void *scratch)
+sq8_make_table(const Quantizer *codec, const float *query, QueryTable *table, void *scratch)
 {
-	Point point = point_from(query, coder->dims, table->data);
+	Int16Vector point = int16_vector_from(query, codec->dims, table->data);
 
-	table->step = point.unit * step_for(coder->dims);
+	table->step = point.unit * step_for(codec->dims);
 	table->offset = 0;
 	table->noise = point.unit * sqrtf(1.0f / 12);
 }
 
 static void
-sq8_expand(const Quantizer *coder, const uint8 *codes, int16 *restrict panel)
+sq8_expand(const Quantizer *codec, const uint8 *codes, int16 *restrict panel)
 {
 	const int8 *even = (const int8 *) codes;
 
-	for (int p = 0; p < coder->pairs; p++, even += (Size) 2 * KERNEL_ROWS)
+	for (int p = 0; p < codec->pairs; p++, even += (Size) 2 * KERNEL_ROWS)
 	{
 		for (int row = 0; row < KERNEL_ROWS; row++)
 		{

@@ -207,17 +207,17 @@ export_hints(const TableSearch *search, int queries, StringInfo out)
 {
 	int most = Min(queries, 16384) * HINTS_FOR_A_QUERY;
 
-	hints_export(search->rows->table, most, out);
+	recent_export(search->rows->table, most, out);
 	if (search->index != NULL)
-		hints_export(search->index, most, out);
+		recent_export(search->index, most, out);
 }
 
 static void
 import_hints(const TableSearch *search, const int32 *exported)
 {
-	exported = hints_import(search->rows->table, exported);
+	exported = recent_import(search->rows->table, exported);
 	if (search->index != NULL)
-		hints_import(search->index, exported);
+		recent_import(search->index, exported);
 }
 
 /* Returns the messages that hold the answers. */

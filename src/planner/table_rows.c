@@ -99,7 +99,7 @@ rows_begin(CustomScanState *node, const ScanPlan *plan, const Space *space, List
 	rows->plan = linitial(((CustomScan *) node->ss.ps.plan)->custom_plans);
 	rows->shared_params = rows->plan->extParam;
 	rows->fetch = table_index_fetch_begin(rows->table);
-	hints_init(&rows->hints, rows->table);
+	recent_init(&rows->recent, rows->table);
 	rows->row_slot = table_slot_create(rows->table, &estate->es_tupleTable);
 	rows->vector_slot = table_slot_create(rows->table, &estate->es_tupleTable);
 	rows->context = CreateExprContext(estate);
@@ -170,11 +170,11 @@ rows_prefetch(TableRows *rows, ItemPointer row, bool late)
 	Size item = SizeOfPageHeaderData + (ItemPointerGetOffsetNumber(row) - 1) * sizeof(ItemIdData);
 
 	if (late)
-		hints_prefetch_item(&rows->hints, block, item);
+		recent_prefetch_item(&rows->recent, block, item);
 	else
 	{
-		hints_read_ahead(&rows->hints, block);
-		hints_prefetch(&rows->hints, block, item, 1);
+		recent_read_ahead(&rows->recent, block);
+		recent_prefetch(&rows->recent, block, item, 1);
 	}
 }
 
@@ -192,12 +192,12 @@ fetch_into(TableRows *rows, ItemPointer row, TupleTableSlot *slot)
 	if (!BufferIsValid(hinted) || BufferGetBlockNumber(hinted) != block)
 	{
 		table_index_fetch_reset(rows->fetch);
-		hinted = heap->xs_cbuf = hints_pin(&rows->hints, block);
+		hinted = heap->xs_cbuf = recent_pin(&rows->recent, block);
 	}
 	visible =
 		table_index_fetch_tuple(rows->fetch, &position, rows->snapshot, slot, &call_again, NULL);
 	if (!BufferIsValid(hinted))
-		hints_remember(&rows->hints, block, heap->xs_cbuf, false);
+		recent_remember(&rows->recent, block, heap->xs_cbuf, false);
 	return visible;
 }
 

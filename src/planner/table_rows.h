@@ -14,7 +14,7 @@
 #include "planner/saved_row.h"
 #include "planner/scan_plan.h"
 #include "search/rowset.h"
-#include "storage/hints.h"
+#include "storage/recent_buffers.h"
 #include "types/space.h"
 
 /*
@@ -62,7 +62,7 @@ typedef struct TableRows
 	struct IndexFetchTableData *fetch;
 	TupleTableSlot *row_slot;
 	TupleTableSlot *vector_slot;
-	Hints hints;
+	RecentBuffers recent;
 	Buffer visibility_map;
 
 	Plan *plan;

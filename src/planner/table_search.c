@@ -28,10 +28,10 @@
 #define SAMPLED_ROWS 256
 
 /* See fails_near_queries. */
-#define PILOT_BATCH 256
-#define PILOT_QUERIES 12
-#define PILOT_K 3
-#define PILOT_REFUSED_SHARE 0.6
+#define SELECTIVITY_PROBE_BATCH 256
+#define SELECTIVITY_PROBE_QUERIES 12
+#define SELECTIVITY_PROBE_K 3
+#define SELECTIVITY_PROBE_REFUSED_SHARE 0.6
 
 /* One micro-batch while it is searched. */
 typedef struct Attempt
@@ -218,9 +218,9 @@ static bool
 fails_near_queries(const Attempt *attempt, const Workload *work)
 {
 	const Verdicts *verdicts = attempt->rows->verdicts;
-	Attempt pilot = *attempt;
+	Attempt selectivity_probe = *attempt;
 	SearchStats unreported = {0};
-	RowFilter filter = {.arg = &pilot,
+	RowFilter filter = {.arg = &selectivity_probe,
 						.accept = accept_row,
 						.has_conditions = true,
 						.per_query = attempt->rows->query_quals != NULL,
@@ -229,19 +229,19 @@ fails_near_queries(const Attempt *attempt, const Workload *work)
 	double tested = verdicts->tested;
 	double refused = (double) rowset_count(verdicts->refused);
 
-	if (work->queries < PILOT_BATCH || work->collect_cost > strategy_search_cost(work))
+	if (work->queries < SELECTIVITY_PROBE_BATCH || work->collect_cost > strategy_search_cost(work))
 		return false;
-	pilot.payload_bytes = 0;
-	pilot.request.query_count = PILOT_QUERIES;
-	pilot.request.stats = &unreported;
-	pilot.request.options = (SearchOptions){.k = PILOT_K,
-											.probes = 1,
-											.max_probes = 1,
-											.min_distance = -INFINITY,
-											.max_distance = INFINITY};
-	search_index(attempt->search->index, &pilot.request, &filter);
+	selectivity_probe.payload_bytes = 0;
+	selectivity_probe.request.query_count = SELECTIVITY_PROBE_QUERIES;
+	selectivity_probe.request.stats = &unreported;
+	selectivity_probe.request.options = (SearchOptions){.k = SELECTIVITY_PROBE_K,
+														.probes = 1,
+														.max_probes = 1,
+														.min_distance = -INFINITY,
+														.max_distance = INFINITY};
+	search_index(attempt->search->index, &selectivity_probe.request, &filter);
 	return (double) rowset_count(verdicts->refused) - refused >
-		   PILOT_REFUSED_SHARE * (verdicts->tested - tested);
+		   SELECTIVITY_PROBE_REFUSED_SHARE * (verdicts->tested - tested);
 }
 
 /* A first round under "recheck" is dear if few rows pass, so check the estimate beforehand. */

@@ -3,7 +3,7 @@
  *	  The state of a search of an index, shared by the engine's parts.
  *
  * A query goes through waves.  In each, probe.c picks some lists, scan.c scores
- * their rows into the query's pool, and settle.c reranks and fetches until the
+ * their rows into the query's pool, and rerank.c reranks and fetches until the
  * best k rows so far are known.  A round takes every unfinished query one scan
  * further, reading each list once.
  *
@@ -16,33 +16,33 @@
 #ifndef BATCHIVF_BATCH_H
 #define BATCHIVF_BATCH_H
 
+#include "model/coarse_quantizer.h"
 #include "model/codes.h"
-#include "model/effort.h"
-#include "model/router.h"
+#include "model/operating_point.h"
 #include "search/answer.h"
-#include "search/pool.h"
-#include "search/shortlist.h"
+#include "search/candidates.h"
+#include "search/lower_bounds.h"
 
 #define NO_BUDGET PG_INT64_MAX
 
 /* The options, as they apply to one generation. */
-typedef struct Tactics
+typedef struct SearchParams
 {
 	bool every_list; /* one wave of all the lists, with no routing */
 	bool flat;		 /* score from the stored vectors, not from codes */
-	bool blind;		 /* rerank every row that is scanned */
+	bool rerank_all; /* rerank every row that is scanned */
 	int first_probes;
 	int max_probes;
 	bool adaptive; /* probe by reach; otherwise widen only to fill k */
-	float reach;
-	bool trusting; /* every row is expected to pass, until a query sees otherwise */
+	float pruning_cosine;
+	bool assume_visible; /* every row is expected to pass, until a query sees otherwise */
 	float margin;
 	float far_margin; /* for rows far from the query, whose distances crowd together */
 	float headroom;	  /* standard errors from an estimate to its ceiling; 0 for no ceilings */
 	bool prune;		  /* scores bound keys; otherwise they only order the candidates */
 	int64 budget;	  /* how many of a wave's best passing rows may be reranked */
 	int64 keep;		  /* how many candidates a pool should hold at first */
-} Tactics;
+} SearchParams;
 
 typedef struct Probe
 {
@@ -51,7 +51,7 @@ typedef struct Probe
 } Probe;
 
 /* A candidate that is being reranked, or has been. */
-typedef struct Finding
+typedef struct ResultRow
 {
 	double key;
 	double distance;
@@ -60,43 +60,43 @@ typedef struct Finding
 	ItemPointerData row;
 	uint8 flags;
 	float score; /* the candidate's; once ranked, a float just above the key */
-} Finding;
+} ResultRow;
 
 /* One query vector.  What reranking reads comes first, then what scanning does. */
-typedef struct Query
+typedef struct QueryState
 {
-	Finding *findings; /* between scans, the best rows: fetched, and in order */
+	ResultRow *results; /* between scans, the best rows: fetched, and in order */
 	Vectors value;
 	KeyMap row_keys;
 	int number; /* its query's position in the request */
 	bool prune;
-	bool blind;
+	bool rerank_all;
 	float margin;
-	Table table;
-	Pool pool;
+	QueryTable table;
+	Candidates candidates;
 
 	/* probe.c */
-	Point point;
+	Int16Vector point;
 	KeyMap list_keys;
-	Probe *wave;
-	int wave_count;
+	Probe *probe_set;
+	int probe_count;
 	int probed;
 	uint8 *seen;	/* a bit for each list that has been in a wave */
 	Probe *reserve; /* the unprobed lists with the lowest bounds */
 	float *bounds;
 	int reserve_count;
 	float beyond; /* no other unprobed list has a lower bound */
-	float reach;
+	float pruning_cosine;
 
-	/* settle.c */
-	int finding_count;
-	int finding_capacity;
+	/* rerank.c */
+	int result_count;
+	int result_capacity;
 	int admitted; /* candidates taken from the pool */
 	int64 budget;
-	float cutoff;  /* the score at which a budget ran out */
-	bool trusting; /* until it has fetched its first winners */
-	bool wary;	   /* ask the filter before reranking */
-} Query;
+	float cutoff;		 /* the score at which a budget ran out */
+	bool assume_visible; /* until it has fetched its first winners */
+	bool filter_first;	 /* ask the filter before reranking */
+} QueryState;
 
 typedef struct Batch
 {
@@ -104,7 +104,7 @@ typedef struct Batch
 	RowFilter *filter;
 	MemoryContext caller; /* for payloads */
 	Reader *reader;
-	Query *queries;
+	QueryState *queries;
 	int query_count;
 
 	/* The queries still at work, ascending. */
@@ -114,15 +114,15 @@ typedef struct Batch
 	/* The generation being searched. */
 	int generation;
 	const GenerationView *view;
-	Tactics tactics;
+	SearchParams params;
 
 	struct Scanner *scanner;
-	struct Settler *settler;
+	struct Reranker *reranker;
 } Batch;
 
-/* tactics.c */
-extern Tactics tactics_for(const GenerationView *view, const SearchOptions *options,
-						   bool has_conditions);
+/* params.c */
+extern SearchParams search_params_for(const GenerationView *view, const SearchOptions *options,
+									  bool has_conditions);
 
 /* probe.c */
 
@@ -136,39 +136,40 @@ extern void probe_first(Batch *batch);
 extern void probe_next(Batch *batch, const int32 *queries, int count);
 
 /* From now on, probe as a filtered search would. */
-extern void probe_distrust(const Batch *batch, Query *query);
+extern void probe_as_filtered(const Batch *batch, QueryState *query);
 
 /* scan.c */
 
 /* Score the rows of the active queries' waves into their pools, leaving out rows known to fail. */
-extern void scan_waves(Batch *batch, const RowSet *mask, const RowSet *refused);
+extern void scan_probe_sets(Batch *batch, const RowSet *mask, const RowSet *refused);
 
-/* settle.c */
+/* rerank.c */
 
 /* Start a query on the generation, or on a new wave in it. */
-extern void settle_prepare(Batch *batch, Query *query);
-extern void settle_start_wave(Batch *batch, Query *query);
+extern void rerank_prepare(Batch *batch, QueryState *query);
+extern void rerank_start_probe_set(Batch *batch, QueryState *query);
 
 /* Use up the active queries' pools. */
-extern void settle_pools(Batch *batch);
+extern void rerank_candidates(Batch *batch);
 
 /* If rows beyond the pool's horizon could matter, set it up for them and return true. */
-extern bool settle_needs_rescan(Batch *batch, Query *query);
+extern bool rerank_needs_rescan(Batch *batch, QueryState *query);
 
 /* The distance beyond which no row is wanted any more. */
-extern double settle_furthest(const Batch *batch, const Query *query);
+extern double furthest_wanted(const Batch *batch, const QueryState *query);
 
-/* verdicts.c */
+/* row_filter.c */
 
 /* The filter's callbacks, in the right memory context, noting what they refuse. */
-extern bool verdict_accept(const Batch *batch, int number, ItemPointer row, void **payload);
-extern bool verdict_next_round(const Batch *batch, int unfinished);
+extern bool row_filter_accept(const Batch *batch, int number, ItemPointer row, void **payload);
+extern bool row_filter_next_round(const Batch *batch, int unfinished);
 
 /* Call "visit" for each task whose row is visible, with its value.  Keys are row numbers. */
 typedef void (*ValueVisitor)(void *arg, const Task *task, const Vectors *value);
-extern void verdict_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit, void *arg);
+extern void row_filter_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit,
+								  void *arg);
 
 /* Call this before each task, to announce the rows of those a little way ahead. */
-extern void verdict_look_ahead(const Batch *batch, const TaskList *list, int at);
+extern void row_filter_prefetch(const Batch *batch, const TaskList *list, int at);
 
 #endif

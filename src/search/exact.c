@@ -13,7 +13,7 @@
 #include "kernels/kernels.h"
 #include "kernels/select.h"
 #include "search/answer.h"
-#include "search/shortlist.h"
+#include "search/lower_bounds.h"
 
 struct ExactSearch
 {
@@ -32,7 +32,7 @@ struct ExactSearch
 
 	/* The tile: row r has vectors starts[r] .. starts[r + 1] - 1. */
 	int dims; /* 0 before the first row */
-	Shortlist *shortlist;
+	LowerBounds *lower;
 	int capacity;
 	float *vectors;
 	int row_count;
@@ -163,8 +163,8 @@ flush_tile(ExactSearch *exact)
 {
 	if (exact->row_count == 0)
 		return;
-	shortlist_run(exact->shortlist, exact->vectors, exact->starts[exact->row_count], NULL,
-				  exact->vector_count, visit_bounds, exact);
+	lower_bounds_compute(exact->lower, exact->vectors, exact->starts[exact->row_count], NULL,
+						 exact->vector_count, visit_bounds, exact);
 	exact->request->stats->rows_scored += (int64) exact->row_count * exact->live_queries;
 	exact->row_count = 0;
 }
@@ -173,11 +173,11 @@ static void
 start_tiles(ExactSearch *exact, int dims)
 {
 	MemoryContext outer = MemoryContextSwitchTo(exact->context);
-	int most = shortlist_tile_rows(dims);
+	int most = lower_bounds_tile_rows(dims);
 
 	exact->dims = dims;
-	exact->shortlist = shortlist_create(exact->request->space->metric, dims, exact->query_vectors,
-										exact->vector_count);
+	exact->lower = lower_bounds_create(exact->request->space->metric, dims, exact->query_vectors,
+									   exact->vector_count);
 	exact->capacity = most;
 	exact->vectors = palloc(sizeof(float) * most * dims);
 	exact->rows = palloc(sizeof(ItemPointerData) * most);
@@ -199,7 +199,7 @@ exact_add(ExactSearch *exact, ItemPointer row, const Vectors *value)
 		return;
 	if (exact->dims == 0)
 		start_tiles(exact, value->dims);
-	if (exact->row_count == shortlist_tile_rows(exact->dims) ||
+	if (exact->row_count == lower_bounds_tile_rows(exact->dims) ||
 		exact->starts[exact->row_count] + value->count > exact->capacity)
 		flush_tile(exact);
 	if (value->count > exact->capacity)

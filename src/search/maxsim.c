@@ -17,7 +17,7 @@
 #include "search/maxsim.h"
 
 #define STAGES 3
-#define HOPELESS (-1)
+#define NEEDS_WIDER_SEARCH (-1)
 
 /* The most entries that a query vector keeps; beyond that, every row is compared. */
 #define DEEPEST 16384
@@ -27,28 +27,28 @@
 
 #define BYTES_FOR_AN_ENTRY 96
 
-typedef struct Contest
+typedef struct MaxsimQuery
 {
 	int number; /* in the request */
-	Nominees nominees;
+	CandidateRows candidates;
 	int examined;
 	int64 passed;
 	int64 vectors; /* in the rows reranked */
-	Outlook outlook;
+	DistanceFit fit;
 	Nearest nearest; /* a neighbour's payload points to its place among the nominees */
-} Contest;
+} MaxsimQuery;
 
 typedef struct Maxsim
 {
 	Batch *batch;
 	const SearchOptions *options;
-	double care; /* 1 at a recall of 0.95 */
+	double strictness; /* 1 at a recall of 0.95 */
 	double entries;
-	Contest *contests;
+	MaxsimQuery *states;
 } Maxsim;
 
 static double
-care_for(const SearchOptions *options)
+strictness_for(const SearchOptions *options)
 {
 	return Max(0.4, log(1 - Min(options->recall, 0.9999)) / log(0.05));
 }
@@ -62,9 +62,9 @@ rows_expected(const SearchOptions *options)
 static int
 first_depth(const SearchOptions *options)
 {
-	double care = care_for(options);
+	double strictness = strictness_for(options);
 
-	return (int) Min(DEEPEST, (400 + 60 * rows_expected(options)) * care * care);
+	return (int) Min(DEEPEST, (400 + 60 * rows_expected(options)) * strictness * strictness);
 }
 
 double
@@ -73,90 +73,90 @@ maxsim_bytes_per_query(const GenerationView *view, const SearchOptions *options,
 {
 	double entries = Min(first_depth(options), view->entries + 1000);
 
-	return query->count * (sizeof(Query) + 12.0 * query->dims + BYTES_FOR_AN_ENTRY * entries);
+	return query->count * (sizeof(QueryState) + 12.0 * query->dims + BYTES_FOR_AN_ENTRY * entries);
 }
 
 static bool
-is_short(const Maxsim *maxsim, const Contest *contest)
+is_short(const Maxsim *maxsim, const MaxsimQuery *state)
 {
-	return contest->nearest.answer.count < maxsim->options->k &&
+	return state->nearest.answer.count < maxsim->options->k &&
 		   maxsim->options->max_distance == INFINITY;
 }
 
 /* Rows yet to come are taken to pass the filter, and to have vectors, as those so far did. */
 static int
-predicted_depth(const Maxsim *maxsim, const Contest *contest)
+predicted_depth(const Maxsim *maxsim, const MaxsimQuery *state)
 {
-	const Nearest *nearest = &contest->nearest;
-	double reranked = Max(contest->outlook.count, 1);
-	double rows = maxsim->entries * reranked / (double) Max(contest->vectors, 1);
+	const Nearest *nearest = &state->nearest;
+	double reranked = Max(state->fit.count, 1);
+	double rows = maxsim->entries * reranked / (double) Max(state->vectors, 1);
 	double misses =
 		(1 - Min(maxsim->options->recall, 0.9999)) * (double) Max(nearest->answer.count, 1);
 
-	return outlook_depth(&contest->outlook, &contest->nominees,
-						 Max(0, rows - contest->nominees.count),
-						 Min(nearest->limit, maxsim->options->max_distance),
-						 misses * SHARE_OF_MISSES * contest->examined / reranked);
+	return distance_fit_depth(&state->fit, &state->candidates,
+							  Max(0, rows - state->candidates.count),
+							  Min(nearest->limit, maxsim->options->max_distance),
+							  misses * SHARE_OF_MISSES * state->examined / reranked);
 }
 
 /* How many of its nominees a query should have examined, given what it has found; or HOPELESS. */
 static double
-wanted_depth(const Maxsim *maxsim, const Contest *contest)
+wanted_depth(const Maxsim *maxsim, const MaxsimQuery *state)
 {
-	const Answer *answer = &contest->nearest.answer;
+	const Answer *answer = &state->nearest.answer;
 	double k = rows_expected(maxsim->options);
 	int64 deepest = 0;
 	double wanted;
 	int predicted;
 
 	if (maxsim->options->refine > 0)
-		return contest->examined +
+		return state->examined +
 			   Max(0, ceil((double) maxsim->options->k * Max(1, maxsim->options->refine)) -
-						  (double) contest->passed);
-	if (is_short(maxsim, contest))
-		return 2 * (contest->examined + k);
+						  (double) state->passed);
+	if (is_short(maxsim, state))
+		return 2 * (state->examined + k);
 	for (int64 i = 0; i < answer->count; i++)
 		deepest =
-			Max(deepest, (uint64 *) answer->neighbors[i].payload - contest->nominees.rows + 1);
-	wanted = (double) deepest * (1 + maxsim->care / 2) + 12 * maxsim->care;
-	if (wanted > contest->examined)
+			Max(deepest, (uint64 *) answer->neighbors[i].payload - state->candidates.rows + 1);
+	wanted = (double) deepest * (1 + maxsim->strictness / 2) + 12 * maxsim->strictness;
+	if (wanted > state->examined)
 		return ceil(wanted);
 
 	/* If the rows not met look too good as well, wider nominations are the cheaper way on. */
-	predicted = predicted_depth(maxsim, contest);
-	if (predicted > contest->nominees.count && contest->examined >= 2 * wanted)
-		return HOPELESS;
-	return ceil(Min(predicted, 1.5 * contest->examined + k));
+	predicted = predicted_depth(maxsim, state);
+	if (predicted > state->candidates.count && state->examined >= 2 * wanted)
+		return NEEDS_WIDER_SEARCH;
+	return ceil(Min(predicted, 1.5 * state->examined + k));
 }
 
 static void
-rerank_nominee(void *arg, const Task *task, const Vectors *value)
+rerank_candidate(void *arg, const Task *task, const Vectors *value)
 {
 	const Maxsim *maxsim = arg;
 	const SearchRequest *request = maxsim->batch->request;
-	Contest *contest = &maxsim->contests[task->query];
-	double distance = space_distance(request->space, value, &request->queries[contest->number]);
+	MaxsimQuery *state = &maxsim->states[task->query];
+	double distance = space_distance(request->space, value, &request->queries[state->number]);
 
 	request->stats->rows_reranked++;
-	contest->vectors += value->count;
-	outlook_add(&contest->outlook, contest->nominees.credits[task->item], distance);
-	contest->passed += distance >= maxsim->options->min_distance;
+	state->vectors += value->count;
+	distance_fit_add(&state->fit, state->candidates.gains[task->item], distance);
+	state->passed += distance >= maxsim->options->min_distance;
 	if (distance_in_range(maxsim->options, distance))
 		nearest_add(
-			&contest->nearest, maxsim->options->k,
-			(Neighbor){distance, row_from_number(task->key), &contest->nominees.rows[task->item]});
+			&state->nearest, maxsim->options->k,
+			(Neighbor){distance, row_from_number(task->key), &state->candidates.rows[task->item]});
 }
 
 static bool
 passes(const Batch *batch, int number, ItemPointer row)
 {
 	return (batch->filter->mask == NULL || rowset_contains(batch->filter->mask, row)) &&
-		   verdict_accept(batch, number, row, NULL);
+		   row_filter_accept(batch, number, row, NULL);
 }
 
 /* Examine nominees in steps, until each query has seen enough or has no more. */
 static void
-hold_contests(Maxsim *maxsim, int count)
+rerank_in_steps(Maxsim *maxsim, int count)
 {
 	TaskList tasks = {0};
 	bool moved = true;
@@ -167,33 +167,33 @@ hold_contests(Maxsim *maxsim, int count)
 		tasks.count = 0;
 		for (int c = 0; c < count; c++)
 		{
-			Contest *contest = &maxsim->contests[c];
+			MaxsimQuery *state = &maxsim->states[c];
 			int end;
 
-			nearest_trim(&contest->nearest, maxsim->options->k);
-			end = (int) Min(wanted_depth(maxsim, contest), contest->nominees.count);
-			for (; contest->examined < end; contest->examined++, moved = true)
+			nearest_trim(&state->nearest, maxsim->options->k);
+			end = (int) Min(wanted_depth(maxsim, state), state->candidates.count);
+			for (; state->examined < end; state->examined++, moved = true)
 			{
-				uint64 number = contest->nominees.rows[contest->examined];
+				uint64 number = state->candidates.rows[state->examined];
 				ItemPointerData row = row_from_number(number);
 
-				if (passes(maxsim->batch, contest->number, &row))
-					tasks_add(&tasks, number, c, contest->examined);
+				if (passes(maxsim->batch, state->number, &row))
+					tasks_add(&tasks, number, c, state->examined);
 			}
 		}
-		verdict_fetch_each(maxsim->batch, &tasks, rerank_nominee, maxsim);
+		row_filter_fetch_each(maxsim->batch, &tasks, rerank_candidate, maxsim);
 	}
 }
 
 static bool
-is_decided(const Maxsim *maxsim, const Contest *contest, bool all_lists)
+is_decided(const Maxsim *maxsim, const MaxsimQuery *state, bool all_lists)
 {
 	double wanted;
 
 	if (maxsim->options->probes > 0 && !all_lists)
-		return !is_short(maxsim, contest);
-	wanted = wanted_depth(maxsim, contest);
-	return wanted != HOPELESS && wanted <= contest->examined;
+		return !is_short(maxsim, state);
+	wanted = wanted_depth(maxsim, state);
+	return wanted != NEEDS_WIDER_SEARCH && wanted <= state->examined;
 }
 
 static void
@@ -221,26 +221,26 @@ most_lists(const Reader *reader)
 
 /* Search for some queries; those left undecided are appended to "undecided". */
 static void
-run_group(Maxsim *maxsim, const int32 *numbers, int count, Canvass canvass, Answer *answers,
+run_group(Maxsim *maxsim, const int32 *numbers, int count, SearchWidth width, Answer *answers,
 		  int32 *undecided, int *undecided_count)
 {
 	MemoryContext outer = MemoryContextSwitchTo(
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf maxsim", ALLOCSET_DEFAULT_SIZES));
-	Nominees *nominees = palloc(sizeof(Nominees) * count);
+	CandidateRows *candidates = palloc(sizeof(CandidateRows) * count);
 	bool all_lists = maxsim->options->probes >= most_lists(maxsim->batch->reader);
 
-	nominate_rows(maxsim->batch, numbers, count, canvass, nominees);
-	maxsim->contests = palloc(sizeof(Contest) * count);
+	maxsim_generate_candidates(maxsim->batch, numbers, count, width, candidates);
+	maxsim->states = palloc(sizeof(MaxsimQuery) * count);
 	for (int c = 0; c < count; c++)
-		maxsim->contests[c] = (Contest){numbers[c], nominees[c], .nearest.limit = INFINITY};
-	hold_contests(maxsim, count);
+		maxsim->states[c] = (MaxsimQuery){numbers[c], candidates[c], .nearest.limit = INFINITY};
+	rerank_in_steps(maxsim, count);
 	for (int c = 0; c < count; c++)
 	{
-		const Contest *contest = &maxsim->contests[c];
+		const MaxsimQuery *state = &maxsim->states[c];
 
-		keep_answer(maxsim->batch, &contest->nearest.answer, &answers[contest->number]);
-		if (!is_decided(maxsim, contest, all_lists))
-			undecided[(*undecided_count)++] = contest->number;
+		keep_answer(maxsim->batch, &state->nearest.answer, &answers[state->number]);
+		if (!is_decided(maxsim, state, all_lists))
+			undecided[(*undecided_count)++] = state->number;
 	}
 	MemoryContextDelete(MemoryContextSwitchTo(outer));
 }
@@ -250,7 +250,7 @@ static int
 run_stage(Maxsim *maxsim, int32 *numbers, int count, int stage, Answer *answers)
 {
 	const SearchRequest *request = maxsim->batch->request;
-	Canvass canvass = {first_depth(maxsim->options) << 2 * stage, 1 << stage};
+	SearchWidth width = {first_depth(maxsim->options) << 2 * stage, 1 << stage};
 	Size room = request_memory(request) * (stage == 0 ? 2 : 1);
 	int undecided = 0;
 
@@ -258,11 +258,11 @@ run_stage(Maxsim *maxsim, int32 *numbers, int count, int stage, Answer *answers)
 	{
 		Size vectors = request->queries[numbers[end++]].count;
 
-		while (end < count && (vectors += request->queries[numbers[end]].count) * canvass.depth *
+		while (end < count && (vectors += request->queries[numbers[end]].count) * width.depth *
 									  BYTES_FOR_AN_ENTRY <=
 								  room)
 			end++;
-		run_group(maxsim, numbers + first, end - first, canvass, answers, numbers, &undecided);
+		run_group(maxsim, numbers + first, end - first, width, answers, numbers, &undecided);
 	}
 	return undecided;
 }
@@ -281,7 +281,7 @@ accept_exact(void *arg, int query, ItemPointer row)
 {
 	const Exhaustive *all = arg;
 
-	return verdict_accept(all->batch, all->numbers[query], row, NULL);
+	return row_filter_accept(all->batch, all->numbers[query], row, NULL);
 }
 
 static void
@@ -313,7 +313,7 @@ compare_list(Exhaustive *all, int generation, int list)
 			if (batch->filter->per_query || passes(batch, all->numbers[0], row))
 				tasks_add(&all->rows, row_number(row), 0, 0);
 		}
-		verdict_fetch_each(batch, &all->rows, add_value, all);
+		row_filter_fetch_each(batch, &all->rows, add_value, all);
 	}
 }
 
@@ -351,7 +351,7 @@ fetch_winners(const Batch *batch, Answer *answers)
 		{
 			Neighbor neighbor = {answers[q].neighbors[i].distance, answers[q].neighbors[i].row};
 
-			if (verdict_accept(batch, q, &neighbor.row, &neighbor.payload))
+			if (row_filter_accept(batch, q, &neighbor.row, &neighbor.payload))
 				answers[q].neighbors[kept++] = neighbor;
 		}
 		answers[q].count = kept;
@@ -363,7 +363,7 @@ maxsim_search(Batch *batch, Answer *answers)
 {
 	const SearchRequest *request = batch->request;
 	const SearchOptions *options = &request->options;
-	Maxsim maxsim = {batch, options, care_for(options)};
+	Maxsim maxsim = {batch, options, strictness_for(options)};
 	int lists = most_lists(batch->reader);
 	bool capped = options->max_probes > 0 && options->max_probes < lists;
 	bool exact = lists == 0 || (options->recall >= 1 && options->probes == 0 && !capped);
@@ -382,7 +382,7 @@ maxsim_search(Batch *batch, Answer *answers)
 		count = run_stage(&maxsim, numbers, count, stage, answers);
 		if (batch->reader->stale)
 			return true;
-		if (count > 0 && !verdict_next_round(batch, count))
+		if (count > 0 && !row_filter_next_round(batch, count))
 			return false;
 	}
 	if (count > 0 && !capped)

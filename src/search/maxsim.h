@@ -12,48 +12,48 @@ extern bool maxsim_search(Batch *batch, Answer *answers);
 extern double maxsim_bytes_per_query(const GenerationView *view, const SearchOptions *options,
 									 const Vectors *query);
 
-/* nominate.c */
+/* maxsim_candidates.c */
 
 /* How widely each query vector searches. */
-typedef struct Canvass
+typedef struct SearchWidth
 {
 	int depth;	  /* entries that each query vector keeps */
 	int widening; /* multiplies the probes */
-} Canvass;
+} SearchWidth;
 
 /* The rows that a query's vectors met, as row numbers, the most promising first. */
-typedef struct Nominees
+typedef struct CandidateRows
 {
 	uint64 *rows;
-	float *credits; /* how promising; a row that was not met has 0 */
+	float *gains; /* how promising; a row that was not met has 0 */
 	int count;
-} Nominees;
+} CandidateRows;
 
 /* The filter plays no part, so the result is the same with a mask or without. */
-extern void nominate_rows(const Batch *batch, const int32 *numbers, int count, Canvass canvass,
-						  Nominees *nominees);
+extern void maxsim_generate_candidates(const Batch *batch, const int32 *numbers, int count,
+									   SearchWidth width, CandidateRows *candidates);
 
-/* outlook.c */
+/* maxsim_termination.c */
 
 /* How the true distances of the nominees examined so far go with their credits.  Starts zeroed. */
-typedef struct Outlook
+typedef struct DistanceFit
 {
 	double count;
-	double mean_credit;
+	double mean_gain;
 	double mean_distance;
-	double credit_squares; /* these three are sums of products of deviations */
+	double gain_squares; /* these three are sums of products of deviations */
 	double distance_squares;
 	double products;
-} Outlook;
+} DistanceFit;
 
-extern void outlook_add(Outlook *outlook, double credit, double distance);
+extern void distance_fit_add(DistanceFit *fit, double gain, double distance);
 
 /*
  * How many nominees must be examined so that, among the rest and the rows not
  * met, at most "allowed" are expected within a distance.  If no number will
  * do, the result exceeds their count.
  */
-extern int outlook_depth(const Outlook *outlook, const Nominees *nominees, double unmet_rows,
-						 double distance, double allowed);
+extern int distance_fit_depth(const DistanceFit *fit, const CandidateRows *candidates,
+							  double unmet_rows, double distance, double allowed);
 
 #endif

@@ -19,12 +19,12 @@
 #define LARGEST_RESERVE 512
 
 /* When every row counts, the first probes suffice, and the reach only catches odd queries. */
-#define TRUSTING_REACH 0.7f
+#define ASSUME_VISIBLE_COSINE_SHARE 0.7f
 
 /* Queries are made ready and routed this many at a time, while they are in cache. */
-#define ROUTING_GROUP 128
+#define COARSE_GROUP 128
 
-typedef struct Routing
+typedef struct ListChoice
 {
 	Batch *batch;
 	const int32 *queries;
@@ -32,52 +32,55 @@ typedef struct Routing
 	float *bounds;
 	float *scratch;
 	int32 *positions;
-} Routing;
+} ListChoice;
 
 void
 probe_prepare(Batch *batch)
 {
 	const Model *model = batch->view->model;
-	const Tactics *tactics = &batch->tactics;
-	Size table_bytes = tactics->flat ? 0 : TYPEALIGN(64, model->coder->table_bytes);
-	Size route_bytes = tactics->every_list ? 0 : point_bytes(model->dims) + (model->lists + 7) / 8;
-	Size each = table_bytes + TYPEALIGN(64, route_bytes);
+	const SearchParams *params = &batch->params;
+	Size table_bytes = params->flat ? 0 : TYPEALIGN(64, model->codec->table_bytes);
+	Size coarse_bytes =
+		params->every_list ? 0 : int16_vector_bytes(model->dims) + (model->lists + 7) / 8;
+	Size each = table_bytes + TYPEALIGN(64, coarse_bytes);
 	char *room = MemoryContextAllocHuge(CurrentMemoryContext, each * batch->query_count + 63);
-	float *framed = palloc(sizeof(float) * model->dims + quantizer_scratch_bytes(model->dims));
+	float *transformed = palloc(sizeof(float) * model->dims + quantizer_scratch_bytes(model->dims));
 
 	room = (char *) TYPEALIGN(64, room);
 	batch->active_count = batch->query_count;
 	for (int q = 0; q < batch->query_count; q++, room += each)
 	{
-		Query *query = &batch->queries[q];
+		QueryState *query = &batch->queries[q];
 
 		batch->active[q] = q;
 		query->row_keys = plain_keys(model->metric);
-		query->blind = false;
+		query->rerank_all = false;
 		if (each == 0)
 			continue;
-		query->blind = !frame_query(model->frame, query->value.values, framed, &query->list_keys);
-		query->blind |= tactics->blind;
-		if (!tactics->flat)
+		query->rerank_all = !pretransform_query(model->transform, query->value.values, transformed,
+												&query->list_keys);
+		query->rerank_all |= params->rerank_all;
+		if (!params->flat)
 		{
 			query->row_keys = query->list_keys;
 			query->table.data = room;
-			model->coder->ops->make_table(model->coder, framed, &query->table,
-										  framed + model->dims);
+			model->codec->ops->make_table(model->codec, transformed, &query->table,
+										  transformed + model->dims);
 		}
-		if (!tactics->every_list)
+		if (!params->every_list)
 		{
-			query->point = point_from(framed, model->dims, (int16 *) (room + table_bytes));
-			query->seen = (uint8 *) room + table_bytes + point_bytes(model->dims);
+			query->point =
+				int16_vector_from(transformed, model->dims, (int16 *) (room + table_bytes));
+			query->seen = (uint8 *) room + table_bytes + int16_vector_bytes(model->dims);
 		}
 	}
-	pfree(framed);
+	pfree(transformed);
 }
 
 static void
-add_to_wave(Batch *batch, Query *query, Probe probe)
+add_probe(Batch *batch, QueryState *query, Probe probe)
 {
-	query->wave[query->wave_count++] = probe;
+	query->probe_set[query->probe_count++] = probe;
 	query->seen[probe.list / 8] |= 1 << probe.list % 8;
 	query->probed++;
 	batch->request->stats->lists_probed++;
@@ -85,126 +88,126 @@ add_to_wave(Batch *batch, Query *query, Probe probe)
 
 /* Room for a wave, which later waves reuse, and for a reserve. */
 static void
-allocate_probes(Query *query, int first, int reserve)
+allocate_probes(QueryState *query, int first, int reserve)
 {
-	if (query->wave != NULL)
-		pfree(query->wave);
-	query->wave =
+	if (query->probe_set != NULL)
+		pfree(query->probe_set);
+	query->probe_set =
 		palloc(sizeof(Probe) * Max(first, reserve) + (sizeof(Probe) + sizeof(float)) * reserve);
-	query->wave_count = 0;
-	query->reserve = query->wave + Max(first, reserve);
+	query->probe_count = 0;
+	query->reserve = query->probe_set + Max(first, reserve);
 	query->bounds = (float *) (query->reserve + reserve);
 	query->reserve_count = 0;
 	query->beyond = -INFINITY;
 }
 
 static int
-reserve_size(const Tactics *tactics, int probed, int available)
+reserve_size(const SearchParams *params, int probed, int available)
 {
-	int wanted = tactics->adaptive ? 3 * probed + 8 : probed;
+	int wanted = params->adaptive ? 3 * probed + 8 : probed;
 
-	wanted = Min(wanted, Max(LARGEST_RESERVE, tactics->first_probes));
-	return Min(wanted, Min(available, tactics->max_probes - probed));
+	wanted = Min(wanted, Max(LARGEST_RESERVE, params->first_probes));
+	return Min(wanted, Min(available, params->max_probes - probed));
 }
 
 static void
-compute_bounds(const Routing *routing, float reach, const float *scores, const int32 *lists,
-			   int count)
+compute_bounds(const ListChoice *choice, float pruning_cosine, const float *scores,
+			   const int32 *lists, int count)
 {
-	const GenerationView *view = routing->batch->view;
+	const GenerationView *view = choice->batch->view;
 	const float *radii = view->calibration->radii;
 
-	if (!routing->batch->tactics.adaptive)
+	if (!choice->batch->params.adaptive)
 	{
-		memcpy(routing->bounds, scores, sizeof(float) * count);
+		memcpy(choice->bounds, scores, sizeof(float) * count);
 		return;
 	}
 	if (lists != NULL)
 	{
 		for (int i = 0; i < count; i++)
-			routing->scratch[i] = radii[lists[i]];
-		radii = routing->scratch;
+			choice->scratch[i] = radii[lists[i]];
+		radii = choice->scratch;
 	}
-	effort_bounds(view->model, scores, radii, reach, count, routing->bounds);
+	list_bounds(view->model, scores, radii, pruning_cosine, count, choice->bounds);
 }
 
 /* Lists that are not to be chosen have an infinite bound. */
 static void
-fill_reserve(const Routing *routing, Query *query, const float *scores, const int32 *lists,
+fill_reserve(const ListChoice *choice, QueryState *query, const float *scores, const int32 *lists,
 			 int count, int wanted)
 {
-	select_smallest(routing->bounds, count, wanted, routing->scratch, routing->positions);
+	select_smallest(choice->bounds, count, wanted, choice->scratch, choice->positions);
 	for (int i = 0; i < wanted; i++)
 	{
-		int at = routing->positions[i];
+		int at = choice->positions[i];
 
 		query->reserve[i] = (Probe){lists ? lists[at] : at, scores[at]};
-		query->bounds[i] = routing->bounds[at];
-		query->beyond = Max(query->beyond, routing->bounds[at]);
+		query->bounds[i] = choice->bounds[at];
+		query->beyond = Max(query->beyond, choice->bounds[at]);
 	}
 	query->reserve_count = wanted;
 }
 
 static void
-take_routes(void *arg, int point, float *scores, const int32 *lists, int count)
+take_list_scores(void *arg, int point, float *scores, const int32 *lists, int count)
 {
-	const Routing *routing = arg;
-	Batch *batch = routing->batch;
-	const Tactics *tactics = &batch->tactics;
-	Query *query = &batch->queries[routing->queries[point]];
-	int first = routing->first ? tactics->first_probes : 0;
+	const ListChoice *choice = arg;
+	Batch *batch = choice->batch;
+	const SearchParams *params = &batch->params;
+	QueryState *query = &batch->queries[choice->queries[point]];
+	int first = choice->first ? params->first_probes : 0;
 	int probed = query->probed + first;
-	int reserve = reserve_size(tactics, probed, count - probed);
+	int reserve = reserve_size(params, probed, count - probed);
 
-	if (routing->first && (!tactics->adaptive || tactics->trusting))
+	if (choice->first && (!params->adaptive || params->assume_visible))
 		reserve = 0;
 	allocate_probes(query, first, reserve);
-	if (reserve > 0 || tactics->adaptive)
-		compute_bounds(routing, query->reach, scores, lists, count);
-	if (routing->first)
-		select_smallest(scores, count, first, routing->scratch, routing->positions);
+	if (reserve > 0 || params->adaptive)
+		compute_bounds(choice, query->pruning_cosine, scores, lists, count);
+	if (choice->first)
+		select_smallest(scores, count, first, choice->scratch, choice->positions);
 	for (int i = 0; i < first; i++)
 	{
-		int at = routing->positions[i];
+		int at = choice->positions[i];
 
-		add_to_wave(batch, query, (Probe){lists ? lists[at] : at, scores[at]});
-		routing->bounds[at] = INFINITY;
+		add_probe(batch, query, (Probe){lists ? lists[at] : at, scores[at]});
+		choice->bounds[at] = INFINITY;
 	}
 
 	/* After the first time, all the lists are scored. */
-	for (int list = 0; !routing->first && list < count; list++)
+	for (int list = 0; !choice->first && list < count; list++)
 		if (query->seen[list / 8] & 1 << list % 8)
-			routing->bounds[list] = INFINITY;
+			choice->bounds[list] = INFINITY;
 	if (reserve > 0)
-		fill_reserve(routing, query, scores, lists, count, reserve);
-	else if (tactics->adaptive && count > probed)
-		query->beyond = select_limit(routing->bounds, count, 1, 0);
+		fill_reserve(choice, query, scores, lists, count, reserve);
+	else if (params->adaptive && count > probed)
+		query->beyond = select_limit(choice->bounds, count, 1, 0);
 }
 
 static void
-route(Batch *batch, const int32 *queries, int count, bool first)
+choose_lists(Batch *batch, const int32 *queries, int count, bool first)
 {
 	const Model *model = batch->view->model;
-	Routing routing = {.batch = batch, .first = first};
+	ListChoice choice = {.batch = batch, .first = first};
 	int enough = model->lists;
 
 	if (first)
-		enough = Max(LISTS_TO_CHOOSE_AMONG, LISTS_FOR_A_PROBE * batch->tactics.first_probes);
-	routing.bounds = palloc(sizeof(float) * (3 * model->lists + SELECT_SLACK));
-	routing.scratch = routing.bounds + model->lists;
-	routing.positions = (int32 *) (routing.scratch + model->lists);
-	for (int done = 0; done < count; done += ROUTING_GROUP)
+		enough = Max(LISTS_TO_CHOOSE_AMONG, LISTS_FOR_A_PROBE * batch->params.first_probes);
+	choice.bounds = palloc(sizeof(float) * (3 * model->lists + SELECT_SLACK));
+	choice.scratch = choice.bounds + model->lists;
+	choice.positions = (int32 *) (choice.scratch + model->lists);
+	for (int done = 0; done < count; done += COARSE_GROUP)
 	{
-		int part = Min(ROUTING_GROUP, count - done);
-		Point points[ROUTING_GROUP];
+		int part = Min(COARSE_GROUP, count - done);
+		Int16Vector points[COARSE_GROUP];
 
-		routing.queries = queries + done;
+		choice.queries = queries + done;
 		for (int i = 0; i < part; i++)
-			points[i] = batch->queries[routing.queries[i]].point;
-		router_route(model->router, points, part, frame_by_product(model->frame), enough,
-					 take_routes, &routing);
+			points[i] = batch->queries[choice.queries[i]].point;
+		coarse_score(model->coarse, points, part, pretransform_is_ip(model->transform), enough,
+					 take_list_scores, &choice);
 	}
-	pfree(routing.bounds);
+	pfree(choice.bounds);
 }
 
 void
@@ -214,11 +217,12 @@ probe_first(Batch *batch)
 
 	for (int a = 0; a < batch->active_count; a++)
 	{
-		Query *query = &batch->queries[batch->active[a]];
+		QueryState *query = &batch->queries[batch->active[a]];
 
 		query->probed = 0;
-		query->reach = batch->tactics.reach * (batch->tactics.trusting ? TRUSTING_REACH : 1);
-		if (batch->tactics.every_list)
+		query->pruning_cosine = batch->params.pruning_cosine *
+								(batch->params.assume_visible ? ASSUME_VISIBLE_COSINE_SHARE : 1);
+		if (batch->params.every_list)
 		{
 			query->probed = lists;
 			batch->request->stats->lists_probed += lists;
@@ -226,37 +230,37 @@ probe_first(Batch *batch)
 		else
 			memset(query->seen, 0, (lists + 7) / 8);
 	}
-	if (!batch->tactics.every_list)
-		route(batch, batch->active, batch->active_count, true);
+	if (!batch->params.every_list)
+		choose_lists(batch, batch->active, batch->active_count, true);
 }
 
 void
-probe_distrust(const Batch *batch, Query *query)
+probe_as_filtered(const Batch *batch, QueryState *query)
 {
-	query->reach = batch->tactics.reach;
+	query->pruning_cosine = batch->params.pruning_cosine;
 	query->beyond = -INFINITY;
 }
 
 /* The highest bound that is worth a probe, or minus infinity if none is. */
 static double
-highest_bound(const Batch *batch, const Query *query)
+highest_bound(const Batch *batch, const QueryState *query)
 {
-	double furthest = settle_furthest(batch, query);
+	double furthest = furthest_wanted(batch, query);
 
-	if (query->probed == batch->tactics.max_probes)
+	if (query->probed == batch->params.max_probes)
 		return -INFINITY;
-	if (!batch->tactics.adaptive)
+	if (!batch->params.adaptive)
 		return furthest == INFINITY ? INFINITY : -INFINITY;
-	return query->blind ? INFINITY : key_of(&query->list_keys, furthest);
+	return query->rerank_all ? INFINITY : key_of(&query->list_keys, furthest);
 }
 
 /* The limit only falls, so what is left of the reserve will never be wanted. */
 static void
-draw_reserve(Batch *batch, Query *query, double limit)
+draw_reserve(Batch *batch, QueryState *query, double limit)
 {
 	for (int i = 0; i < query->reserve_count; i++)
 		if (query->bounds[i] <= limit)
-			add_to_wave(batch, query, query->reserve[i]);
+			add_probe(batch, query, query->reserve[i]);
 	query->reserve_count = 0;
 }
 
@@ -268,18 +272,18 @@ probe_next(Batch *batch, const int32 *queries, int count)
 
 	for (int i = 0; i < count; i++)
 	{
-		Query *query = &batch->queries[queries[i]];
+		QueryState *query = &batch->queries[queries[i]];
 		double limit = highest_bound(batch, query);
 
-		query->wave_count = 0;
+		query->probe_count = 0;
 		if (limit == -INFINITY)
 			continue;
 		draw_reserve(batch, query, limit);
-		if (query->wave_count == 0 && query->beyond <= limit)
+		if (query->probe_count == 0 && query->beyond <= limit)
 			again[again_count++] = queries[i];
 	}
 	if (again_count > 0)
-		route(batch, again, again_count, false);
+		choose_lists(batch, again, again_count, false);
 	for (int i = 0; i < again_count; i++)
 		draw_reserve(batch, &batch->queries[again[i]],
 					 highest_bound(batch, &batch->queries[again[i]]));

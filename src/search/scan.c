@@ -16,10 +16,10 @@ scan_list(Scanner *scanner, int list)
 
 	batch->request->stats->lists_read++;
 	reader_start_list(batch->reader, batch->generation, list);
-	if (batch->tactics.flat)
-		flat_scan_list(scanner);
+	if (batch->params.flat)
+		scan_list_flat(scanner);
 	else
-		coded_scan_list(scanner);
+		scan_list_codes(scanner);
 }
 
 static void
@@ -32,7 +32,7 @@ scan_every_list(Scanner *scanner)
 	memset(scanner->list_scores, 0, sizeof(float) * batch->active_count);
 	for (int list = 0; list < batch->view->model->lists && !batch->reader->stale; list++)
 		scan_list(scanner, list);
-	flat_flush(scanner);
+	scan_flush_flat(scanner);
 }
 
 /* The position of the first task for the next list. */
@@ -55,14 +55,14 @@ look_ahead(Scanner *scanner, int at)
 
 	if (at == probes->count)
 		return;
-	reader_trickle_list(batch->reader, batch->generation, (int) probes->tasks[at].key,
-						&scanner->next_list);
+	reader_queue_prefetch(batch->reader, batch->generation, (int) probes->tasks[at].key,
+						  &scanner->next_list);
 	for (int i = at; i < Min(at + Min(scanner->member_count, 64), probes->count); i++)
 	{
-		const Query *query = &batch->queries[probes->tasks[i].query];
+		const QueryState *query = &batch->queries[probes->tasks[i].query];
 
 		__builtin_prefetch(&query->margin);
-		__builtin_prefetch(&query->pool.limit);
+		__builtin_prefetch(&query->candidates.limit);
 	}
 }
 
@@ -77,11 +77,11 @@ scan_probed_lists(Scanner *scanner)
 	probes->count = 0;
 	for (int a = 0; a < batch->active_count; a++)
 	{
-		const Query *query = &batch->queries[batch->active[a]];
+		const QueryState *query = &batch->queries[batch->active[a]];
 
-		for (int p = 0; p < query->wave_count; p++)
-			tasks_add(probes, query->wave[p].list, batch->active[a], 0)->score =
-				query->wave[p].score;
+		for (int p = 0; p < query->probe_count; p++)
+			tasks_add(probes, query->probe_set[p].list, batch->active[a], 0)->score =
+				query->probe_set[p].score;
 	}
 	tasks_sort(probes);
 
@@ -102,12 +102,12 @@ scan_probed_lists(Scanner *scanner)
 		}
 		look_ahead(scanner, at + scanner->member_count);
 		scan_list(scanner, (int) probes->tasks[at].key);
-		flat_flush(scanner);
+		scan_flush_flat(scanner);
 	}
 }
 
 void
-scan_waves(Batch *batch, const RowSet *mask, const RowSet *refused)
+scan_probe_sets(Batch *batch, const RowSet *mask, const RowSet *refused)
 {
 	Scanner *scanner = batch->scanner;
 
@@ -120,7 +120,7 @@ scan_waves(Batch *batch, const RowSet *mask, const RowSet *refused)
 	}
 	scanner->mask = mask;
 	scanner->refused = refused != NULL && rowset_count(refused) > 0 ? refused : NULL;
-	if (batch->tactics.every_list)
+	if (batch->params.every_list)
 		scan_every_list(scanner);
 	else
 		scan_probed_lists(scanner);

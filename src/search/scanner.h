@@ -1,7 +1,7 @@
 /*
  * scanner.h
- *	  What the two ways of scoring a list share: from its codes (coded.c), or
- *	  from its vectors (flat.c).
+ *	  What the two ways of scoring a list share: from its codes (scan_codes.c), or
+ *	  from its vectors (scan_flat.c).
  */
 #ifndef BATCHIVF_SCANNER_H
 #define BATCHIVF_SCANNER_H
@@ -19,7 +19,7 @@ typedef struct Scanner
 	int32 *members; /* ascending */
 	float *list_scores;
 
-	Trickle next_list;
+	PrefetchQueue next_list;
 	TaskList probes;
 	struct CodedScan *coded;
 	struct FlatScan *flat;
@@ -44,10 +44,10 @@ scanner_may_pass(const Scanner *scanner, ItemPointer row)
 }
 
 /* Each reads the list that the reader has started, to its end. */
-extern void coded_scan_list(Scanner *scanner);
-extern void flat_scan_list(Scanner *scanner);
+extern void scan_list_codes(Scanner *scanner);
+extern void scan_list_flat(Scanner *scanner);
 
-/* Score the rows that flat_scan_list has held back, before the members change. */
-extern void flat_flush(Scanner *scanner);
+/* Score the rows that scan_list_flat has held back, before the members change. */
+extern void scan_flush_flat(Scanner *scanner);
 
 #endif

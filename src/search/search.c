@@ -21,19 +21,19 @@ advance_queries(Batch *batch)
 	int kept = 0;
 
 	for (int a = 0; a < batch->active_count; a++)
-		if (!settle_needs_rescan(batch, &batch->queries[batch->active[a]]))
+		if (!rerank_needs_rescan(batch, &batch->queries[batch->active[a]]))
 			moving[moving_count++] = batch->active[a];
 	probe_next(batch, moving, moving_count);
 	for (int a = 0; a < batch->active_count; a++)
 	{
-		Query *query = &batch->queries[batch->active[a]];
+		QueryState *query = &batch->queries[batch->active[a]];
 
 		if (next < moving_count && moving[next] == batch->active[a])
 		{
 			next++;
-			if (query->wave_count == 0)
+			if (query->probe_count == 0)
 				continue;
-			settle_start_wave(batch, query);
+			rerank_start_probe_set(batch, query);
 		}
 		batch->active[kept++] = batch->active[a];
 	}
@@ -49,25 +49,27 @@ search_generation(Batch *batch, int generation)
 
 	batch->generation = generation;
 	batch->view = &batch->reader->generations[generation];
-	batch->tactics = tactics_for(batch->view, &batch->request->options, filter->has_conditions);
+	batch->params =
+		search_params_for(batch->view, &batch->request->options, filter->has_conditions);
 	probe_prepare(batch);
 	probe_first(batch);
 	for (int q = 0; q < batch->query_count; q++)
 	{
-		settle_prepare(batch, &batch->queries[q]);
-		settle_start_wave(batch, &batch->queries[q]);
+		rerank_prepare(batch, &batch->queries[q]);
+		rerank_start_probe_set(batch, &batch->queries[q]);
 	}
-	for (bool trusting = batch->tactics.trusting;; trusting = false)
+	for (bool assume_visible = batch->params.assume_visible;; assume_visible = false)
 	{
 		/* A trusting query must meet the dead rows itself, whatever others have learnt. */
-		scan_waves(batch, trusting ? NULL : filter->mask, trusting ? NULL : filter->refused);
-		settle_pools(batch);
+		scan_probe_sets(batch, assume_visible ? NULL : filter->mask,
+						assume_visible ? NULL : filter->refused);
+		rerank_candidates(batch);
 		if (batch->reader->stale)
 			return true;
 		advance_queries(batch);
 		if (batch->active_count == 0)
 			return true;
-		if (!verdict_next_round(batch, batch->active_count))
+		if (!row_filter_next_round(batch, batch->active_count))
 			return false;
 	}
 }
@@ -79,19 +81,19 @@ collect_answers(const Batch *batch, Answer *answers)
 	Neighbor *neighbor;
 
 	for (int q = 0; q < batch->query_count; q++)
-		total += batch->queries[q].finding_count;
+		total += batch->queries[q].result_count;
 	neighbor = MemoryContextAllocHuge(batch->caller, sizeof(Neighbor) * total);
 	for (int q = 0; q < batch->query_count; q++)
 	{
-		const Query *query = &batch->queries[q];
+		const QueryState *query = &batch->queries[q];
 		Answer *answer = &answers[query->number];
 
-		*answer = (Answer){neighbor, query->finding_count};
-		for (int i = 0; i < query->finding_count; i++)
+		*answer = (Answer){neighbor, query->result_count};
+		for (int i = 0; i < query->result_count; i++)
 		{
-			const Finding *finding = &query->findings[i];
+			const ResultRow *result = &query->results[i];
 
-			*neighbor++ = (Neighbor){finding->distance, finding->row, finding->payload};
+			*neighbor++ = (Neighbor){result->distance, result->row, result->payload};
 		}
 		answer_sort(answer);
 	}
@@ -103,12 +105,12 @@ search_vectors(Batch *batch, Answer *answers)
 	const SearchRequest *request = batch->request;
 
 	batch->queries =
-		MemoryContextAllocHuge(CurrentMemoryContext, sizeof(Query) * request->query_count);
+		MemoryContextAllocHuge(CurrentMemoryContext, sizeof(QueryState) * request->query_count);
 	batch->active = palloc(sizeof(int32) * request->query_count);
 	for (int q = 0; q < request->query_count; q++)
 		if (space_has_distance(request->space, &request->queries[q]))
 			batch->queries[batch->query_count++] =
-				(Query){.number = q, .value = request->queries[q]};
+				(QueryState){.number = q, .value = request->queries[q]};
 	for (int g = 0; g < batch->reader->generation_count && batch->query_count > 0; g++)
 	{
 		if (!search_generation(batch, g))
@@ -164,16 +166,16 @@ static double
 bytes_in_generation(const GenerationView *view, const SearchOptions *options, int dims, double rows)
 {
 	const Model *model = view->model;
-	Tactics tactics = tactics_for(view, options, true);
-	double keep = options->k == SEARCH_ALL_ROWS || tactics.blind ? rows : (double) tactics.keep;
+	SearchParams params = search_params_for(view, options, true);
+	double keep = options->k == SEARCH_ALL_ROWS || params.rerank_all ? rows : (double) params.keep;
 	double bytes =
-		sizeof(Query) + (tactics.flat ? sizeof(float) * dims : model->coder->table_bytes);
+		sizeof(QueryState) + (params.flat ? sizeof(float) * dims : model->codec->table_bytes);
 
-	if (!tactics.every_list)
-		bytes +=
-			(double) point_bytes(dims) + model->lists / 8.0 + 160.0 * (tactics.first_probes + 2);
+	if (!params.every_list)
+		bytes += (double) int16_vector_bytes(dims) + model->lists / 8.0 +
+				 160.0 * (params.first_probes + 2);
 	keep = Min(keep, view->entries * 1.25 + 1000);
-	return bytes + 2000 + 60 * keep + 180 * (tactics.prune ? Min(keep, 1.5 * rows) : keep);
+	return bytes + 2000 + 60 * keep + 180 * (params.prune ? Min(keep, 1.5 * rows) : keep);
 }
 
 Size

@@ -9,7 +9,7 @@
 
 #include "storage/append.h"
 #include "storage/freelist.h"
-#include "storage/interlock.h"
+#include "storage/locks.h"
 
 /* The metapage's estimate of the entries moves in steps, so that few inserts write there. */
 #define ESTIMATE_STEP 32
@@ -88,29 +88,29 @@ extend_stream(Store *store, Tail *tail, const char *data, Size size, BlockNumber
 }
 
 void
-append_to_chain(Generation *generation, Chain *chain, const Entry *entry)
+append_to_pending(Generation *generation, PendingList *pending, const Entry *entry)
 {
 	Store *store = generation->store;
 	const GenerationData *data = &generation->data;
-	uint64 count = chain->count;
-	uint64 stamp = count > 0 ? chain->stamp : store_new_stamp();
-	Tail vectors = {PAGE_VECTORS, stamp, count * data->vector_bytes, chain->vector_tail};
-	Tail records = {PAGE_RECORDS, stamp, count * generation->record_bytes, chain->tail};
-	ChainRecord *record = palloc0(generation->record_bytes);
+	uint64 count = pending->count;
+	uint64 stamp = count > 0 ? pending->stamp : store_new_stamp();
+	Tail vectors = {PAGE_VECTORS, stamp, count * data->vector_bytes, pending->vector_tail};
+	Tail records = {PAGE_RECORDS, stamp, count * generation->record_bytes, pending->tail};
+	PendingRecord *record = palloc0(generation->record_bytes);
 
 	record->row = entry->row;
 	if (data->code_bytes > 0)
 		memcpy(&record->blocks[generation->vector_span], entry->code, data->code_bytes);
 	extend_stream(store, &vectors, entry->vector, data->vector_bytes, record->blocks,
 				  generation->vector_span);
-	extend_stream(store, &records, (const char *) record, generation->record_bytes, &chain->head,
+	extend_stream(store, &records, (const char *) record, generation->record_bytes, &pending->head,
 				  count == 0 ? 1 : 0);
 	pfree(record);
 
-	chain->stamp = stamp;
-	chain->count++;
-	chain->tail = records.block;
-	chain->vector_tail = vectors.block;
+	pending->stamp = stamp;
+	pending->count++;
+	pending->tail = records.block;
+	pending->vector_tail = vectors.block;
 }
 
 static void
@@ -133,26 +133,26 @@ append_to_list(Generation *generation, int list, const Entry *entry, double drif
 	Store *store = generation->store;
 	ListEntry before;
 	ListEntry *after;
-	Chain chain;
+	PendingList pending;
 	PageEdit edit;
 
-	interlock_lock_list(store->index, list);
+	locks_lock_list(store->index, list);
 	stream_read(store, &generation->directory, list * sizeof(ListEntry), sizeof(ListEntry),
 				&before);
-	if ((uint64) before.packed_count + before.chain.count >= PG_UINT32_MAX)
+	if ((uint64) before.packed_count + before.pending.count >= PG_UINT32_MAX)
 		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 						errmsg("a list of a batchivf index cannot hold more than %u entries",
 							   PG_UINT32_MAX)));
-	chain = before.chain;
-	append_to_chain(generation, &chain, entry);
+	pending = before.pending;
+	append_to_pending(generation, &pending, entry);
 
 	after = generation_edit_list(generation, list, &edit);
-	after->chain = chain;
-	after->chain_drift += (float4) ((drift - after->chain_drift) / chain.count);
+	after->pending = pending;
+	after->pending_drift += (float4) ((drift - after->pending_drift) / pending.count);
 	store_finish_edit(store, &edit);
-	interlock_unlock_list(store->index, list);
+	locks_unlock_list(store->index, list);
 
 	/* Staggered by list, so that many short chains add up to the right amount too. */
-	if ((chain.count + list) % ESTIMATE_STEP == 0)
+	if ((pending.count + list) % ESTIMATE_STEP == 0)
 		raise_estimate(generation);
 }

@@ -14,6 +14,6 @@
 extern void append_to_list(Generation *generation, int list, const Entry *entry, double drift);
 
 /* Write an entry after a chain's last, and count it only in *chain. */
-extern void append_to_chain(Generation *generation, Chain *chain, const Entry *entry);
+extern void append_to_pending(Generation *generation, PendingList *pending, const Entry *entry);
 
 #endif

@@ -57,34 +57,34 @@ typedef struct RunRef
 #define RUN_SCATTERED 0x80000000U
 
 /* The entries added to a list since it was packed: a stream of records and one of vectors. */
-typedef struct Chain
+typedef struct PendingList
 {
 	uint64 stamp;
 	uint32 count; /* what lies beyond this many entries means nothing */
 	BlockNumber head;
 	BlockNumber tail;
 	BlockNumber vector_tail;
-} Chain;
+} PendingList;
 
 /* An entry in a chain.  Its code follows the block numbers. */
-typedef struct ChainRecord
+typedef struct PendingRecord
 {
 	ItemPointerData row;
 	uint16 reserved;
 	BlockNumber blocks[FLEXIBLE_ARRAY_MEMBER]; /* the pages of its vector */
-} ChainRecord;
+} PendingRecord;
 
 /* A list, in its generation's directory. */
 typedef struct ListEntry
 {
 	RunRef packed; /* blocks of codes and row ids, then vectors */
-	Chain chain;
+	PendingList pending;
 	uint32 packed_count;
 	uint32 packed_dead; /* both counts of the dead are lower bounds */
-	uint32 chain_dead;
+	uint32 pending_dead;
 	uint32 repacked;	 /* nonzero once entries have moved from the chain to the run */
 	float4 packed_drift; /* mean squared distance to the centroid, over that at training */
-	float4 chain_drift;
+	float4 pending_drift;
 } ListEntry;
 
 /* A model and its lists. */
@@ -152,8 +152,8 @@ typedef struct FreeList
 
 StaticAssertDecl(sizeof(PageHead) == PAYLOAD_ALIGN, "PageHead is on disk");
 StaticAssertDecl(sizeof(RunRef) == 16, "RunRef is on disk");
-StaticAssertDecl(sizeof(Chain) == 24, "Chain is on disk");
-StaticAssertDecl(sizeof(ChainRecord) == 8, "ChainRecord is on disk");
+StaticAssertDecl(sizeof(PendingList) == 24, "PendingList is on disk");
+StaticAssertDecl(sizeof(PendingRecord) == 8, "PendingRecord is on disk");
 StaticAssertDecl(sizeof(ListEntry) == PAYLOAD_ALIGN, "a ListEntry must not span pages");
 StaticAssertDecl(sizeof(GenerationData) == 112, "GenerationData is on disk");
 StaticAssertDecl(sizeof(BuildOptions) == 16, "BuildOptions is on disk");

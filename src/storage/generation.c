@@ -50,7 +50,7 @@ generation_open(Store *store, int number, Generation *generation)
 	generation->vector_span =
 		data->vector_bytes > 0 ? (int) stream_pages_for(data->vector_bytes) + 1 : 0;
 	generation->record_bytes =
-		sizeof(ChainRecord) + generation->vector_span * sizeof(BlockNumber) + data->code_bytes;
+		sizeof(PendingRecord) + generation->vector_span * sizeof(BlockNumber) + data->code_bytes;
 	return stream_open_run(store, &data->directory, PAGE_DIRECTORY, &generation->directory);
 }
 
@@ -86,7 +86,7 @@ ListEntry *
 generation_edit_list(Generation *generation, int list, PageEdit *edit)
 {
 	Store *store = generation->store;
-	Spot spot = stream_locate(store, &generation->directory, list * sizeof(ListEntry));
+	PageOffset spot = stream_locate(store, &generation->directory, list * sizeof(ListEntry));
 	char *payload = store_edit(store, &spot.page, spot.offset + sizeof(ListEntry), edit);
 
 	return (ListEntry *) (payload + spot.offset);

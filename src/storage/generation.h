@@ -17,7 +17,7 @@ typedef struct Generation
 	GenerationData data;
 	Stream directory;
 	Size block_stride;
-	int vector_span; /* the block numbers in a ChainRecord */
+	int vector_span; /* the block numbers in a PendingRecord */
 	Size record_bytes;
 } Generation;
 

@@ -15,20 +15,21 @@ bool
 listview_open(Generation *generation, int list, ListView *view)
 {
 	Store *store = generation->store;
-	const Chain *chain = &view->entry.chain;
+	const PendingList *pending = &view->entry.pending;
 
 	*view = (ListView){.generation = generation};
 	if (!generation_read_lists(generation, list, 1, &view->entry))
 		return false;
 
 	view->vectors_start = generation_blocks_bytes(generation, view->entry.packed_count);
-	if (chain->count > 0)
+	if (pending->count > 0)
 	{
-		stream_open_chain(store, chain->stamp, PAGE_RECORDS,
-						  (uint64) chain->count * generation->record_bytes, &view->records);
-		stream_open_chain(store, chain->stamp, PAGE_VECTORS,
-						  (uint64) chain->count * generation->data.vector_bytes, &view->vectors);
-		view->records.blocks[0] = chain->head;
+		stream_open_pending(store, pending->stamp, PAGE_RECORDS,
+							(uint64) pending->count * generation->record_bytes, &view->records);
+		stream_open_pending(store, pending->stamp, PAGE_VECTORS,
+							(uint64) pending->count * generation->data.vector_bytes,
+							&view->vectors);
+		view->records.blocks[0] = pending->head;
 	}
 	return stream_open_run(store, &view->entry.packed, PAGE_PACKED, &view->packed);
 }
@@ -73,7 +74,7 @@ reserve(const Store *store, char **buffer, Size *size, Size needed)
 }
 
 static void
-note_vector_pages(ListView *view, uint32 number, const ChainRecord *record)
+note_vector_pages(ListView *view, uint32 number, const PendingRecord *record)
 {
 	uint64 bytes = view->generation->data.vector_bytes;
 	uint64 first = number * bytes / PAYLOAD_BYTES;
@@ -85,7 +86,7 @@ note_vector_pages(ListView *view, uint32 number, const ChainRecord *record)
 
 /* Give records of the chain the layout of a packed run. */
 static bool
-read_chain(ListCursor *cursor, Chunk *chunk)
+read_pending(ListCursor *cursor, Chunk *chunk)
 {
 	ListView *view = cursor->view;
 	const Generation *generation = view->generation;
@@ -101,7 +102,8 @@ read_chain(ListCursor *cursor, Chunk *chunk)
 	memset(chunk->blocks, 0, generation_blocks_bytes(generation, chunk->count));
 	for (int i = 0; i < chunk->count; i++)
 	{
-		const ChainRecord *record = (const ChainRecord *) (records + i * generation->record_bytes);
+		const PendingRecord *record =
+			(const PendingRecord *) (records + i * generation->record_bytes);
 		int block = i / BLOCK_ROWS;
 
 		chunk_row_ids(chunk, block)[i % BLOCK_ROWS] = record->row;
@@ -125,9 +127,9 @@ listview_next_chunk(ListCursor *cursor, Chunk *chunk)
 	bool read;
 
 	if (cursor->place == view->entry.packed_count)
-		cursor->place = PLACE_IN_CHAIN;
+		cursor->place = PLACE_PENDING;
 	first = (uint32) cursor->place;
-	left = (cursor->place & PLACE_IN_CHAIN) ? view->entry.chain.count : view->entry.packed_count;
+	left = (cursor->place & PLACE_PENDING) ? view->entry.pending.count : view->entry.packed_count;
 	left -= first;
 	if (left == 0)
 		return false;
@@ -138,8 +140,8 @@ listview_next_chunk(ListCursor *cursor, Chunk *chunk)
 	bytes = generation_blocks_bytes(generation, chunk->count);
 	chunk->blocks = reserve(generation->store, &cursor->blocks, &cursor->blocks_size, bytes);
 
-	if (cursor->place & PLACE_IN_CHAIN)
-		read = read_chain(cursor, chunk);
+	if (cursor->place & PLACE_PENDING)
+		read = read_pending(cursor, chunk);
 	else
 		read = stream_read(generation->store, &view->packed, first / BLOCK_ROWS * stride, bytes,
 						   chunk->blocks);
@@ -237,14 +239,14 @@ listview_visit_all(Generation *generation, bool with_vectors, EntryVisitor visit
 }
 
 /* A row id can span two pages, but its offset number, which is zero if it is invalid, cannot. */
-static Spot
+static PageOffset
 find_offset_number(const ListView *view, uint64 place)
 {
 	const Generation *generation = view->generation;
 	uint64 number = (uint32) place;
 	uint64 position = offsetof(ItemPointerData, ip_posid);
 
-	if (place & PLACE_IN_CHAIN)
+	if (place & PLACE_PENDING)
 		return stream_locate(generation->store, &view->records,
 							 position + number * generation->record_bytes);
 
@@ -260,7 +262,7 @@ listview_kill(ListView *view, const uint64 *places, int count)
 
 	for (int i = 0; i < count;)
 	{
-		Spot spot = find_offset_number(view, places[i]);
+		PageOffset spot = find_offset_number(view, places[i]);
 		BlockNumber block = spot.page.block;
 		PageEdit edit;
 		char *payload = store_edit(store, &spot.page, spot.offset, &edit);

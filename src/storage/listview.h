@@ -11,7 +11,7 @@
 #include "storage/reader.h"
 
 /* An entry's place in its list: its number in the run, or in the chain plus this flag. */
-#define PLACE_IN_CHAIN (UINT64CONST(1) << 32)
+#define PLACE_PENDING (UINT64CONST(1) << 32)
 #define PLACE_BITS 33
 
 typedef struct ListView
@@ -70,7 +70,7 @@ static inline const Stream *
 listview_find_vector(const ListView *view, uint64 place, uint64 *position)
 {
 	*position = (uint64) (uint32) place * view->generation->data.vector_bytes;
-	if (place & PLACE_IN_CHAIN)
+	if (place & PLACE_PENDING)
 		return &view->vectors;
 	*position += view->vectors_start;
 	return &view->packed;

@@ -5,7 +5,7 @@
 #include "postgres.h"
 
 #include "storage/append.h"
-#include "storage/interlock.h"
+#include "storage/locks.h"
 #include "storage/pack.h"
 
 struct Packer
@@ -19,12 +19,12 @@ struct Packer
 };
 
 /* Entries that reached a chain while its list was being repacked. */
-typedef struct Latecomers
+typedef struct LateEntries
 {
 	Generation *generation;
 	uint64 first_place;
-	Chain chain;
-} Latecomers;
+	PendingList pending;
+} LateEntries;
 
 Packer *
 pack_begin(Generation *generation, const Model *model, uint64 count)
@@ -99,7 +99,7 @@ pack_attach(Packer *packer, int list)
 static void
 count_entry(void *arg, const Entry *entry)
 {
-	((uint64 *) arg)[(entry->place & PLACE_IN_CHAIN) != 0]++;
+	((uint64 *) arg)[(entry->place & PLACE_PENDING) != 0]++;
 }
 
 static void
@@ -109,30 +109,30 @@ copy_entry(void *arg, const Entry *entry)
 }
 
 static void
-copy_latecomer(void *arg, const Entry *entry)
+copy_late_entry(void *arg, const Entry *entry)
 {
-	Latecomers *late = arg;
+	LateEntries *late = arg;
 
 	if (entry->place >= late->first_place)
-		append_to_chain(late->generation, &late->chain, entry);
+		append_to_pending(late->generation, &late->pending, entry);
 }
 
 /* A new chain of the entries after the first "seen".  The caller holds the list's lock. */
-static Chain
-chain_latecomers(Generation *generation, const Model *model, int list, uint32 seen)
+static PendingList
+copy_late_entries(Generation *generation, const Model *model, int list, uint32 seen)
 {
-	Latecomers late = {.generation = generation, .first_place = PLACE_IN_CHAIN + seen};
+	LateEntries late = {.generation = generation, .first_place = PLACE_PENDING + seen};
 	bool paced = generation->store->paced;
 	ListView view;
 
 	listview_open(generation, list, &view);
 	view.entry.packed_count = 0;
 	generation->store->paced = false; /* inserts are waiting */
-	if (view.entry.chain.count > seen)
-		listview_visit(&view, model, true, copy_latecomer, &late);
+	if (view.entry.pending.count > seen)
+		listview_visit(&view, model, true, copy_late_entry, &late);
 	generation->store->paced = paced;
 	listview_close(&view);
-	return late.chain;
+	return late.pending;
 }
 
 /*
@@ -140,7 +140,7 @@ chain_latecomers(Generation *generation, const Model *model, int list, uint32 se
  * directory swaps both in.  A crash before it orphans them; after it, the old.
  */
 uint64
-pack_again(Generation *generation, const Model *model, int list)
+pack_rewrite_list(Generation *generation, const Model *model, int list)
 {
 	Store *store = generation->store;
 	uint64 live[2] = {0, 0};
@@ -157,15 +157,15 @@ pack_again(Generation *generation, const Model *model, int list)
 	fresh.packed_count = packer->count;
 	fresh.packed = pack_finish(packer);
 	fresh.packed_drift = (float4) (((double) live[0] * view.entry.packed_drift +
-									(double) live[1] * view.entry.chain_drift) /
+									(double) live[1] * view.entry.pending_drift) /
 								   Max(fresh.packed_count, 1));
-	fresh.chain_drift = view.entry.chain_drift;
+	fresh.pending_drift = view.entry.pending_drift;
 
-	interlock_lock_list(store->index, list);
-	fresh.chain = chain_latecomers(generation, model, list, view.entry.chain.count);
+	locks_lock_list(store->index, list);
+	fresh.pending = copy_late_entries(generation, model, list, view.entry.pending.count);
 	*generation_edit_list(generation, list, &edit) = fresh;
 	store_finish_edit(store, &edit);
-	interlock_unlock_list(store->index, list);
+	locks_unlock_list(store->index, list);
 
 	pages = (uint64) view.packed.pages + view.records.pages + view.vectors.pages;
 	listview_close(&view);

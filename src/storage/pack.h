@@ -20,6 +20,6 @@ extern void pack_attach(Packer *packer, int list);
  * Replace a list's run and chain by one run of their live entries, while
  * inserts and searches go on.  Returns about how many pages that orphans.
  */
-extern uint64 pack_again(Generation *generation, const Model *model, int list);
+extern uint64 pack_rewrite_list(Generation *generation, const Model *model, int list);
 
 #endif

@@ -12,7 +12,7 @@
 
 #include "kernels/convert.h"
 #include "storage/listview.h"
-#include "storage/prepared.h"
+#include "storage/model_cache.h"
 #include "storage/reader.h"
 
 #define LIST_BITS 16
@@ -44,7 +44,7 @@ typedef struct Location
 {
 	const Stream *stream;
 	uint64 position;
-	Spot spot;
+	PageOffset spot;
 } Location;
 
 /* The page that reader_visit_vectors has locked. */
@@ -63,8 +63,9 @@ open_generation(ReaderState *state, int number)
 
 	generation_open(store, number, &state->generations[number]);
 	state->groups[number] = palloc0((data->lists / LIST_GROUP + 1) * sizeof(ListView **));
-	view->model = prepared_model(store, data);
-	view->calibration = generation_is_trained(data) ? prepared_calibration(store, data) : NULL;
+	view->model = model_cache_get(store, data);
+	view->calibration =
+		generation_is_trained(data) ? model_cache_get_calibration(store, data) : NULL;
 	view->has_vectors = data->vector_bytes > 0;
 	view->entries = data->entries;
 }
@@ -149,27 +150,27 @@ reader_prefetch_list(Reader *reader, int generation, int list)
 		bytes = Min(bytes, view->vectors_start);
 	stream_read_ahead(store, &view->packed, 0, bytes);
 	if (view->packed.pages > 0)
-		hints_prefetch(&store->hints, view->packed.first, 0, 0);
-	if (view->entry.chain.count > 0)
-		store_read_ahead(store, view->entry.chain.head);
+		recent_prefetch(&store->recent, view->packed.first, 0, 0);
+	if (view->entry.pending.count > 0)
+		store_read_ahead(store, view->entry.pending.head);
 }
 
 void
-reader_trickle_list(Reader *reader, int generation, int list, Trickle *trickle)
+reader_queue_prefetch(Reader *reader, int generation, int list, PrefetchQueue *queue)
 {
 	const ListView *view = open_list(reader, generation, list);
 	uint64 bytes = reader->stale ? 0 : view->packed.start + view->vectors_start;
 
-	*trickle = (Trickle){.part_bytes = BLCKSZ};
-	for (uint32 i = 0; i < Min(TRICKLE_PARTS, view->packed.pages) && bytes > 0; i++)
+	*queue = (PrefetchQueue){.part_bytes = BLCKSZ};
+	for (uint32 i = 0; i < Min(PREFETCH_QUEUE_PARTS, view->packed.pages) && bytes > 0; i++)
 	{
 		Size piece = Min(bytes, PAYLOAD_BYTES);
 
-		trickle->parts[i] =
-			hints_address(&reader->state->store.hints, stream_block(&view->packed, i));
-		if (trickle->parts[i] == NULL)
+		queue->parts[i] =
+			recent_address(&reader->state->store.recent, stream_block(&view->packed, i));
+		if (queue->parts[i] == NULL)
 			return;
-		trickle->left += sizeof(PageHead) + piece;
+		queue->left += sizeof(PageHead) + piece;
 		bytes -= piece;
 	}
 }
@@ -234,7 +235,7 @@ let_go(HeldPage *held)
 
 /* The bytes at a spot, on a page that stays locked; NULL if the store is stale. */
 static inline const char *
-hold(Store *store, HeldPage *held, const Spot *spot, Size size)
+hold(Store *store, HeldPage *held, const PageOffset *spot, Size size)
 {
 	Size needed = spot->offset + size;
 
@@ -263,7 +264,7 @@ fetch_vector(ReaderState *state, HeldPage *held, const Location *location, Size 
 
 	for (Size done = 0; done < bytes;)
 	{
-		Spot spot = stream_locate(store, location->stream, location->position + done);
+		PageOffset spot = stream_locate(store, location->stream, location->position + done);
 		Size piece = Min(bytes - done, PAYLOAD_BYTES - spot.offset);
 		const char *from = hold(store, held, &spot, piece);
 
@@ -299,14 +300,14 @@ read_vector_ahead(Store *store, const Location *location, Size bytes)
 static inline void
 prefetch_vector(const Store *store, const Location *location, Size bytes, Size most)
 {
-	const Spot *spot = &location->spot;
+	const PageOffset *spot = &location->spot;
 	Size here = Min(bytes, PAYLOAD_BYTES - spot->offset);
 	BlockNumber second = second_block(location, bytes);
 
-	hints_prefetch(&store->hints, spot->page.block, sizeof(PageHead) + spot->offset,
-				   Min(here, most));
+	recent_prefetch(&store->recent, spot->page.block, sizeof(PageHead) + spot->offset,
+					Min(here, most));
 	if (second != InvalidBlockNumber)
-		hints_prefetch(&store->hints, second, sizeof(PageHead), Min(bytes - here, most));
+		recent_prefetch(&store->recent, second, sizeof(PageHead), Min(bytes - here, most));
 }
 
 /* Locate a burst of vectors, and ask the disk and then the memory for their pages. */

@@ -14,7 +14,7 @@
 #include "utils/relcache.h"
 
 #include "model/calibration.h"
-#include "model/memory.h"
+#include "model/cpu_cache.h"
 #include "model/model.h"
 
 /*
@@ -72,7 +72,7 @@ extern bool reader_next_chunk(Reader *reader, Chunk *chunk);
 extern void reader_prefetch_list(Reader *reader, int generation, int list);
 
 /* Says where the first of a list's codes probably lie in shared buffers. */
-extern void reader_trickle_list(Reader *reader, int generation, int list, Trickle *trickle);
+extern void reader_queue_prefetch(Reader *reader, int generation, int list, PrefetchQueue *queue);
 
 /* Copy out the vectors of "count" consecutive entries of one chunk. */
 extern void reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out);

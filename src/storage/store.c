@@ -122,7 +122,7 @@ static Buffer
 lock_meta(Store *store, int mode)
 {
 	Relation index = store->index;
-	Buffer buffer = hints_pin(&store->hints, META_BLOCK);
+	Buffer buffer = recent_pin(&store->recent, META_BLOCK);
 	const Meta *meta;
 	const char *problem;
 
@@ -131,7 +131,7 @@ lock_meta(Store *store, int mode)
 		if (RelationGetNumberOfBlocks(index) == 0)
 			store_damaged(index, "Its file is empty.");
 		buffer = ReadBuffer(index, META_BLOCK);
-		hints_remember(&store->hints, META_BLOCK, buffer, false);
+		recent_remember(&store->recent, META_BLOCK, buffer, false);
 	}
 	LockBuffer(buffer, mode);
 	meta = (const Meta *) page_payload(BufferGetPage(buffer));
@@ -173,7 +173,7 @@ void
 store_open(Store *store, Relation index)
 {
 	*store = (Store){.index = index, .context = CurrentMemoryContext};
-	hints_init(&store->hints, index);
+	recent_init(&store->recent, index);
 	store_refresh(store);
 }
 
@@ -210,31 +210,31 @@ require_block(Store *store, BlockNumber block)
 static inline Buffer
 lock_page(Store *store, const PageId *id, Size needed, int mode)
 {
-	bool vetted;
+	bool verified;
 	Buffer buffer;
 	const char *problem;
 
 	if (store->stale)
 		return InvalidBuffer;
 
-	buffer = hints_pin(&store->hints, id->block);
+	buffer = recent_pin(&store->recent, id->block);
 	if (buffer == InvalidBuffer)
 	{
 		require_block(store, id->block);
 		buffer =
 			ReadBufferExtended(store->index, MAIN_FORKNUM, id->block, RBM_NORMAL, store->strategy);
 	}
-	vetted = hints_is_vetted(&store->hints, id->block, buffer);
+	verified = recent_is_verified(&store->recent, id->block, buffer);
 	LockBuffer(buffer, mode);
-	problem = page_problem(BufferGetPage(buffer), id, needed, !vetted || store->thorough);
+	problem = page_problem(BufferGetPage(buffer), id, needed, !verified || store->thorough);
 	if (unlikely(problem != NULL))
 	{
 		UnlockReleaseBuffer(buffer);
 		store_mismatch(store, id->block, problem);
 		return InvalidBuffer;
 	}
-	if (!vetted)
-		hints_remember(&store->hints, id->block, buffer, true);
+	if (!verified)
+		recent_remember(&store->recent, id->block, buffer, true);
 	return buffer;
 }
 
@@ -247,10 +247,10 @@ store_read(Store *store, const PageId *id, Size needed)
 void
 store_read_ahead(Store *store, BlockNumber block)
 {
-	if (!hints_doubtful(&store->hints, block))
+	if (!recent_may_be_missing(&store->recent, block))
 		return;
 	require_block(store, block);
-	hints_read_ahead(&store->hints, block);
+	recent_read_ahead(&store->recent, block);
 }
 
 BlockNumber
@@ -267,7 +267,7 @@ store_prewarm(Store *store)
 
 		LockBuffer(buffer, BUFFER_LOCK_SHARE);
 		id = (PageId){block, (PageKind) head->kind, head->stamp, head->sequence};
-		hints_remember(&store->hints, block, buffer, page_problem(page, &id, 0, true) == NULL);
+		recent_remember(&store->recent, block, buffer, page_problem(page, &id, 0, true) == NULL);
 		UnlockReleaseBuffer(buffer);
 		CHECK_FOR_INTERRUPTS();
 	}
@@ -280,7 +280,7 @@ store_write(Store *store, const PageId *id, const char *payload, Size size)
 	Buffer buffer =
 		ReadBufferExtended(store->index, MAIN_FORKNUM, id->block, RBM_ZERO_AND_LOCK, NULL);
 
-	hints_remember(&store->hints, id->block, buffer, true);
+	recent_remember(&store->recent, id->block, buffer, true);
 	page_overwrite(buffer, id, payload, size, RelationNeedsWAL(store->index));
 }
 

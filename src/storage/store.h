@@ -12,14 +12,14 @@
 #include "storage/bufmgr.h"
 
 #include "storage/format.h"
-#include "storage/hints.h"
+#include "storage/recent_buffers.h"
 
 typedef struct Store
 {
 	Relation index;
 	MemoryContext context; /* for whatever is loaded lazily */
 	Meta meta;			   /* as last read or written */
-	Hints hints;
+	RecentBuffers recent;
 	BlockNumber known_blocks;
 
 	/* Set by a caller whose locks do not keep pages from being reused. */

@@ -14,12 +14,12 @@
 #define READ_AHEAD_PAGES 16
 
 /* The page that one part of a run is filling. */
-typedef struct Pen
+typedef struct PageWriter
 {
 	uint32 sequence;
 	Size used;
 	char payload[PAYLOAD_BYTES];
-} Pen;
+} PageWriter;
 
 /*
  * The start of the back part shares a page with the end of the front part, so
@@ -30,11 +30,11 @@ struct RunWriter
 	Store *store;
 	Stream stream;
 	uint64 bytes_left;
-	Pen front;
-	Pen back;
-	Size seam_size;
-	Size seam_used;
-	char seam[PAYLOAD_BYTES];
+	PageWriter front;
+	PageWriter back;
+	Size boundary_size;
+	Size boundary_used;
+	char boundary[PAYLOAD_BYTES];
 };
 
 static uint64
@@ -68,7 +68,7 @@ stream_open_run(Store *store, const RunRef *run, PageKind kind, Stream *stream)
 }
 
 void
-stream_open_chain(Store *store, uint64 stamp, PageKind kind, uint64 bytes, Stream *stream)
+stream_open_pending(Store *store, uint64 stamp, PageKind kind, uint64 bytes, Stream *stream)
 {
 	*stream = (Stream){.kind = kind, .pages = (uint32) stream_pages_for(bytes), .stamp = stamp};
 	if (stream->pages > 0)
@@ -92,8 +92,9 @@ look_ahead(Store *store, const Stream *stream, uint32 sequence, Size bytes)
 
 	if (sequence >= last || stream->kind == PAGE_RECORDS)
 		return;
-	hints_prefetch(&store->hints, stream_block(stream, sequence + 1), 0, 4 * (Size) PAYLOAD_ALIGN);
-	if (store->hints.cold == 0)
+	recent_prefetch(&store->recent, stream_block(stream, sequence + 1), 0,
+					4 * (Size) PAYLOAD_ALIGN);
+	if (store->recent.cold == 0)
 		return;
 	for (uint32 i = sequence + 1; i <= Min(last, sequence + READ_AHEAD_PAGES); i++)
 		store_read_ahead(store, stream_block(stream, i));
@@ -106,7 +107,7 @@ stream_read(Store *store, const Stream *stream, uint64 position, Size size, void
 
 	while (size > 0)
 	{
-		Spot spot = stream_locate(store, stream, position);
+		PageOffset spot = stream_locate(store, stream, position);
 		Size piece = Min(size, PAYLOAD_BYTES - spot.offset);
 		Buffer buffer;
 		Page page;
@@ -139,23 +140,23 @@ stream_read_ahead(Store *store, const Stream *stream, uint64 position, uint64 si
 }
 
 static void
-pen_flush(RunWriter *writer, Pen *pen)
+flush_page(RunWriter *writer, PageWriter *part)
 {
 	const Stream *stream = &writer->stream;
-	PageId id = {.kind = stream->kind, .stamp = stream->stamp, .sequence = pen->sequence};
+	PageId id = {.kind = stream->kind, .stamp = stream->stamp, .sequence = part->sequence};
 
-	if (pen->used == 0)
+	if (part->used == 0)
 		return;
-	id.block = stream_block(stream, pen->sequence);
-	store_write(writer->store, &id, pen->payload, pen->used);
-	pen->sequence++;
-	pen->used = 0;
+	id.block = stream_block(stream, part->sequence);
+	store_write(writer->store, &id, part->payload, part->used);
+	part->sequence++;
+	part->used = 0;
 	store_pause(writer->store);
 }
 
 /* NULL data stands for zeros. */
 static void
-pen_put(RunWriter *writer, Pen *pen, const char *data, Size size)
+put_bytes(RunWriter *writer, PageWriter *part, const char *data, Size size)
 {
 	if (size > writer->bytes_left)
 		elog(ERROR, "run is longer than announced");
@@ -163,16 +164,16 @@ pen_put(RunWriter *writer, Pen *pen, const char *data, Size size)
 
 	for (Size done = 0; done < size;)
 	{
-		Size piece = Min(size - done, PAYLOAD_BYTES - pen->used);
+		Size piece = Min(size - done, PAYLOAD_BYTES - part->used);
 
 		if (data != NULL)
-			memcpy(pen->payload + pen->used, data + done, piece);
+			memcpy(part->payload + part->used, data + done, piece);
 		else
-			memset(pen->payload + pen->used, 0, piece);
-		pen->used += piece;
+			memset(part->payload + part->used, 0, piece);
+		part->used += piece;
 		done += piece;
-		if (pen->used == PAYLOAD_BYTES)
-			pen_flush(writer, pen);
+		if (part->used == PAYLOAD_BYTES)
+			flush_page(writer, part);
 	}
 }
 
@@ -202,7 +203,7 @@ run_begin(Store *store, PageKind kind, uint64 front_bytes, uint64 back_bytes)
 	writer->store = store;
 	writer->bytes_left = stream->start + bytes;
 	writer->back.sequence = (uint32) stream_pages_for(stream->start + front_bytes);
-	writer->seam_size = writer->back.sequence * PAYLOAD_BYTES - (stream->start + front_bytes);
+	writer->boundary_size = writer->back.sequence * PAYLOAD_BYTES - (stream->start + front_bytes);
 
 	table = stream->pages * sizeof(BlockNumber);
 	run_put_front(writer, stream->blocks, table);
@@ -213,17 +214,17 @@ run_begin(Store *store, PageKind kind, uint64 front_bytes, uint64 back_bytes)
 void
 run_put_front(RunWriter *writer, const void *data, Size size)
 {
-	pen_put(writer, &writer->front, data, size);
+	put_bytes(writer, &writer->front, data, size);
 }
 
 void
 run_put_back(RunWriter *writer, const void *data, Size size)
 {
-	Size held = Min(size, writer->seam_size - writer->seam_used);
+	Size held = Min(size, writer->boundary_size - writer->boundary_used);
 
-	memcpy(writer->seam + writer->seam_used, data, held);
-	writer->seam_used += held;
-	pen_put(writer, &writer->back, (const char *) data + held, size - held);
+	memcpy(writer->boundary + writer->boundary_used, data, held);
+	writer->boundary_used += held;
+	put_bytes(writer, &writer->back, (const char *) data + held, size - held);
 }
 
 RunRef
@@ -232,11 +233,11 @@ run_finish(RunWriter *writer)
 	Stream *stream = &writer->stream;
 	RunRef run = {.stamp = stream->stamp, .first = stream->blocks[0], .extent = stream->pages};
 
-	run_put_front(writer, writer->seam, writer->seam_used);
+	run_put_front(writer, writer->boundary, writer->boundary_used);
 	if (writer->bytes_left != 0)
 		elog(ERROR, "run is shorter than announced");
-	pen_flush(writer, &writer->front);
-	pen_flush(writer, &writer->back);
+	flush_page(writer, &writer->front);
+	flush_page(writer, &writer->back);
 
 	for (uint32 i = 0; i < stream->pages; i++)
 	{

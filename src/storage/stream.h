@@ -20,11 +20,11 @@ typedef struct Stream
 } Stream;
 
 /* A place in a stream. */
-typedef struct Spot
+typedef struct PageOffset
 {
 	PageId page;
 	Size offset; /* in the payload */
-} Spot;
+} PageOffset;
 
 static inline uint32
 run_pages(const RunRef *run)
@@ -44,26 +44,26 @@ stream_block(const Stream *stream, uint32 sequence)
 	return stream->blocks != NULL ? stream->blocks[sequence] : stream->first + sequence;
 }
 
-static inline Spot
+static inline PageOffset
 stream_locate(const Store *store, const Stream *stream, uint64 position)
 {
 	uint64 sequence = (stream->start + position) / PAYLOAD_BYTES;
 
 	if (unlikely(sequence >= stream->pages))
 		store_damaged(store->index, "The stream at block %u is too short.", stream->first);
-	return (Spot){.page = {.block = stream_block(stream, (uint32) sequence),
-						   .kind = stream->kind,
-						   .stamp = stream->stamp,
-						   .sequence = (uint32) sequence},
-				  .offset = (stream->start + position) % PAYLOAD_BYTES};
+	return (PageOffset){.page = {.block = stream_block(stream, (uint32) sequence),
+								 .kind = stream->kind,
+								 .stamp = stream->stamp,
+								 .sequence = (uint32) sequence},
+						.offset = (stream->start + position) % PAYLOAD_BYTES};
 }
 
 /* Reads no page unless the run is scattered. */
 extern bool stream_open_run(Store *store, const RunRef *run, PageKind kind, Stream *stream);
 
 /* A stream whose block numbers are filled in as they become known. */
-extern void stream_open_chain(Store *store, uint64 stamp, PageKind kind, uint64 bytes,
-							  Stream *stream);
+extern void stream_open_pending(Store *store, uint64 stamp, PageKind kind, uint64 bytes,
+								Stream *stream);
 extern void stream_close(Stream *stream);
 
 /* A chain of records must have been read up to "position" before. */

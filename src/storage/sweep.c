@@ -11,8 +11,8 @@
 #include "utils/memutils.h"
 
 #include "storage/freelist.h"
-#include "storage/interlock.h"
 #include "storage/listview.h"
+#include "storage/locks.h"
 #include "storage/sweep.h"
 
 typedef struct Sweep
@@ -94,7 +94,7 @@ mark_generation(const Sweep *sweep, int number)
 
 		listview_open(&generation, list, &view);
 		listview_start(&cursor, &view, NULL);
-		cursor.place = PLACE_IN_CHAIN;
+		cursor.place = PLACE_PENDING;
 		while (listview_next_chunk(&cursor, &chunk))
 			store_pause(sweep->store);
 		mark_stream(sweep, &view.packed);
@@ -141,13 +141,13 @@ sweep_pages(Store *store, bool reclaim)
 	Sweep sweep = {.store = store};
 	int generations;
 
-	interlock_close_gate(store->index);
+	locks_block_inserts(store->index);
 	store_refresh(store);
 	sweep.census.total = RelationGetNumberOfBlocks(store->index);
 	sweep.free = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
 	sweep.used = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
 	freelist_visit(store, mark_free, &sweep);
-	interlock_open_gate(store->index);
+	locks_allow_inserts(store->index);
 
 	mark(&sweep, sweep.used, META_BLOCK);
 	mark_blob(&sweep, &store->meta.sample);

@@ -180,12 +180,12 @@ test_codebooks(void)
 	CHECK(SAME(out[0], out[1], entries));
 	for (size_t words = 16; words <= 256; words *= 16)
 	{
-		tested->nearest_words(row, codebook, (int) words, starts, parts, out[0]);
-		reference->nearest_words(row, codebook, (int) words, starts, parts, out[1]);
+		tested->nearest_codewords(row, codebook, (int) words, starts, parts, out[0]);
+		reference->nearest_codewords(row, codebook, (int) words, starts, parts, out[1]);
 		CHECK(SAME(out[0], out[1], parts));
 		for (int d = 0; d < size; d++)
 			row[d] = codebook[d * words + 11];
-		tested->nearest_words(row, codebook, (int) words, starts, parts, out[0]);
+		tested->nearest_codewords(row, codebook, (int) words, starts, parts, out[0]);
 		CHECK(out[0][0] == 11 && out[0][parts - 1] == 11);
 	}
 }

@@ -1,47 +1,48 @@
 /*
- * router.h
+ * coarse_quantizer.h
  *	  The centroids, and a vector's distances to them.
  *
  * Centroids and vectors are rounded to 16-bit integers.  That doubles the
  * speed of a matrix product, and makes a vector's scores the same in any batch
  * and on any processor.
  */
-#ifndef BATCHIVF_ROUTER_H
-#define BATCHIVF_ROUTER_H
+#ifndef BATCHIVF_COARSE_QUANTIZER_H
+#define BATCHIVF_COARSE_QUANTIZER_H
 
 #include "model/blob.h"
 
 /* Beyond this many lists, a router has two levels, and a multiple of KERNEL_ROWS lists. */
 #define ONE_LEVEL_LISTS 4096
 
-typedef struct Router Router;
+typedef struct CoarseQuantizer CoarseQuantizer;
 
 /* A vector in the model's frame, rounded: element i is about whole[i] * unit. */
-typedef struct Point
+typedef struct Int16Vector
 {
-	int16 *whole; /* point_bytes long */
+	int16 *elements; /* int16_vector_bytes long */
 	float unit;
 	float square; /* its squared length */
-} Point;
+} Int16Vector;
 
 static inline Size
-point_bytes(int dims)
+int16_vector_bytes(int dims)
 {
 	return TYPEALIGN(2, dims) * sizeof(int16);
 }
 
-extern Point point_from(const float *vector, int dims, int16 *whole);
+extern Int16Vector int16_vector_from(const float *vector, int dims, int16 *elements);
 
 /*
  * A two-level router also takes, for each KERNEL_ROWS centroids, the centre of
  * the region that they cover.  Without those it has one level, and above
  * ONE_LEVEL_LISTS cannot be saved.
  */
-extern Router *router_create(const float *centroids, int lists, int dims, const float *regions);
-extern void router_save(const Router *router, StringInfo blob);
-extern Router *router_load(BlobReader *reader, int lists, int dims);
+extern CoarseQuantizer *coarse_create(const float *centroids, int lists, int dims,
+									  const float *regions);
+extern void coarse_save(const CoarseQuantizer *coarse, StringInfo blob);
+extern CoarseQuantizer *coarse_load(BlobReader *reader, int lists, int dims);
 
-extern void router_centroid(const Router *router, int list, float *out);
+extern void coarse_centroid(const CoarseQuantizer *coarse, int list, float *out);
 
 /*
  * Give each point's scores to "visit", in order: squared distances or negated
@@ -49,22 +50,23 @@ extern void router_centroid(const Router *router, int list, float *out);
  * nearest regions, with at least "enough" lists.  Score i is that of lists[i],
  * ascending, or of list i if "lists" is NULL.  The visitor may overwrite them.
  */
-typedef void (*RouteVisitor)(void *arg, int point, float *scores, const int32 *lists, int count);
-extern void router_route(const Router *router, const Point *points, int count, bool by_product,
-						 int enough, RouteVisitor visit, void *arg);
+typedef void (*ListScoreVisitor)(void *arg, int point, float *scores, const int32 *lists,
+								 int count);
+extern void coarse_score(const CoarseQuantizer *coarse, const Int16Vector *points, int count,
+						 bool inner_product, int enough, ListScoreVisitor visit, void *arg);
 
 /*
  * The "wanted" lists nearest to each row, which is in the model's frame; they
  * go to lists[row][wanted], ascending.  Row i is rows[members[i]], if there are members.
  */
-extern void router_nearest(const Router *router, const float *rows, const int32 *members, int count,
-						   int wanted, int32 *lists);
+extern void coarse_nearest(const CoarseQuantizer *coarse, const float *rows, const int32 *members,
+						   int count, int wanted, int32 *lists);
 
 /* The list that each row belongs in. */
 static inline void
-router_assign(const Router *router, const float *rows, int count, int32 *lists)
+coarse_assign(const CoarseQuantizer *coarse, const float *rows, int count, int32 *lists)
 {
-	router_nearest(router, rows, NULL, count, 1, lists);
+	coarse_nearest(coarse, rows, NULL, count, 1, lists);
 }
 
 #endif

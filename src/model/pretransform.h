@@ -1,24 +1,24 @@
 /*
- * frame.h
+ * pretransform.h
  *	  The coordinates that a model works in: rows centred on their mean and
  *	  scaled to a length of about 1, and under cosine normalised first.
  *
  * Estimates are then accurate wherever the data lies, and cosine is L2.
  */
-#ifndef BATCHIVF_FRAME_H
-#define BATCHIVF_FRAME_H
+#ifndef BATCHIVF_PRETRANSFORM_H
+#define BATCHIVF_PRETRANSFORM_H
 
 #include <math.h>
 
 #include "kernels/distance.h"
 
-typedef struct Frame
+typedef struct PreTransform
 {
 	Metric metric;
 	int dims;
 	float scale;
 	float *center;
-} Frame;
+} PreTransform;
 
 /* Turns a query's true distances into keys, which are what scores estimate. */
 typedef struct KeyMap
@@ -37,21 +37,22 @@ key_of(const KeyMap *map, double distance)
 
 /* Are scores negated inner products, and not squared L2 distances? */
 static inline bool
-frame_by_product(const Frame *frame)
+pretransform_is_ip(const PreTransform *transform)
 {
-	return frame->metric == METRIC_IP || frame->metric == METRIC_MAXSIM;
+	return transform->metric == METRIC_IP || transform->metric == METRIC_MAXSIM;
 }
 
-extern Frame *frame_fit(Metric metric, int dims, const float *rows, int count);
+extern PreTransform *pretransform_fit(Metric metric, int dims, const float *rows, int count);
 
 /*
  * These return false for a vector so far out that it had to be pulled in;
  * estimates then say nothing about it.  A row may be converted in place.
  */
-extern bool frame_row(const Frame *frame, const float *row, float *out);
-extern bool frame_query(const Frame *frame, const float *query, float *out, KeyMap *map);
+extern bool pretransform_row(const PreTransform *transform, const float *row, float *out);
+extern bool pretransform_query(const PreTransform *transform, const float *query, float *out,
+							   KeyMap *map);
 
 /* Scale a vector to length 1, unless it is zero, and return the length it had. */
-extern double frame_normalize(const float *vector, int dims, float *out);
+extern double normalize_vector(const float *vector, int dims, float *out);
 
 #endif

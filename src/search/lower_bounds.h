@@ -1,18 +1,18 @@
 /*
- * shortlist.h
+ * lower_bounds.h
  *	  Lower bounds on the distances between many queries and many rows, from
  *	  one matrix product, so that few true distances need be computed.
  *
  * A bound is on a plain key: the distance, or its square under L2.
  */
-#ifndef BATCHIVF_SHORTLIST_H
-#define BATCHIVF_SHORTLIST_H
+#ifndef BATCHIVF_LOWER_BOUNDS_H
+#define BATCHIVF_LOWER_BOUNDS_H
 
 #include <float.h>
 
-#include "model/frame.h"
+#include "model/pretransform.h"
 
-typedef struct Shortlist Shortlist;
+typedef struct LowerBounds LowerBounds;
 
 static inline KeyMap
 plain_keys(Metric metric)
@@ -36,17 +36,19 @@ float_below(double key)
 }
 
 /* How many row vectors to give at a time. */
-extern int shortlist_tile_rows(int dims);
+extern int lower_bounds_tile_rows(int dims);
 
 /* The vectors must outlive it. */
-extern Shortlist *shortlist_create(Metric metric, int dims, const float *const *queries, int count);
+extern LowerBounds *lower_bounds_create(Metric metric, int dims, const float *const *queries,
+										int count);
 
 /*
  * Call "visit" for each of the chosen queries, in order, with a bound for each
  * row.  Members ascend; with NULL, the first member_count are chosen.
  */
 typedef void (*BoundsVisitor)(void *arg, int query, const float *bounds);
-extern void shortlist_run(Shortlist *shortlist, const float *rows, int row_count,
-						  const int32 *members, int member_count, BoundsVisitor visit, void *arg);
+extern void lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count,
+								 const int32 *members, int member_count, BoundsVisitor visit,
+								 void *arg);
 
 #endif

@@ -1,5 +1,5 @@
 /*
- * router.c
+ * coarse_quantizer.c
  *	  The centroids, and a vector's distances to them.
  */
 #include "postgres.h"
@@ -10,10 +10,10 @@
 
 #include "kernels/kernels.h"
 #include "kernels/select.h"
-#include "model/router.h"
+#include "model/coarse_quantizer.h"
 
 /* A point's length in integer steps; the product of two such fits in 32 bits. */
-#define POINT_LENGTH 32000
+#define INT16_VECTOR_LENGTH 32000
 
 /* Five standard errors of a rounded product, as a share of the two lengths. */
 #define ROUNDING_ERROR 5e-5f
@@ -32,7 +32,7 @@ typedef struct Panels
 	char *blocks;
 } Panels;
 
-struct Router
+struct CoarseQuantizer
 {
 	int dims;
 	Panels lists;
@@ -69,111 +69,111 @@ element_at(RowTerms *terms, int row, int d)
 	return (int16 *) (terms + 1) + ((Size) (d / 2) * KERNEL_ROWS + row) * 2 + d % 2;
 }
 
-Point
-point_from(const float *vector, int dims, int16 *whole)
+Int16Vector
+int16_vector_from(const float *vector, int dims, int16 *elements)
 {
-	Point point = {.whole = whole, .square = kernels()->dot_sum(vector, vector, dims)};
+	Int16Vector point = {.elements = elements, .square = kernels()->dot_sum(vector, vector, dims)};
 
-	whole[(dims - 1) | 1] = 0;
-	point.unit = point.square > 1e-30f ? sqrtf(point.square) / POINT_LENGTH : 0;
-	kernels()->round_to_int16(vector, point.unit > 0 ? 1 / point.unit : 0, dims, whole);
+	elements[(dims - 1) | 1] = 0;
+	point.unit = point.square > 1e-30f ? sqrtf(point.square) / INT16_VECTOR_LENGTH : 0;
+	kernels()->round_to_int16(vector, point.unit > 0 ? 1 / point.unit : 0, dims, elements);
 	return point;
 }
 
-static Router *
-router_shaped(int lists, int dims)
+static CoarseQuantizer *
+coarse_allocate(int lists, int dims)
 {
-	Router *router = palloc0(sizeof(Router));
+	CoarseQuantizer *coarse = palloc0(sizeof(CoarseQuantizer));
 
-	router->dims = dims;
-	router->lists.pairs = router->regions.pairs = (dims + 1) / 2;
-	router->lists.count = lists;
-	router->regions.count = lists > ONE_LEVEL_LISTS ? lists / KERNEL_ROWS : 0;
-	return router;
+	coarse->dims = dims;
+	coarse->lists.pairs = coarse->regions.pairs = (dims + 1) / 2;
+	coarse->lists.count = lists;
+	coarse->regions.count = lists > ONE_LEVEL_LISTS ? lists / KERNEL_ROWS : 0;
+	return coarse;
 }
 
 /* The rounded vector is the centroid from here on, so its length is taken after rounding. */
 static void
 panels_fill(Panels *panels, const float *vectors, int dims)
 {
-	int16 *whole = palloc(point_bytes(dims));
+	int16 *elements = palloc(int16_vector_bytes(dims));
 
-	panels->blocks = memset(palloc_lines(panels_bytes(panels)), 0, panels_bytes(panels));
+	panels->blocks = memset(palloc_cache_aligned(panels_bytes(panels)), 0, panels_bytes(panels));
 	for (int i = 0; i < panels->count; i++)
 	{
 		RowTerms *terms = block_terms(panels, i / KERNEL_ROWS);
-		Point point = point_from(vectors + (Size) i * dims, dims, whole);
+		Int16Vector point = int16_vector_from(vectors + (Size) i * dims, dims, elements);
 		int32 square = 0;
 
 		for (int d = 0; d < dims; d += 2)
-			memcpy(element_at(terms, i % KERNEL_ROWS, d), whole + d, 2 * sizeof(int16));
+			memcpy(element_at(terms, i % KERNEL_ROWS, d), elements + d, 2 * sizeof(int16));
 		for (int d = 0; d < dims; d++)
-			square += whole[d] * whole[d];
+			square += elements[d] * elements[d];
 		terms->bias[i % KERNEL_ROWS] = (float) square * point.unit * point.unit;
 		terms->scale[i % KERNEL_ROWS] = point.unit;
 	}
-	pfree(whole);
+	pfree(elements);
 }
 
-Router *
-router_create(const float *centroids, int lists, int dims, const float *regions)
+CoarseQuantizer *
+coarse_create(const float *centroids, int lists, int dims, const float *regions)
 {
-	Router *router = router_shaped(lists, dims);
+	CoarseQuantizer *coarse = coarse_allocate(lists, dims);
 
 	if (regions == NULL)
-		router->regions.count = 0;
-	panels_fill(&router->lists, centroids, dims);
-	panels_fill(&router->regions, regions, dims);
-	return router;
+		coarse->regions.count = 0;
+	panels_fill(&coarse->lists, centroids, dims);
+	panels_fill(&coarse->regions, regions, dims);
+	return coarse;
 }
 
 void
-router_save(const Router *router, StringInfo blob)
+coarse_save(const CoarseQuantizer *coarse, StringInfo blob)
 {
-	blob_put(blob, router->lists.blocks, panels_bytes(&router->lists));
-	blob_put(blob, router->regions.blocks, panels_bytes(&router->regions));
+	blob_put(blob, coarse->lists.blocks, panels_bytes(&coarse->lists));
+	blob_put(blob, coarse->regions.blocks, panels_bytes(&coarse->regions));
 }
 
-Router *
-router_load(BlobReader *reader, int lists, int dims)
+CoarseQuantizer *
+coarse_load(BlobReader *reader, int lists, int dims)
 {
-	Router *router = router_shaped(lists, dims);
+	CoarseQuantizer *coarse = coarse_allocate(lists, dims);
 
 	reader->damaged |= lists > ONE_LEVEL_LISTS && lists % KERNEL_ROWS != 0;
-	router->lists.blocks = blob_get_copy(reader, panels_bytes(&router->lists));
-	router->regions.blocks = blob_get_copy(reader, panels_bytes(&router->regions));
-	return router;
+	coarse->lists.blocks = blob_get_copy(reader, panels_bytes(&coarse->lists));
+	coarse->regions.blocks = blob_get_copy(reader, panels_bytes(&coarse->regions));
+	return coarse;
 }
 
 void
-router_centroid(const Router *router, int list, float *out)
+coarse_centroid(const CoarseQuantizer *coarse, int list, float *out)
 {
-	RowTerms *terms = block_terms(&router->lists, list / KERNEL_ROWS);
+	RowTerms *terms = block_terms(&coarse->lists, list / KERNEL_ROWS);
 	const int16 *pair = element_at(terms, list % KERNEL_ROWS, 0);
 	float unit = terms->scale[list % KERNEL_ROWS];
 	int d = 0;
 
-	for (; d + 1 < router->dims; d += 2, pair += (Size) 2 * KERNEL_ROWS)
+	for (; d + 1 < coarse->dims; d += 2, pair += (Size) 2 * KERNEL_ROWS)
 	{
 		out[d] = unit * (float) pair[0];
 		out[d + 1] = unit * (float) pair[1];
 	}
-	if (d < router->dims)
+	if (d < coarse->dims)
 		out[d] = unit * (float) pair[0];
 }
 
 /* Score one block for some points; each one's KERNEL_ROWS scores go to its target. */
 static void
-score_block(const Panels *panels, int block, bool by_product, const Point *const *points,
+score_block(const Panels *panels, int block, bool inner_product, const Int16Vector *const *points,
 			float *const *targets, int count)
 {
 	const Kernels *kernel = kernels();
 	const RowTerms *terms = block_terms(panels, block);
 	const int16 *panel = (const int16 *) (terms + 1);
-	float weight = by_product ? -1 : -2;
+	float weight = inner_product ? -1 : -2;
 	RowTerms unbiased;
 
-	if (by_product)
+	if (inner_product)
 	{
 		memset(unbiased.bias, 0, sizeof(unbiased.bias));
 		memcpy(unbiased.scale, terms->scale, sizeof(unbiased.scale));
@@ -182,27 +182,27 @@ score_block(const Panels *panels, int block, bool by_product, const Point *const
 	for (int first = 0; first < count; first += KERNEL_LANES)
 	{
 		int lanes = Min(KERNEL_LANES, count - first);
-		const void *wholes[KERNEL_LANES];
+		const void *rounded[KERNEL_LANES];
 		int32 sums[KERNEL_LANES][KERNEL_ROWS];
 
 		for (int l = 0; l < lanes; l++)
-			wholes[l] = points[first + l]->whole;
-		kernel->panel_sums(panel, panels->pairs, wholes, lanes, sums[0]);
+			rounded[l] = points[first + l]->elements;
+		kernel->panel_sums(panel, panels->pairs, rounded, lanes, sums[0]);
 		for (int l = 0; l < lanes; l++)
 		{
-			const Point *point = points[first + l];
-			Lane lane = {.step = weight * point->unit, .base = by_product ? 0 : point->square};
+			const Int16Vector *point = points[first + l];
+			Lane lane = {.step = weight * point->unit, .base = inner_product ? 0 : point->square};
 			uint32 hits;
 
-			lane.offset = lane.step * (ROUNDING_ERROR * POINT_LENGTH * POINT_LENGTH);
+			lane.offset = lane.step * (ROUNDING_ERROR * INT16_VECTOR_LENGTH * INT16_VECTOR_LENGTH);
 			kernel->score_sums(sums[l], terms, &lane, 1, targets[first + l], &hits);
 		}
 	}
 }
 
 static void
-route_one_level(const Panels *panels, const Point *points, int count, bool by_product,
-				RouteVisitor visit, void *arg)
+score_one_level(const Panels *panels, const Int16Vector *points, int count, bool inner_product,
+				ListScoreVisitor visit, void *arg)
 {
 	Size width = (Size) block_count(panels) * KERNEL_ROWS;
 	float *scores = palloc(Min(count, ONE_LEVEL_BATCH) * width * sizeof(float));
@@ -210,7 +210,7 @@ route_one_level(const Panels *panels, const Point *points, int count, bool by_pr
 	for (int first = 0; first < count; first += ONE_LEVEL_BATCH)
 	{
 		int part = Min(ONE_LEVEL_BATCH, count - first);
-		const Point *members[ONE_LEVEL_BATCH];
+		const Int16Vector *members[ONE_LEVEL_BATCH];
 		float *targets[ONE_LEVEL_BATCH];
 
 		for (int block = 0; block < block_count(panels); block++)
@@ -221,7 +221,7 @@ route_one_level(const Panels *panels, const Point *points, int count, bool by_pr
 				members[i] = &points[first + i];
 				targets[i] = scores + i * width + (Size) block * KERNEL_ROWS;
 			}
-			score_block(panels, block, by_product, members, targets, part);
+			score_block(panels, block, inner_product, members, targets, part);
 		}
 		for (int i = 0; i < part; i++)
 			visit(arg, first + i, scores + i * width, NULL, panels->count);
@@ -249,14 +249,14 @@ choose_regions(void *arg, int point, float *scores, const int32 *lists, int coun
 
 /* Score each block once, for all the points that chose it; scores is [point][wanted][rows]. */
 static void
-score_chosen(const Panels *panels, const RegionChoice *choice, const Point *points, int count,
+score_chosen(const Panels *panels, const RegionChoice *choice, const Int16Vector *points, int count,
 			 float *scores)
 {
 	int done[TWO_LEVEL_BATCH] = {0};
 
 	for (int block = 0; block < block_count(panels); block++)
 	{
-		const Point *members[TWO_LEVEL_BATCH];
+		const Int16Vector *members[TWO_LEVEL_BATCH];
 		float *targets[TWO_LEVEL_BATCH];
 		int found = 0;
 
@@ -276,8 +276,8 @@ score_chosen(const Panels *panels, const RegionChoice *choice, const Point *poin
 }
 
 static void
-route_two_levels(const Router *router, const Point *points, int count, int wanted,
-				 RouteVisitor visit, void *arg)
+score_two_levels(const CoarseQuantizer *coarse, const Int16Vector *points, int count, int wanted,
+				 ListScoreVisitor visit, void *arg)
 {
 	int width = wanted * KERNEL_ROWS;
 	Size batch = Min(count, TWO_LEVEL_BATCH);
@@ -286,16 +286,16 @@ route_two_levels(const Router *router, const Point *points, int count, int wante
 	RegionChoice choice = {
 		.wanted = wanted,
 		.chosen = palloc(batch * wanted * sizeof(int32)),
-		.scratch = palloc(router->regions.count * sizeof(float)),
-		.positions = palloc((router->regions.count + SELECT_SLACK) * sizeof(int32)),
+		.scratch = palloc(coarse->regions.count * sizeof(float)),
+		.positions = palloc((coarse->regions.count + SELECT_SLACK) * sizeof(int32)),
 	};
 
 	for (int first = 0; first < count; first += TWO_LEVEL_BATCH)
 	{
 		int part = Min(TWO_LEVEL_BATCH, count - first);
 
-		route_one_level(&router->regions, points + first, part, false, choose_regions, &choice);
-		score_chosen(&router->lists, &choice, points + first, part, scores);
+		score_one_level(&coarse->regions, points + first, part, false, choose_regions, &choice);
+		score_chosen(&coarse->lists, &choice, points + first, part, scores);
 		for (int i = 0; i < part; i++)
 		{
 			for (int slot = 0; slot < wanted; slot++)
@@ -314,30 +314,30 @@ route_two_levels(const Router *router, const Point *points, int count, int wante
 
 /* A region's centre says little of its largest product, so products take one level. */
 void
-router_route(const Router *router, const Point *points, int count, bool by_product, int enough,
-			 RouteVisitor visit, void *arg)
+coarse_score(const CoarseQuantizer *coarse, const Int16Vector *points, int count,
+			 bool inner_product, int enough, ListScoreVisitor visit, void *arg)
 {
 	int wanted = (enough + KERNEL_ROWS - 1) / KERNEL_ROWS;
 
-	if (by_product || wanted * 3 > router->regions.count * 2)
-		route_one_level(&router->lists, points, count, by_product, visit, arg);
+	if (inner_product || wanted * 3 > coarse->regions.count * 2)
+		score_one_level(&coarse->lists, points, count, inner_product, visit, arg);
 	else
-		route_two_levels(router, points, count, wanted, visit, arg);
+		score_two_levels(coarse, points, count, wanted, visit, arg);
 }
 
-/* Where router_nearest puts its results. */
-typedef struct Nearest
+/* Where coarse_nearest puts its results. */
+typedef struct NearestLists
 {
 	int wanted;
 	int32 *lists; /* for the first point being routed */
 	float *scratch;
 	int32 *positions;
-} Nearest;
+} NearestLists;
 
 static void
 take_nearest(void *arg, int point, float *scores, const int32 *lists, int count)
 {
-	const Nearest *nearest = arg;
+	const NearestLists *nearest = arg;
 	int32 *at = nearest->positions;
 
 	if (nearest->wanted == 1)
@@ -349,28 +349,29 @@ take_nearest(void *arg, int point, float *scores, const int32 *lists, int count)
 }
 
 void
-router_nearest(const Router *router, const float *rows, const int32 *members, int count, int wanted,
-			   int32 *lists)
+coarse_nearest(const CoarseQuantizer *coarse, const float *rows, const int32 *members, int count,
+			   int wanted, int32 *lists)
 {
-	Size dims = router->dims;
-	Size each = point_bytes(router->dims);
-	char *wholes = palloc(Min(count, TWO_LEVEL_BATCH) * each);
-	Nearest nearest = {.wanted = wanted,
-					   .scratch = palloc(sizeof(float) * router->lists.count),
-					   .positions = palloc(sizeof(int32) * (router->lists.count + SELECT_SLACK))};
+	Size dims = coarse->dims;
+	Size each = int16_vector_bytes(coarse->dims);
+	char *rounded = palloc(Min(count, TWO_LEVEL_BATCH) * each);
+	NearestLists nearest = {.wanted = wanted,
+							.scratch = palloc(sizeof(float) * coarse->lists.count),
+							.positions =
+								palloc(sizeof(int32) * (coarse->lists.count + SELECT_SLACK))};
 
 	for (int first = 0; first < count; first += TWO_LEVEL_BATCH)
 	{
 		int part = Min(TWO_LEVEL_BATCH, count - first);
-		Point points[TWO_LEVEL_BATCH];
+		Int16Vector points[TWO_LEVEL_BATCH];
 
 		for (int i = 0; i < part; i++)
-			points[i] = point_from(rows + (members ? members[first + i] : first + i) * dims,
-								   router->dims, (int16 *) (wholes + i * each));
+			points[i] = int16_vector_from(rows + (members ? members[first + i] : first + i) * dims,
+										  coarse->dims, (int16 *) (rounded + i * each));
 		nearest.lists = lists + (Size) first * wanted;
-		router_route(router, points, part, false, LISTS_TO_ASSIGN_AMONG, take_nearest, &nearest);
+		coarse_score(coarse, points, part, false, LISTS_TO_ASSIGN_AMONG, take_nearest, &nearest);
 	}
-	pfree(wholes);
+	pfree(rounded);
 	pfree(nearest.scratch);
 	pfree(nearest.positions);
 }

@@ -1,5 +1,5 @@
 /*
- * flat.c
+ * scan_flat.c
  *	  Scoring a list's rows from their stored vectors.
  *
  * The score is the true key, rounded down.  The shortlist only decides for
@@ -14,7 +14,7 @@
 
 typedef struct FlatScan
 {
-	Shortlist *shortlist;
+	LowerBounds *lower;
 	int capacity;
 	int count;
 	float *vectors;
@@ -31,9 +31,9 @@ flat_scan_create(const Batch *batch)
 
 	for (int q = 0; q < batch->query_count; q++)
 		queries[q] = batch->queries[q].value.values;
-	scan->shortlist =
-		shortlist_create(batch->request->space->metric, dims, queries, batch->query_count);
-	scan->capacity = shortlist_tile_rows(dims);
+	scan->lower =
+		lower_bounds_create(batch->request->space->metric, dims, queries, batch->query_count);
+	scan->capacity = lower_bounds_tile_rows(dims);
 	scan->vectors = palloc(sizeof(float) * scan->capacity * dims);
 	scan->rows = palloc(sizeof(Candidate) * scan->capacity);
 	scan->positions = palloc(sizeof(int32) * (scan->capacity + SELECT_SLACK));
@@ -45,9 +45,10 @@ visit_bounds(void *arg, int member, const float *bounds)
 {
 	const Scanner *scanner = arg;
 	const FlatScan *scan = scanner->flat;
-	Query *query = &scanner->batch->queries[member];
-	Pool *pool = &query->pool;
-	int count = kernels()->positions_at_most(bounds, scan->count, pool->limit, scan->positions);
+	QueryState *query = &scanner->batch->queries[member];
+	Candidates *candidates = &query->candidates;
+	int count =
+		kernels()->positions_at_most(bounds, scan->count, candidates->limit, scan->positions);
 
 	for (int i = 0; i < count; i++)
 	{
@@ -56,19 +57,19 @@ visit_bounds(void *arg, int member, const float *bounds)
 		double distance;
 		float score;
 
-		if (bounds[at] > pool->limit)
+		if (bounds[at] > candidates->limit)
 			continue;
 		distance = space_distance(scanner->batch->request->space, &row, &query->value);
 		score = float_below(key_of(&query->row_keys, distance));
-		if (isnan(distance) || score > pool->limit)
+		if (isnan(distance) || score > candidates->limit)
 			continue;
-		pool_add(pool, score, score, scan->rows[at].vector, scan->rows[at].row);
-		pool_make_room(pool);
+		candidates_add(candidates, score, score, scan->rows[at].vector, scan->rows[at].row);
+		candidates_make_room(candidates);
 	}
 }
 
 void
-flat_flush(Scanner *scanner)
+scan_flush_flat(Scanner *scanner)
 {
 	FlatScan *scan = scanner->flat;
 
@@ -76,8 +77,8 @@ flat_flush(Scanner *scanner)
 		return;
 	CHECK_FOR_INTERRUPTS();
 	if (!scanner->batch->reader->stale)
-		shortlist_run(scan->shortlist, scan->vectors, scan->count, scanner->members,
-					  scanner->member_count, visit_bounds, scanner);
+		lower_bounds_compute(scan->lower, scan->vectors, scan->count, scanner->members,
+							 scanner->member_count, visit_bounds, scanner);
 	scanner->batch->request->stats->rows_scored += (int64) scan->count * scanner->member_count;
 	scan->count = 0;
 }
@@ -121,13 +122,13 @@ add_chunk(Scanner *scanner, const Chunk *chunk)
 			run = 0;
 		}
 		if (scan->count == scan->capacity)
-			flat_flush(scanner);
+			scan_flush_flat(scanner);
 	}
 	copy_run(scanner, run);
 }
 
 void
-flat_scan_list(Scanner *scanner)
+scan_list_flat(Scanner *scanner)
 {
 	Chunk chunk;
 

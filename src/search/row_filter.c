@@ -1,5 +1,5 @@
 /*
- * verdicts.c
+ * row_filter.c
  *	  The engine's side of the row filter's callbacks.
  */
 #include "postgres.h"
@@ -10,7 +10,7 @@
 #include "search/batch.h"
 
 bool
-verdict_accept(const Batch *batch, int number, ItemPointer row, void **payload)
+row_filter_accept(const Batch *batch, int number, ItemPointer row, void **payload)
 {
 	RowFilter *filter = batch->filter;
 	MemoryContext outer;
@@ -28,7 +28,7 @@ verdict_accept(const Batch *batch, int number, ItemPointer row, void **payload)
 }
 
 bool
-verdict_next_round(const Batch *batch, int unfinished)
+row_filter_next_round(const Batch *batch, int unfinished)
 {
 	RowFilter *filter = batch->filter;
 	MemoryContext outer = MemoryContextSwitchTo(batch->caller);
@@ -50,7 +50,7 @@ announce(const RowFilter *filter, const TaskList *list, int first, bool late)
 }
 
 void
-verdict_look_ahead(const Batch *batch, const TaskList *list, int at)
+row_filter_prefetch(const Batch *batch, const TaskList *list, int at)
 {
 	if (batch->filter->prefetch == NULL || at % PREFETCH_BURST != 0)
 		return;
@@ -61,7 +61,7 @@ verdict_look_ahead(const Batch *batch, const TaskList *list, int at)
 }
 
 void
-verdict_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit, void *arg)
+row_filter_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit, void *arg)
 {
 	MemoryContext outer = CurrentMemoryContext;
 	MemoryContext context = AllocSetContextCreate(outer, "batchivf row", ALLOCSET_DEFAULT_SIZES);
@@ -72,7 +72,7 @@ verdict_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit, void 
 	for (int i = 0; i < list->count; i++)
 	{
 		CHECK_FOR_INTERRUPTS();
-		verdict_look_ahead(batch, list, i);
+		row_filter_prefetch(batch, list, i);
 		if (i == 0 || list->tasks[i].key != list->tasks[i - 1].key)
 		{
 			ItemPointerData row = row_from_number(list->tasks[i].key);

@@ -1,5 +1,5 @@
 /*
- * coded.c
+ * scan_codes.c
  *	  Scoring a list's rows from their codes: the innermost loop of a search.
  */
 #include "postgres.h"
@@ -47,7 +47,7 @@ coded_scan_for(Scanner *scanner)
 	if (scan->model != model)
 	{
 		scan->model = model;
-		scan->panel = palloc_lines(codes_panel_bytes(model));
+		scan->panel = palloc_cache_aligned(codes_panel_bytes(model));
 		scan->code = palloc(model->code_bytes);
 	}
 	return scan;
@@ -60,17 +60,17 @@ prepare_lanes(const Scanner *scanner, CodedScan *scan)
 
 	for (int m = 0; m < scanner->member_count; m++)
 	{
-		const Query *query = &batch->queries[scanner->members[m]];
+		const QueryState *query = &batch->queries[scanner->members[m]];
 
 		scan->tables[m] = query->table.data;
-		scan->headroom[m] = (query->margin + batch->tactics.headroom) *
-							codes_error(scan->model->frame, scan->model->coder, &query->table,
+		scan->headroom[m] = (query->margin + batch->params.headroom) *
+							codes_error(scan->model->transform, scan->model->codec, &query->table,
 										scanner->list_scores[m]);
-		if (query->blind)
-			scan->lanes[m] = (Lane){.base = -INFINITY, .limit = query->pool.limit};
+		if (query->rerank_all)
+			scan->lanes[m] = (Lane){.base = -INFINITY, .limit = query->candidates.limit};
 		else
 			scan->lanes[m] = codes_lane(scan->model, &query->table, scanner->list_scores[m],
-										query->margin, query->pool.limit);
+										query->margin, query->candidates.limit);
 	}
 }
 
@@ -136,7 +136,7 @@ static inline void
 collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int block,
 			 int member, uint32 hits, const float *scores)
 {
-	Pool *pool = &scanner->batch->queries[scanner->members[member]].pool;
+	Candidates *candidates = &scanner->batch->queries[scanner->members[member]].candidates;
 	ItemPointerData *rows = chunk_row_ids(chunk, block);
 	const float *scales = ((const RowTerms *) block_at(chunk, block))->scale;
 	float headroom = scan->headroom[member];
@@ -147,12 +147,12 @@ collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, 
 		int entry = block * BLOCK_ROWS + slot;
 
 		if (scanner_may_pass(scanner, &rows[slot]))
-			pool_add(pool, scores[slot], scores[slot] + headroom * scales[slot],
-					 chunk->first_vector + (scan->packed ? scan->origins[entry] : entry),
-					 row_number(&rows[slot]));
+			candidates_add(candidates, scores[slot], scores[slot] + headroom * scales[slot],
+						   chunk->first_vector + (scan->packed ? scan->origins[entry] : entry),
+						   row_number(&rows[slot]));
 	}
-	pool_make_room(pool);
-	scan->lanes[member].limit = pool->limit;
+	candidates_make_room(candidates);
+	scan->lanes[member].limit = candidates->limit;
 }
 
 /* Score a block for the members from "first" on that fit in the kernel's lanes. */
@@ -174,10 +174,10 @@ score_block(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, i
 			collect_hits(scanner, scan, chunk, block, first + l, hits[l] & wanted, scores[l]);
 }
 
-static inline Trickle
+static inline PrefetchQueue
 tables_from(const Scanner *scanner, const CodedScan *scan, int first)
 {
-	Trickle tables = {.part_bytes = scan->model->coder->table_bytes};
+	PrefetchQueue tables = {.part_bytes = scan->model->codec->table_bytes};
 
 	for (int l = 0; l < Min(KERNEL_LANES, scanner->member_count - first); l++)
 	{
@@ -192,17 +192,17 @@ static void
 score_by_tables(Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int blocks)
 {
 	int groups = (scanner->member_count + KERNEL_LANES - 1) / KERNEL_LANES;
-	Size pace = trickle_pace(&scanner->next_list, groups * blocks);
+	Size pace = prefetch_step_bytes(&scanner->next_list, groups * blocks);
 
 	for (int first = 0; first < scanner->member_count; first += KERNEL_LANES)
 	{
-		Trickle tables = tables_from(scanner, scan, first + KERNEL_LANES);
-		Size tables_pace = trickle_pace(&tables, blocks);
+		PrefetchQueue tables = tables_from(scanner, scan, first + KERNEL_LANES);
+		Size tables_pace = prefetch_step_bytes(&tables, blocks);
 
 		for (int block = 0; block < blocks; block++)
 		{
-			trickle_on(&scanner->next_list, pace);
-			trickle_on(&tables, tables_pace);
+			prefetch_step(&scanner->next_list, pace);
+			prefetch_step(&tables, tables_pace);
 			if (scan->wanted[block] != 0)
 				score_block(scanner, scan, chunk, block,
 							codes_open_block(scan->model, block_at(chunk, block), NULL), first);
@@ -227,7 +227,7 @@ score_by_panels(const Scanner *scanner, const CodedScan *scan, const Chunk *chun
 }
 
 void
-coded_scan_list(Scanner *scanner)
+scan_list_codes(Scanner *scanner)
 {
 	CodedScan *scan = coded_scan_for(scanner);
 	Chunk chunk;

@@ -1,5 +1,5 @@
 /*
- * frame.c
+ * pretransform.c
  *	  The coordinates that a model works in.
  */
 #include "postgres.h"
@@ -8,7 +8,7 @@
 
 #include "kernels/kernels.h"
 #include "kernels/select.h"
-#include "model/frame.h"
+#include "model/pretransform.h"
 
 /* Products of vectors this long are still far from overflow. */
 #define LONGEST 1e12
@@ -17,7 +17,7 @@
 #define OUTLIER_RATIO 1000
 
 double
-frame_normalize(const float *vector, int dims, float *out)
+normalize_vector(const float *vector, int dims, float *out)
 {
 	double length = sqrt(distance_norm2(vector, dims));
 	double factor = length > 0 ? 1 / length : 0;
@@ -35,10 +35,10 @@ frame_normalize(const float *vector, int dims, float *out)
 	return length;
 }
 
-Frame *
-frame_fit(Metric metric, int dims, const float *rows, int count)
+PreTransform *
+pretransform_fit(Metric metric, int dims, const float *rows, int count)
 {
-	Frame *frame = palloc(sizeof(Frame));
+	PreTransform *transform = palloc(sizeof(PreTransform));
 	float *lengths = palloc(count * sizeof(float));
 	double *sums = palloc0(dims * sizeof(double));
 	float *unit = palloc(dims * sizeof(float));
@@ -46,7 +46,8 @@ frame_fit(Metric metric, int dims, const float *rows, int count)
 	int used = 0;
 	float longest;
 
-	*frame = (Frame){.metric = metric, .dims = dims, .center = palloc(dims * sizeof(float))};
+	*transform =
+		(PreTransform){.metric = metric, .dims = dims, .center = palloc(dims * sizeof(float))};
 	for (Size i = 0; i < (Size) count; i++)
 		lengths[i] =
 			metric == METRIC_COSINE ? 1 : (float) sqrt(distance_norm2(rows + i * dims, dims));
@@ -64,12 +65,12 @@ frame_fit(Metric metric, int dims, const float *rows, int count)
 				continue;
 			if (metric == METRIC_COSINE)
 			{
-				frame_normalize(row, dims, unit);
+				normalize_vector(row, dims, unit);
 				row = unit;
 			}
 			if (pass == 1)
 			{
-				spread += pow(distance_between(METRIC_L2, row, frame->center, dims), 2);
+				spread += pow(distance_between(METRIC_L2, row, transform->center, dims), 2);
 				continue;
 			}
 			for (int d = 0; d < dims; d++)
@@ -77,26 +78,26 @@ frame_fit(Metric metric, int dims, const float *rows, int count)
 			used++;
 		}
 		for (int d = 0; d < dims; d++)
-			frame->center[d] = (float) (sums[d] / used);
+			transform->center[d] = (float) (sums[d] / used);
 	}
-	frame->scale = spread > 0 ? (float) fmax(1e-36, fmin(1e36, sqrt(used / spread))) : 1;
+	transform->scale = spread > 0 ? (float) fmax(1e-36, fmin(1e36, sqrt(used / spread))) : 1;
 	pfree(lengths);
 	pfree(sums);
 	pfree(unit);
-	return frame;
+	return transform;
 }
 
 bool
-frame_row(const Frame *frame, const float *row, float *out)
+pretransform_row(const PreTransform *transform, const float *row, float *out)
 {
-	int dims = frame->dims;
+	int dims = transform->dims;
 
-	if (frame->metric == METRIC_COSINE)
+	if (transform->metric == METRIC_COSINE)
 	{
-		frame_normalize(row, dims, out);
+		normalize_vector(row, dims, out);
 		row = out;
 	}
-	if (kernels()->shift_and_scale(row, frame->center, frame->scale, dims, out) <=
+	if (kernels()->shift_and_scale(row, transform->center, transform->scale, dims, out) <=
 		LONGEST * LONGEST)
 		return true;
 	for (int d = 0; d < dims; d++)
@@ -106,21 +107,22 @@ frame_row(const Frame *frame, const float *row, float *out)
 
 /* An inner product ranks alike for any length of query, and any shift of the rows. */
 bool
-frame_query(const Frame *frame, const float *query, float *out, KeyMap *map)
+pretransform_query(const PreTransform *transform, const float *query, float *out, KeyMap *map)
 {
-	double scale = frame->scale;
+	double scale = transform->scale;
 
-	if (frame_by_product(frame))
+	if (pretransform_is_ip(transform))
 	{
-		double length = frame_normalize(query, frame->dims, out);
+		double length = normalize_vector(query, transform->dims, out);
 
-		*map = (KeyMap){.shift = -distance_between(METRIC_IP, query, frame->center, frame->dims),
+		*map = (KeyMap){.shift =
+							-distance_between(METRIC_IP, query, transform->center, transform->dims),
 						.factor = length > 0 ? scale / length : 1};
 		return length > 0;
 	}
-	if (frame->metric == METRIC_L2)
+	if (transform->metric == METRIC_L2)
 		*map = (KeyMap){.square = true, .factor = scale * scale};
 	else
 		*map = (KeyMap){.factor = 2 * scale * scale};
-	return frame_row(frame, query, out);
+	return pretransform_row(transform, query, out);
 }

@@ -1,9 +1,9 @@
 /*
- * memory.h
+ * cpu_cache.h
  *	  Working with the processor's cache: alignment and prefetching.
  */
-#ifndef BATCHIVF_MEMORY_H
-#define BATCHIVF_MEMORY_H
+#ifndef BATCHIVF_CPU_CACHE_H
+#define BATCHIVF_CPU_CACHE_H
 
 #define CACHE_LINE 64
 
@@ -13,50 +13,50 @@
  */
 #define PREFETCH_BURST 16
 
-#define TRICKLE_PARTS 8
+#define PREFETCH_QUEUE_PARTS 8
 
 /* Memory that will be read next, and is prefetched a little at a time during other work. */
-typedef struct Trickle
+typedef struct PrefetchQueue
 {
-	const char *parts[TRICKLE_PARTS];
+	const char *parts[PREFETCH_QUEUE_PARTS];
 	Size part_bytes;
 	Size left; /* in all; the last part may be short */
 	int part;
 	Size offset;
-} Trickle;
+} PrefetchQueue;
 
 /* The bytes to prefetch in each of so many steps. */
 static inline Size
-trickle_pace(const Trickle *trickle, int steps)
+prefetch_step_bytes(const PrefetchQueue *queue, int steps)
 {
-	return TYPEALIGN(CACHE_LINE, trickle->left / Max(steps, 1));
+	return TYPEALIGN(CACHE_LINE, queue->left / Max(steps, 1));
 }
 
 static inline void
-trickle_on(Trickle *trickle, Size bytes)
+prefetch_step(PrefetchQueue *queue, Size bytes)
 {
-	bytes = Min(bytes, trickle->left);
+	bytes = Min(bytes, queue->left);
 	while (bytes > 0)
 	{
-		const char *from = trickle->parts[trickle->part] + trickle->offset;
-		Size piece = Min(bytes, trickle->part_bytes - trickle->offset);
+		const char *from = queue->parts[queue->part] + queue->offset;
+		Size piece = Min(bytes, queue->part_bytes - queue->offset);
 
 		for (Size at = 0; at < piece; at += CACHE_LINE)
 			__builtin_prefetch(from + at, 0, 2);
 		bytes -= piece;
-		trickle->left -= piece;
-		trickle->offset += piece;
-		if (trickle->offset == trickle->part_bytes)
+		queue->left -= piece;
+		queue->offset += piece;
+		if (queue->offset == queue->part_bytes)
 		{
-			trickle->part++;
-			trickle->offset = 0;
+			queue->part++;
+			queue->offset = 0;
 		}
 	}
 }
 
 /* palloc, aligned to a cache line.  The result cannot be freed on its own. */
 static inline void *
-palloc_lines(Size size)
+palloc_cache_aligned(Size size)
 {
 	return (void *) TYPEALIGN(CACHE_LINE, palloc(size + CACHE_LINE - 1));
 }

@@ -1,5 +1,5 @@
 /*
- * prepared.c
+ * model_cache.c
  *	  A cache keyed by the random stamps of runs, with counted references.
  *
  * A stamp never names anything else, so an entry cannot be wrong, only useless.
@@ -17,21 +17,21 @@
 #include "utils/syscache.h"
 
 #include "storage/generation.h"
-#include "storage/prepared.h"
+#include "storage/model_cache.h"
 
-typedef struct Prepared
+typedef struct CacheEntry
 {
 	dlist_node node;
 	MemoryContext context; /* holds this struct too */
 	Oid index;
 	Oid file;
-	uint64 generation;		/* its directory's stamp */
-	uint64 calibration;		/* that run's stamp, if there is one */
-	struct Prepared *model; /* NULL in a model's own entry */
+	uint64 generation;		  /* its directory's stamp */
+	uint64 calibration;		  /* that run's stamp, if there is one */
+	struct CacheEntry *model; /* NULL in a model's own entry */
 	const void *value;
 	int references; /* the cache's own included */
 	bool suspect;	/* the index may have been dropped or rebuilt */
-} Prepared;
+} CacheEntry;
 
 static dlist_head cache = DLIST_STATIC_INIT(cache);
 static bool any_suspect = false;
@@ -39,11 +39,11 @@ static bool any_suspect = false;
 static void
 release(void *arg)
 {
-	Prepared *entry = arg;
+	CacheEntry *entry = arg;
 
 	while (entry != NULL && --entry->references == 0)
 	{
-		Prepared *model = entry->model;
+		CacheEntry *model = entry->model;
 
 		MemoryContextDelete(entry->context);
 		entry = model;
@@ -51,7 +51,7 @@ release(void *arg)
 }
 
 static const void *
-lease(Prepared *entry)
+lease(CacheEntry *entry)
 {
 	MemoryContextCallback *callback = palloc(sizeof(MemoryContextCallback));
 
@@ -70,7 +70,7 @@ suspect_relation(Datum arg, Oid relation)
 
 	dlist_foreach (iter, &cache)
 	{
-		Prepared *entry = dlist_container(Prepared, node, iter.cur);
+		CacheEntry *entry = dlist_container(CacheEntry, node, iter.cur);
 
 		if (relation == InvalidOid || relation == entry->index)
 			entry->suspect = any_suspect = true;
@@ -78,7 +78,7 @@ suspect_relation(Datum arg, Oid relation)
 }
 
 static bool
-file_is_gone(const Prepared *entry)
+file_is_gone(const CacheEntry *entry)
 {
 	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(entry->index));
 	bool gone = true;
@@ -92,7 +92,7 @@ file_is_gone(const Prepared *entry)
 }
 
 static bool
-is_replaced(const Prepared *entry, const Meta *meta)
+is_replaced(const CacheEntry *entry, const Meta *meta)
 {
 	for (uint32 i = 0; i < meta->generation_count; i++)
 	{
@@ -112,7 +112,7 @@ retire_useless(const Store *store)
 	any_suspect = false;
 	dlist_foreach_modify (iter, &cache)
 	{
-		Prepared *entry = dlist_container(Prepared, node, iter.cur);
+		CacheEntry *entry = dlist_container(CacheEntry, node, iter.cur);
 		bool suspect = entry->suspect;
 
 		entry->suspect = false;
@@ -125,14 +125,14 @@ retire_useless(const Store *store)
 	}
 }
 
-static Prepared *
-find(const GenerationData *data, const Prepared *model)
+static CacheEntry *
+find(const GenerationData *data, const CacheEntry *model)
 {
 	dlist_iter iter;
 
 	dlist_foreach (iter, &cache)
 	{
-		Prepared *entry = dlist_container(Prepared, node, iter.cur);
+		CacheEntry *entry = dlist_container(CacheEntry, node, iter.cur);
 
 		if (entry->generation == data->directory.stamp && entry->model == model &&
 			(model == NULL || entry->calibration == data->calibration.stamp))
@@ -159,7 +159,7 @@ parse_model(const Store *store, const GenerationData *data, const char *bytes, S
 }
 
 static void
-remember(Prepared *entry)
+remember(CacheEntry *entry)
 {
 	static bool listening = false;
 
@@ -175,15 +175,15 @@ remember(Prepared *entry)
 }
 
 /* Load the generation's model or, given that, its calibration.  An error leaves nothing behind. */
-static Prepared *
-load(Store *store, const GenerationData *data, Prepared *model)
+static CacheEntry *
+load(Store *store, const GenerationData *data, CacheEntry *model)
 {
 	const RunRef *run = model != NULL ? &data->calibration : &data->model;
 	Size size = 0;
 	char *bytes = run_pages(run) > 0 ? blob_read(store, run, &size) : NULL;
 	MemoryContext context;
 	MemoryContext caller;
-	Prepared *entry;
+	CacheEntry *entry;
 
 	if (store->stale)
 		return NULL;
@@ -196,13 +196,13 @@ load(Store *store, const GenerationData *data, Prepared *model)
 			AllocSetContextCreate(CurrentMemoryContext, "batchivf model", ALLOCSET_SMALL_SIZES);
 	caller = MemoryContextSwitchTo(context);
 	MemoryContextSetIdentifier(context, pstrdup(RelationGetRelationName(store->index)));
-	entry = palloc(sizeof(Prepared));
-	*entry = (Prepared){.context = context,
-						.index = RelationGetRelid(store->index),
-						.file = store->index->rd_rel->relfilenode,
-						.generation = data->directory.stamp,
-						.calibration = data->calibration.stamp,
-						.model = model};
+	entry = palloc(sizeof(CacheEntry));
+	*entry = (CacheEntry){.context = context,
+						  .index = RelationGetRelid(store->index),
+						  .file = store->index->rd_rel->relfilenode,
+						  .generation = data->directory.stamp,
+						  .calibration = data->calibration.stamp,
+						  .model = model};
 	if (model != NULL)
 		entry->value = calibration_load(model->value, bytes, size);
 	else
@@ -217,10 +217,10 @@ load(Store *store, const GenerationData *data, Prepared *model)
 	return entry;
 }
 
-static Prepared *
-find_or_load(Store *store, const GenerationData *data, Prepared *model)
+static CacheEntry *
+find_or_load(Store *store, const GenerationData *data, CacheEntry *model)
 {
-	Prepared *entry;
+	CacheEntry *entry;
 
 	if (any_suspect)
 		retire_useless(store);
@@ -232,17 +232,17 @@ find_or_load(Store *store, const GenerationData *data, Prepared *model)
 }
 
 const Model *
-prepared_model(Store *store, const GenerationData *generation)
+model_cache_get(Store *store, const GenerationData *generation)
 {
-	Prepared *entry = find_or_load(store, generation, NULL);
+	CacheEntry *entry = find_or_load(store, generation, NULL);
 
 	return entry != NULL ? lease(entry) : NULL;
 }
 
 const Calibration *
-prepared_calibration(Store *store, const GenerationData *generation)
+model_cache_get_calibration(Store *store, const GenerationData *generation)
 {
-	Prepared *entry = find_or_load(store, generation, NULL);
+	CacheEntry *entry = find_or_load(store, generation, NULL);
 
 	if (entry == NULL)
 		return NULL;

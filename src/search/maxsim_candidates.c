@@ -1,0 +1,157 @@
+/*
+ * maxsim_candidates.c
+ *	  Ordering the rows that are worth a true maxsim distance.
+ *
+ * Every vector of every query goes through one shared scan and keeps its best
+ * entries.  A row is credited with how far its best entry beats the last one
+ * kept, summed over the query's vectors.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "search/maxsim.h"
+
+typedef struct CandidateSearch
+{
+	Batch batch; /* with a Query for each vector, numbered by its query's place in the poll */
+	SearchWidth width;
+	TaskList *hits; /* for each query: row, vector and estimated distance */
+	float *floors;	/* for each vector: the distance of the last entry kept */
+} CandidateSearch;
+
+static void
+choose_params(CandidateSearch *search)
+{
+	Batch *batch = &search->batch;
+	SearchOptions options = batch->request->options;
+	SearchParams *params = &batch->params;
+
+	options.k = search->width.depth / 16;
+	options.max_distance = INFINITY;
+	*params = search_params_for(batch->view, &options, true);
+	params->first_probes = Min(params->first_probes * search->width.widening, params->max_probes);
+	params->adaptive = false;
+}
+
+static void
+record_hits(CandidateSearch *search, int vector)
+{
+	QueryState *query = &search->batch.queries[vector];
+	const Candidates *candidates = &query->candidates;
+	float distance = INFINITY;
+
+	candidates_sort(&query->candidates);
+	for (int i = 0; i < Min(candidates->count, search->width.depth); i++)
+	{
+		int at = candidates->order[i];
+		double estimate = candidates->scores[at] / query->row_keys.factor - query->row_keys.shift;
+
+		distance = (float) Max(-1e30, Min(1e30, estimate));
+		tasks_add(&search->hits[query->number], candidates->rows[at].row, vector, 0)->score =
+			distance;
+	}
+
+	/* A generation that is being built may hold only a few near entries, which set no floor. */
+	if (search->batch.generation == 0 || candidates->count >= search->width.depth ||
+		search->floors[vector] == INFINITY)
+		search->floors[vector] = Min(search->floors[vector], distance);
+}
+
+static void
+scan_generation(CandidateSearch *search, int generation)
+{
+	Batch *batch = &search->batch;
+
+	batch->generation = generation;
+	batch->view = &batch->reader->generations[generation];
+	choose_params(search);
+	probe_prepare(batch);
+	probe_first(batch);
+	for (int v = 0; v < batch->query_count; v++)
+		candidates_start(&batch->queries[v].candidates, search->width.depth, 0, INFINITY);
+	scan_probe_sets(batch, NULL, NULL);
+	for (int v = 0; v < batch->query_count; v++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		record_hits(search, v);
+	}
+}
+
+/* The sort is stable, so a vector's hits on a row are together, the best first. */
+static CandidateRows
+rank_rows(const CandidateSearch *search, TaskList *hits, MemoryContext context)
+{
+	TaskList ranking = {0};
+	CandidateRows candidates;
+
+	tasks_sort(hits);
+	for (int first = 0, at = 0; first < hits->count; first = at)
+	{
+		float gain = 0;
+		uint32 bits;
+
+		for (; at < hits->count && hits->tasks[at].key == hits->tasks[first].key; at++)
+			if (at == first || hits->tasks[at].query != hits->tasks[at - 1].query)
+				gain += fmaxf(0, search->floors[hits->tasks[at].query] - hits->tasks[at].score);
+
+		/* Floats above zero order as their bits do. */
+		memcpy(&bits, &gain, sizeof(bits));
+		tasks_add(&ranking, PG_UINT32_MAX - bits, 0, first);
+	}
+	tasks_sort(&ranking);
+	candidates.count = ranking.count;
+	candidates.rows = MemoryContextAllocHuge(context, sizeof(uint64) * ranking.count);
+	candidates.gains = MemoryContextAllocHuge(context, sizeof(float) * ranking.count);
+	for (int i = 0; i < ranking.count; i++)
+	{
+		uint32 bits = PG_UINT32_MAX - (uint32) ranking.tasks[i].key;
+
+		candidates.rows[i] = hits->tasks[ranking.tasks[i].item].key;
+		memcpy(&candidates.gains[i], &bits, sizeof(bits));
+	}
+	if (ranking.tasks != NULL)
+		pfree(ranking.tasks);
+	return candidates;
+}
+
+void
+maxsim_generate_candidates(const Batch *batch, const int32 *numbers, int count, SearchWidth width,
+						   CandidateRows *candidates)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	CandidateSearch search = {.batch = {.request = batch->request}, .width = width};
+	Size total = 0;
+
+	MemoryContextSwitchTo(AllocSetContextCreate(caller, "batchivf poll", ALLOCSET_DEFAULT_SIZES));
+	for (int i = 0; i < count; i++)
+		total += batch->request->queries[numbers[i]].count;
+	search.batch.reader = reader_open(batch->reader->index);
+	search.batch.queries = MemoryContextAllocHuge(CurrentMemoryContext, sizeof(QueryState) * total);
+	search.batch.active = palloc(sizeof(int32) * total);
+	search.floors = palloc(sizeof(float) * total);
+	search.hits = palloc0(sizeof(TaskList) * count);
+	for (int i = 0; i < count; i++)
+	{
+		const Vectors *query = &batch->request->queries[numbers[i]];
+
+		for (Size v = 0; v < (Size) query->count; v++)
+		{
+			Vectors one = {query->values + v * query->dims, query->dims, 1};
+
+			if (vector_is_zero(one.values, one.dims))
+				continue;
+			search.floors[search.batch.query_count] = INFINITY;
+			search.batch.queries[search.batch.query_count++] =
+				(QueryState){.number = i, .value = one};
+		}
+	}
+	search.batch.reader->stale |= search.batch.reader->dims != batch->reader->dims;
+	for (int g = 0; g < search.batch.reader->generation_count && !search.batch.reader->stale; g++)
+		scan_generation(&search, g);
+	batch->reader->stale |= search.batch.reader->stale;
+	for (int i = 0; i < count; i++)
+		candidates[i] = rank_rows(&search, &search.hits[i], caller);
+	MemoryContextDelete(MemoryContextSwitchTo(caller));
+}
