@@ -1,5 +1,8 @@
 """batchivf.django: the field, the index, and searches under a QuerySet's filters."""
 
+import datetime
+import uuid
+from decimal import Decimal
 from types import SimpleNamespace
 
 import django
@@ -8,9 +11,12 @@ import pgvector.django
 import pytest
 from batchivf.django import BatchIvfExtension, BatchIvfIndex, Distance, VectorField, search
 from django.apps import AppConfig
+from django.apps.registry import Apps
 from django.conf import settings
+from django.contrib.postgres.fields import ArrayField, IntegerRangeField
 from django.core import serializers
 from django.core.exceptions import ValidationError
+from django.core.serializers.json import DjangoJSONEncoder
 from django.db import connection, models
 from django.db.models import Count, Exists, F, OuterRef, Q
 from django.forms import modelform_factory
@@ -180,3 +186,64 @@ def test_extension_operation(conn, create):
     with connection.schema_editor() as editor:
         BatchIvfExtension().database_forwards("shop", editor, None, None)
     assert conn.execute("SELECT '{3}'::real[] <-> '{1}'").fetchone() == (2,)
+
+
+def assert_same_rows(rows):
+    """A search with room for all rows returns those of the ORM's own query; gives their ids."""
+    expected = sorted(row.pk for row in rows)
+    assert sorted(row.pk for row in search(rows, "v", [0], metric="l2")) == expected, rows.query
+    return expected
+
+
+def model(table, column="v", key="id", **fields):
+    meta = type("Meta", (), {"db_table": table, "app_label": "shop", "apps": Apps()})
+    fields |= {"id": models.IntegerField(primary_key=True, db_column=key)}
+    fields |= {"v": VectorField(db_column=column), "Meta": meta, "__module__": __name__}
+    return type("Row", (models.Model,), fields)
+
+
+def test_values_match_what_the_orm_matches(create):
+    odd = 'it\'s \\ "{é,NULL}" %s $1'
+    noon = datetime.datetime(2020, 2, 3, 12, tzinfo=datetime.timezone.utc)
+    kinds = {
+        "blob": (models.BinaryField(), b"a''b\\\\", b"a'b\\"),
+        "blobs": (ArrayField(models.BinaryField()), [b"a''b"], [b"a'b"]),
+        "words": (models.TextField(), "", odd),
+        "labels": (ArrayField(models.TextField()), ["NULL"], [odd]),
+        "at": (models.DateTimeField(), noon.replace(hour=0), noon),
+        "span": (models.DurationField(), datetime.timedelta(1), datetime.timedelta(-1, 5)),
+        "key": (models.UUIDField(), uuid.UUID(int=1), uuid.UUID(int=2)),
+        "price": (models.DecimalField(max_digits=5, decimal_places=2), 1, Decimal("1.01")),
+        "doc": (models.JSONField(encoder=DjangoJSONEncoder), {"a": None}, {"a": odd, "b": noon}),
+        "during": (IntegerRangeField(), (1, 3), (3, 5)),
+        "address": (models.GenericIPAddressField(), "10.0.0.1", "::1"),
+        "flag": (models.BooleanField(null=True), True, None),
+    }
+    row = model("things", **{f"{name}_value": kind[0] for name, kind in kinds.items()})
+    create(row)
+    for n in (1, 2):
+        row.objects.create(id=n + 1, v=[n], **{f"{name}_value": k[n] for name, k in kinds.items()})
+    for name, kind in kinds.items():
+        assert assert_same_rows(row.objects.filter(**{f"{name}_value": kind[2]})) == [3]
+    assert assert_same_rows(row.objects.filter(words_value__contains="\\")) == [3]
+    # 0.1 is a numeric if the client binds it, and a float8 if the server does.
+    tenths = assert_same_rows(row.objects.alias(x=F("id") * 0.1).filter(x=0.3))
+    assert tenths == ([] if connection.features.uses_server_side_binding else [3])
+
+
+@pytest.mark.parametrize("kind", ["", "TEMP"])
+def test_table_is_the_one_that_the_orm_names(create, kind):
+    names = ["line", "point", "name", "text", "shadowed", "Mixed.Case", '"Quoted"', "100%%"]
+    tables = names if kind else [*names, 'a"."b', '"a"."C"']
+    with connection.cursor() as cursor:
+        cursor.execute("CREATE SCHEMA a; CREATE TYPE a.shadowed AS ENUM ()")
+        for table in tables:
+            row = model(table, column='"The ""V"" %%"', key='"Key"')
+            quoted = connection.ops.quote_name(table)
+            cursor.execute("SET search_path = public")
+            cursor.execute(f'CREATE {kind} TABLE {quoted} ("Key" int, "The ""V"" %%" real[])', [])
+            cursor.execute(f"INSERT INTO {quoted} VALUES (1, '{{1}}'), (2, '{{2}}')", [])
+            cursor.execute("SET search_path = a, public")
+            assert assert_same_rows(row.objects.all()) == [1, 2]
+            assert assert_same_rows(row.objects.filter(id__gt=1)) == [2]
+            assert assert_same_rows(row.objects.filter(id__gt=1).distinct()) == [2]

@@ -2,6 +2,8 @@
 
 import datetime
 import decimal
+import enum
+import ipaddress
 import uuid
 
 import batchivf
@@ -11,6 +13,9 @@ import pyarrow as pa
 import pytest
 from pgvector import Vector
 from psycopg.rows import dict_row
+from psycopg.types.enum import EnumInfo, register_enum
+from psycopg.types.json import Jsonb
+from psycopg.types.range import Range
 
 from tools.examples import nearest
 from tools.vectors import clustered, copy_rows
@@ -197,3 +202,119 @@ def test_bad_input(conn, search, data):
     conn.execute("DROP EXTENSION batchivf CASCADE")
     with pytest.raises(ValueError, match="CREATE EXTENSION"):
         search(good)
+
+
+class Mood(enum.Enum):
+    sad = 1
+    glad = 2
+
+
+NOON = datetime.datetime(2020, 2, 3, 12)
+EAST = datetime.timezone(datetime.timedelta(hours=5))
+ODD_TEXT = 'it\'s \\ "{é,NULL}" %s'
+
+# A column's type, values for its rows, and a condition that some pass under the last value.
+PARAMETERS = [
+    ("bytea", [b"a''b", b"a'b"], "x = $1", b"a'b"),
+    ("bytea", [b"\\\\", b"\\\0\xff"], "x = $1", memoryview(b"\\\0\xff")),
+    ("bytea", [b"a''b", b"a'b"], "x = ANY ($1)", [b"a'b", None]),
+    ("bytea", [b"a''b", b"a'b"], "x = $1", psycopg.Binary(b"a'b")),
+    ("text", ["", ODD_TEXT], "x = $1", ODD_TEXT),
+    ("text", ["NULL", ODD_TEXT, None], "x = ANY ($1)", [ODD_TEXT, None]),
+    ("text", ["", None], "x IS NOT DISTINCT FROM $1", None),
+    ("int", [1, 2], "x > $1", 1.5),
+    ("int", [1, 2], "x > $1 OR x = 7 -- $1", decimal.Decimal("1.5")),
+    ("int", [1, None], "NOT x > $1", 2**70),
+    ("int", [1, 2], "x / $1 = 0.5", 2.0),
+    ("real", [0.1, 0.05], "x > $1", 0.1),
+    ("float8", [1, float("inf")], "x = $1", float("inf")),
+    ("bool", [True, False], "x = $1", np.True_),
+    ("date", ["2020-02-03", "2020-02-04"], "x < $1", NOON),
+    ("timestamp", ["2020-02-03 12:00", "2020-02-03 07:00"], "x = $1", NOON.replace(tzinfo=EAST)),
+    ("date", ["2020-02-03", "2999-01-01"], "x < now() - $1", datetime.timedelta(days=-1, hours=1)),
+    ("time", ["12:00", "13:00"], "x = $1", NOON.time()),
+    ("uuid", [uuid.UUID(int=1), uuid.UUID(int=2)], "x = ANY ($1)", [uuid.UUID(int=2)]),
+    ("jsonb", ["[7]", '{"0": 7}'], "x -> $1 = '7'", 0),
+    ("jsonb", [Jsonb([ODD_TEXT]), "null"], "x @> $1", Jsonb([ODD_TEXT])),
+    ("int4range", ["[1,3)", "[3,5)"], "x @> $1::int", 4),
+    ("int4range", ["[1,3)", "[3,5)"], "x && $1", Range(4, 9)),
+    ("inet", ["10.0.0.1", "10.1.0.1"], "x << $1", ipaddress.ip_network("10.0.0.0/24")),
+    ("mood", ["sad", "glad"], "x = $1", Mood.glad),
+    ("pair", ["(1,a)", "(1,b)"], "x = $1::pair", (1, "b")),
+]
+
+
+def make_values(conn, sql_type, values):
+    conn.execute("DROP TABLE IF EXISTS items")
+    conn.execute(
+        f"CREATE TABLE items (id serial PRIMARY KEY, x {sql_type}, v real[] DEFAULT '{{1}}')"
+    )
+    conn.cursor().executemany("INSERT INTO items (x) VALUES (%s)", [[value] for value in values])
+
+
+def matches(conn, condition, *params):
+    found = batchivf.search(conn, "items", "v", [0], metric="l2", filter=condition, params=params)
+    return found["id"].tolist()
+
+
+def test_params_match_what_the_driver_matches(conn):
+    conn.execute("CREATE TYPE mood AS ENUM ('sad', 'glad'); CREATE TYPE pair AS (n int, t text)")
+    conn.execute(f"ALTER DATABASE {conn.info.dbname} SET timezone = UTC; SET timezone = UTC")
+    for sql_type, values, condition, param in PARAMETERS:
+        make_values(conn, sql_type, values)
+        own = f"SELECT id FROM items WHERE {condition.replace('$1', '%(p)s')}"
+        expected = [row[0] for row in conn.execute(own, {"p": param}, prepare=False)]
+        assert len(expected) == 1
+        assert matches(conn, condition, param) == expected, (sql_type, condition)
+        arguments = {"metric": "l2", "filter": condition, "params": [param]}
+        with batchivf.open_search(conn.info.dsn, "items", "v", **arguments) as session:
+            [found] = session.map_batches([[0]])
+        assert found["id"].tolist() == expected, (sql_type, condition)
+
+
+def test_params_use_the_connections_adapters(conn):
+    conn.execute("CREATE TYPE \"Mood\" AS ENUM ('glad', 'é'); SET client_encoding = LATIN1")
+    mapping = {Mood.sad: "glad", Mood.glad: "é"}
+    register_enum(EnumInfo.fetch(conn, '"Mood"'), conn, Mood, mapping=mapping)
+    make_values(conn, '"Mood"', [Mood.sad, Mood.glad])
+    assert matches(conn, "x = $1", Mood.glad) == [2]
+    assert matches(conn, "x = ANY ($1)", [Mood.sad]) == [1]
+
+
+def test_params_that_the_driver_cannot_place_take_the_filters_types(conn):
+    for sql_type, values, condition, param in [
+        ("text", ["6", "7"], "x = $1", 7),
+        ("bigint[]", ["{6}", "{7}"], "x && $1", [7, 8]),
+        ("int", [6, 7], "x = ANY ($1)", (7, 8)),
+    ]:
+        make_values(conn, sql_type, values)
+        assert matches(conn, condition, param) == [2]
+        with conn.transaction():
+            assert matches(conn, condition, param) == [2]
+        arguments = {"metric": "l2", "filter": condition, "params": [param]}
+        with batchivf.open_search(conn.info.dsn, "items", "v", **arguments) as session:
+            assert [found["id"].tolist() for found in session.map_batches([[0]])] == [[2]]
+    with pytest.raises(psycopg.errors.SyntaxError):
+        matches(conn, "x = $1) OR (true", 7)
+    with pytest.raises(psycopg.DataError, match="needs 1 parameter, but params has 2"):
+        matches(conn, "x = $1", 7, 8)
+
+
+@pytest.mark.parametrize("kind", ["", "TEMP"])
+def test_table_is_the_one_that_sql_names(conn, kind):
+    conn.execute("CREATE SCHEMA first; SET search_path = first, public")
+    for name in ["line", "name", "text", "oid", "int4", "regclass", '"A.b%s"']:
+        conn.execute(f"CREATE TABLE public.{name} AS SELECT 1 AS id, '{{1}}'::real[] AS v")
+        conn.execute(f"CREATE {kind} TABLE {name} AS SELECT 2 AS id, '{{1}}'::real[] AS v")
+        found = batchivf.search(conn, name, "v", [[0]], metric="l2", filter="id > $1", params=[0])
+        assert found["id"].tolist() == [2]
+
+
+def test_typed_params_still_imply_a_partial_index(conn, search, data):
+    conn.execute("DROP INDEX items_embedding_idx")
+    conn.execute("CREATE INDEX ON items USING batchivf (embedding array_l2_ops) WHERE tenant = 1")
+    notices = []
+    conn.add_notice_handler(lambda notice: notices.append(notice.message_detail))
+    for tenant, expected in [(1, []), (2, ["The filter does not imply its WHERE condition."])]:
+        search(data[1], filter="id > $2 AND tenant = $1", params=[tenant, 0.5])
+        assert notices == expected

@@ -1,7 +1,12 @@
 """batchivf.sqlalchemy: migrations, and searches under the ORM's expressions."""
 
 import asyncio
+import datetime
+import decimal
 import enum
+import functools
+import json
+import uuid
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +18,7 @@ from alembic.operations import Operations
 from batchivf.sqlalchemy import index, search
 from pgvector.sqlalchemy import HALFVEC, VECTOR
 from sqlalchemy import orm
-from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, INT4RANGE, JSONB, Range
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from tools.examples import nearest
@@ -188,3 +193,102 @@ def test_bad_index():
             index("i", "v", **options)
     with pytest.raises(TypeError, match="not FLOAT"):
         sa.Table("t", sa.MetaData(), sa.Column("v", ARRAY(sa.Float)), index("i", "v", metric="l2"))
+
+
+def model(name, schema=None, vector="v", **columns):
+    class Own(orm.DeclarativeBase):
+        pass
+
+    fields = {"id": sa.Column(sa.Integer, primary_key=True), "v": sa.Column(vector, ARRAY(sa.REAL))}
+    table = {"__tablename__": name, "__table_args__": {"schema": schema}}
+    return type("Row", (Own,), table | fields | columns)
+
+
+def assert_same_rows(session, row, where=None, **options):
+    """A search with room for all rows returns those of the ORM's own query; gives their ids."""
+    own = sa.select(row.id).where(sa.true() if where is None else where).order_by(row.id)
+    expected = session.scalars(own, execution_options=options).all()
+    found = session.execute(search(row.v, [0], metric="l2", where=where), execution_options=options)
+    assert sorted(hit[3].id for hit in found) == expected, str(where)
+    return expected
+
+
+def test_values_match_what_the_orm_matches(engine):
+    odd = 'it\'s \\ "{é,NULL}" %s :x'
+    noon = datetime.datetime(2020, 2, 3, 12)
+    kinds = {
+        "blob": (sa.LargeBinary, b"a''b\\\\", b"a'b\\"),
+        "blobs": (ARRAY(sa.LargeBinary), [b"a''b"], [b"a'b"]),
+        "pickled": (sa.PickleType, "''", "'"),
+        "words": (sa.Text, "", odd),
+        "labels": (ARRAY(sa.Text), ["NULL"], [odd, None]),
+        "at": (sa.DateTime, noon.replace(hour=0), noon),
+        "span": (sa.Interval, datetime.timedelta(1), datetime.timedelta(-1, 5)),
+        "key": (sa.Uuid, uuid.UUID(int=1), uuid.UUID(int=2)),
+        "price": (sa.Numeric, decimal.Decimal("0.1"), decimal.Decimal("0.1" + "0" * 20 + "1")),
+        "color": (sa.Enum(Color), Color.RED, Color.BLUE),
+        "doc": (JSONB, {"a": None}, {"a": odd, "only the engine can write": noon}),
+        "during": (INT4RANGE, Range(1, 3), Range(3, 5)),
+        "flag": (sa.Boolean, True, None),
+    }
+    row = model("things", **{name: sa.Column(kind[0]) for name, kind in kinds.items()})
+    serializer = functools.partial(json.dumps, default=str)
+    engine = sa.create_engine(engine.url, poolclass=sa.NullPool, json_serializer=serializer)
+    row.metadata.create_all(engine)
+    with orm.Session(engine) as session:
+        for n in (1, 2):
+            session.add(row(id=n, v=[n], **{name: kind[n] for name, kind in kinds.items()}))
+        for where in [
+            *(getattr(row, name) == kind[2] for name, kind in kinds.items()),
+            row.blob.in_([kinds["blob"][2], b"\0\xff"]),
+            row.words.like("%\\\\%", escape="\\"),
+            row.doc["a"].as_string() == odd,
+            sa.tuple_(row.id, row.words).in_([(2, odd), (1, odd)]),
+        ]:
+            assert assert_same_rows(session, row, where) == [2]
+
+
+@pytest.mark.parametrize("declared", [None, "tenant"])
+def test_schema_translate_map(conn, engine, declared):
+    row = model("items", declared, color=sa.Column(sa.Enum(Color, schema=declared)))
+    marks = sa.Table("marks", row.metadata, sa.Column("id", sa.Integer), schema=declared)
+    conn.execute('CREATE SCHEMA tenant; CREATE SCHEMA "It\'s.B"')
+    schemas = ["public", "tenant", "It's.B"]
+    for n, schema in enumerate(schemas):
+        translated = engine.execution_options(schema_translate_map={declared: schema})
+        row.metadata.create_all(translated)
+        with orm.Session(translated) as session, session.begin():
+            session.add_all(row(id=i, v=[(i - n) % 3], color=Color(1 + (i == n))) for i in range(3))
+            session.execute(marks.insert().values(id=n))
+
+    nearest_row = search(row.v, [0], k=1, metric="l2")
+    for n, schema in [*enumerate(schemas), (0, None)]:
+        options = {"schema_translate_map": {declared: schema}}
+        with orm.Session(engine) as session:
+            [hit] = session.execute(nearest_row, execution_options=options)
+            assert (hit[3].id, hit.distance) == (n, 0)
+            for where in [
+                sa.cast(row.color, row.color.type) == Color.BLUE,
+                row.id.in_(sa.select(marks.c.id)),
+                row.id == marks.c.id,
+            ]:
+                assert assert_same_rows(session, row, where, **options) == [n]
+
+
+@pytest.mark.parametrize("kind", ["", "TEMP"])
+def test_table_is_the_one_that_the_orm_names(engine, kind):
+    unquoted = sa.quoted_name("Folded", quote=False)
+    with orm.Session(engine) as session:
+        run = session.connection().exec_driver_sql
+        run("CREATE SCHEMA first; CREATE TYPE first.shadowed AS ENUM (); CREATE ROLE reader")
+        run("SET LOCAL search_path = first, public")
+        for name in ["line", "point", "name", "text", "shadowed", 'A."b%s:c', unquoted]:
+            row = model(name, vector=name)
+            quoted = engine.dialect.identifier_preparer.quote(name)
+            table = quoted if kind else f"public.{quoted}"
+            run(f"CREATE {kind} TABLE {table} (id int, {quoted} real[], t int)", ())
+            run(f"GRANT SELECT (id, {quoted}), INSERT ON {table} TO reader; SET ROLE reader", ())
+            session.add_all([row(id=1, v=[1]), row(id=2, v=[2])])
+            assert assert_same_rows(session, row) == [1, 2]
+            assert assert_same_rows(session, row, row.id > 1) == [2]
+            run("RESET ROLE")

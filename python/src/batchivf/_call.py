@@ -8,11 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
-from psycopg import postgres
-from psycopg.adapt import PyFormat, Transformer
-from psycopg.types.json import Jsonb
 
 from batchivf._batch import Batch
+from batchivf._params import plain
 
 OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>", "maxsim": "<@#>"}
 OUTPUTS = ("query_index", "rank", "distance")
@@ -44,14 +42,15 @@ class SearchArguments(TuningArguments, total=False):
     params: Sequence[Any] | None
 
 
+# Built-in types are named with their schema, since a temporary table of the same name hides them.
 SQL_TYPES = {
     "bigint": ("k",),
     "integer": ("probes", "min_probes", "max_probes"),
-    "float8": ("recall", "refine", "min_distance", "max_distance"),
+    "pg_catalog.float8": ("recall", "refine", "min_distance", "max_distance"),
     "boolean": ("exact", "skip_unindexed"),
-    "text": ("filter", "metric", "filter_strategy"),
-    "text[]": ("params",),
-    "text::jsonb": ("options",),
+    "pg_catalog.text": ("filter", "metric", "filter_strategy"),
+    "pg_catalog.text[]": ("params",),
+    "pg_catalog.text::pg_catalog.jsonb": ("options",),
 }
 ARGUMENT_TYPES = {name: sql_type for sql_type, names in SQL_TYPES.items() for name in names}
 
@@ -60,40 +59,17 @@ def quote(*names: str) -> str:
     return ".".join('"' + name.replace('"', '""').replace("%", "%%") + '"' for name in names)
 
 
-def plain(value: Any) -> Any:
-    """Turn what psycopg cannot send into what it can."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, tuple | set | frozenset):
-        return list(value)
-    return Jsonb(value) if isinstance(value, dict) else value
+def row_of(table: str) -> str:
+    """Return a NULL of the row type of the table that `FROM table` would read.
 
-
-def as_text(value: Any) -> tuple[str | None, str | None]:
-    """Return a value as PostgreSQL writes it, and its type's name if the value implies one."""
-    if value is None:
-        return None, None
-    value = plain(value)
-    dumper = Transformer().get_dumper(value, PyFormat.TEXT)
-    data = dumper.dump(value)
-    text = None if data is None else bytes(data).decode()
-    info = postgres.types.get(dumper.oid)
-    if info is None:
-        return text, None
-    # A small integer is an int4, as in SQL, lest arithmetic on it overflow.
-    name = "int4" if info.name == "int2" else info.name
-    return text, f'"{name}"' + ("[]" if dumper.oid == info.array_oid else "")
-
-
-def orm_filter(sql: str, values: Sequence[Any]) -> SearchArguments:
-    """Turn a condition that an ORM compiled into `filter` and `params`."""
-    written = [as_text(value) for value in values]
-    marks = [f"${n}::{name}" if name else f"${n}" for n, (_, name) in enumerate(written, 1)]
-    return {"filter": sql % tuple(marks), "params": [text for text, _ in written] or None}
+    A cast would look the name up among types, and find the built-in `line` before a table of that
+    name.  The planner drops the subquery, so it costs nothing and needs no privilege.
+    """
+    return f"CASE WHEN false THEN (SELECT COALESCE(t.*) FROM {table} t) END"
 
 
 def bind_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Check the arguments' names, and give their values types that any driver can send."""
+    """Check the arguments' names, and give all but `params` types that any driver can send."""
     bound: dict[str, Any] = {}
     for name, value in arguments.items():
         if name not in ARGUMENT_TYPES:
@@ -103,19 +79,19 @@ def bind_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         elif name == "params":
             if isinstance(value, str | bytes | Mapping):
                 raise TypeError("params must be a sequence, with a value for each of $1, $2, ...")
-            bound[name] = [as_text(param)[0] for param in value]
+            bound[name] = list(value)
         else:
             bound[name] = json.dumps(dict(value)) if name == "options" else plain(value)
     return bound
 
 
 def from_clause(
-    table: str, column: str, batch: Batch, bound: Mapping[str, Any], schema: str | None = None
+    row: str, column: str, batch: Batch, bound: Mapping[str, Any], schema: str | None = None
 ) -> tuple[str, list[Any]]:
-    """Return "FROM batchivf_search(...) hit" and its values.  `table` is already quoted."""
+    """Return "FROM batchivf_search(...) hit" and its values.  `row` has the table's type."""
     function = quote(schema, "batchivf_search") if schema else "batchivf_search"
     named = "".join(f", {name} => (%s)::{ARGUMENT_TYPES[name]}" for name in bound)
-    sql = f"FROM {function}(NULL::{table}, (%s)::name, (%s)::bytea{named}) hit"
+    sql = f"FROM {function}({row}, (%s)::pg_catalog.name, (%s)::pg_catalog.bytea{named}) hit"
     values = [column, batch.npy(), *bound.values()]
     if batch.missing.any():
         sql += " WHERE hit.query_index <> ALL ((%s)::integer[])"
@@ -124,9 +100,12 @@ def from_clause(
 
 
 def select_keys(
-    table: str, column: str, keys: Sequence[str], batch: Batch, arguments: Mapping[str, Any]
+    table: str, column: str, keys: Sequence[str], batch: Batch, bound: Mapping[str, Any]
 ) -> tuple[str, list[Any]]:
-    """Return the query that an ORM joins its model to: the outputs, then key0, key1 and so on."""
-    source, values = from_clause(table, column, batch, bind_arguments(arguments))
-    fields = [f"(hit.item).{quote(key)} AS key{n}" for n, key in enumerate(keys)]
+    """Return the query that an ORM joins its model to: the outputs, then key0, key1 and so on.
+
+    `table` and `keys` are SQL as the ORM writes it; `column` is the name in the catalog.
+    """
+    source, values = from_clause(row_of(table), column, batch, bound)
+    fields = [f"(hit.item).{key} AS key{n}" for n, key in enumerate(keys)]
     return f"SELECT {', '.join([*OUTPUTS, *fields])} {source}", values

@@ -1,17 +1,21 @@
 """One search on a psycopg connection: what the catalog says of the table, and the statement."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psycopg
 from numpy.typing import NDArray
+from psycopg import errors
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from batchivf._batch import Batch, as_batch
 from batchivf._call import DEFAULT_K, OUTPUTS, SearchArguments, bind_arguments, from_clause, quote
 from batchivf._neighbors import NUMPY_TYPES, Neighbors, numpy_column
+from batchivf._params import typed_params, untyped_params
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,6 +26,14 @@ Columns = Sequence[str] | Mapping[str, str] | None
 
 OUTPUT_TYPES = dict(zip(OUTPUTS, ("int4", "int4", "float8"), strict=True))
 MAX_PACKED_ROWS = 1_000_000
+# What the server raises when a parameter's type does not suit its place in the filter.
+TYPE_ERRORS = (
+    errors.AmbiguousFunction,
+    errors.CannotCoerce,
+    errors.DatatypeMismatch,
+    errors.InvalidTextRepresentation,
+    errors.UndefinedFunction,
+)
 
 # Operands have their operators' exact types, so that no schema on the path can offer a closer one.
 DESCRIBE_TABLE = """
@@ -35,21 +47,24 @@ JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
 JOIN pg_catalog.pg_type t ON t.oid = a.atttypid
 LEFT JOIN pg_catalog.pg_type base ON base.oid = t.typbasetype
-WHERE c.oid = %s::text::regclass::oid
+WHERE c.oid = %s::pg_catalog.text::pg_catalog.regclass::pg_catalog.oid
 ORDER BY a.attnum"""
 
 # The batchivf indexes of a table, of its partitions and of whatever a view reads.
 FIND_INDEXES = """
 WITH RECURSIVE reached(oid) AS (
-    SELECT %s::text::regclass::oid
+    SELECT %s::pg_catalog.text::pg_catalog.regclass::pg_catalog.oid
     UNION
     SELECT next.oid FROM reached r, LATERAL (
         SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent = r.oid
         UNION ALL
         SELECT refobjid FROM pg_catalog.pg_rewrite w JOIN pg_catalog.pg_depend ON objid = w.oid
-        WHERE ev_class = r.oid AND classid = 'pg_catalog.pg_rewrite'::regclass::oid
-              AND refclassid = 'pg_catalog.pg_class'::regclass::oid) next(oid))
-SELECT indexrelid::regclass::text, pg_catalog.split_part(opcname, '_', 2), attname
+        WHERE ev_class = r.oid
+              AND classid = 'pg_catalog.pg_rewrite'::pg_catalog.regclass::pg_catalog.oid
+              AND refclassid = 'pg_catalog.pg_class'::pg_catalog.regclass::pg_catalog.oid
+    ) next(oid))
+SELECT indexrelid::pg_catalog.regclass::pg_catalog.text,
+       pg_catalog.split_part(opcname, '_', 2), attname
 FROM pg_catalog.pg_index
 JOIN pg_catalog.pg_opclass c ON c.oid = indclass[0]
 JOIN pg_catalog.pg_am am ON am.oid = opcmethod AND amname = 'batchivf'
@@ -77,7 +92,7 @@ def unpack(data: bytes | None, type_name: str) -> NDArray[Any] | None:
 
 @dataclass(frozen=True)
 class Search:
-    """All of a search but its queries and its connection.  It can be pickled."""
+    """All of a search but its queries and its connection.  After start(), it can be pickled."""
 
     extension_schema: str
     table: tuple[str, str]
@@ -118,6 +133,23 @@ class Search:
             output_types[output] = "_float4" if is_vector else types[source]
         return Search(rows[0][5], rows[0][:2], column, bound, expressions, output_types)
 
+    def start(self, conn: Connection, batch: Batch) -> tuple["Search", list[NDArray[Any]]]:
+        """Search a first batch; return the search with `params` as text, and the batch's columns.
+
+        Parameters have the driver's types.  A filter that the driver's own query could not run
+        with those, such as `name = $1` with a number, gives them its own.
+        """
+        typed = replace(self, arguments=typed_params(self.arguments, conn))
+        params = self.arguments.get("params") or ()
+        if all(isinstance(value, str | None) for value in params):
+            return typed, typed.statement(batch).run(conn)
+        # Inside a transaction, only a savepoint lets a second statement follow an error.
+        idle = conn.info.transaction_status == TransactionStatus.IDLE
+        with suppress(*TYPE_ERRORS), nullcontext() if idle else conn.transaction():
+            return typed, typed.statement(batch).run(conn)
+        untyped = replace(self, arguments=untyped_params(self.arguments, conn))
+        return untyped, untyped.statement(batch).run(conn)
+
     def indexes(self, conn: Connection) -> dict[str, str]:
         """Map the indexes that may serve the search to their metrics."""
         rows = fetch(conn, FIND_INDEXES, [quote(*self.table) % ()])
@@ -143,10 +175,10 @@ class Search:
             and k * len(batch) <= MAX_PACKED_ROWS
             and all(name in NUMPY_TYPES for name in self.types.values())
         )
-        form = "pg_catalog.array_agg({}::{})" if packed else "{}"
+        form = "pg_catalog.array_agg({}::pg_catalog.{})" if packed else "{}"
         fields = [form.format(sql, self.types[name]) for name, sql in self.expressions.items()]
         source, values = from_clause(
-            quote(*self.table), self.column, batch, self.arguments, self.extension_schema
+            f"NULL::{quote(*self.table)}", self.column, batch, self.arguments, self.extension_schema
         )
         return Statement(f"SELECT {', '.join(fields)} {source}", values, packed, self.types)
 
@@ -203,7 +235,7 @@ def search(
     """
     plan = Search.describe(conn, table, column, columns, arguments)
     batch = as_batch(queries)
-    found = plan.statement(batch).run(conn)
+    plan, found = plan.start(conn, batch)
     count = len(batch)
     # Rows for a second query prove, without asking the catalog, that a 2-D array was a batch.
     if batch.values.ndim == 2 and count > 1 and not np.any(found[0] > 1):

@@ -15,7 +15,7 @@ from psycopg import errors, sql
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
 
-from batchivf._batch import micro_batches
+from batchivf._batch import as_batch, micro_batches
 from batchivf._call import SearchArguments, quote
 from batchivf._neighbors import Neighbors
 from batchivf._search import Columns, Connection, Search, Statement, Table, fetch
@@ -131,7 +131,7 @@ class Worker:
         function = quote(search.extension_schema, "batchivf_prewarm")
         for index in search.indexes(conn):
             with suppress(errors.InsufficientPrivilege), conn.transaction():
-                fetch(conn, f"SELECT {function}(%s::text::regclass)", [index])
+                fetch(conn, f"SELECT {function}(%s::pg_catalog.regclass)", [index])
 
     def interrupt(self) -> None:
         self.stopped = True
@@ -298,6 +298,8 @@ def open_search(
             stack.callback(holders[-1].close)
         servers = tuple(map(hold_snapshot, holders, dsns))
         search = Search.describe(holders[0], table, column, columns, arguments)
+        if search.arguments.get("params"):
+            search, _ = search.start(holders[0], as_batch([]))
         ticket = Ticket(search, search.is_multivector(holders[0]), servers, batch_size, retries)
         session = SearchSession(ticket, connections)
         stack.callback(session.close)

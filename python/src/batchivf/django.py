@@ -10,20 +10,14 @@ from django import forms
 from django.contrib.postgres.indexes import PostgresIndex
 from django.contrib.postgres.operations import CreateExtension
 from django.core.exceptions import EmptyResultSet, ValidationError
-from django.db import models
+from django.db import connections, models
 from django.db.models.functions import Cast
 from django.db.models.sql.constants import INNER
 
-from batchivf._batch import as_batch, floats
-from batchivf._call import (
-    OPERATORS,
-    SearchArguments,
-    TuningArguments,
-    orm_filter,
-    quote,
-    select_keys,
-)
+from batchivf._batch import Batch, as_batch, floats
+from batchivf._call import OPERATORS, TuningArguments, bind_arguments, select_keys
 from batchivf._index import IndexOptions, checked_metric, operator_class, storage_parameters
+from batchivf._params import orm_filter
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -139,11 +133,41 @@ class BatchIvfIndex(PostgresIndex):
 
 
 @dataclass(frozen=True, eq=False)
+class Hits:
+    """The search as a subquery.  Its names are the model's, and its condition is compiled."""
+
+    table: str
+    column: str
+    keys: list[str]
+    batch: Batch
+    arguments: dict[str, Any]
+    condition: tuple[str, Sequence[Any]] | None
+
+    def filter_arguments(self, connection: Any) -> dict[str, Any]:
+        """Bind the condition's values as this connection binds those of any query."""
+        if self.condition is None:
+            return {}
+        if not connection.features.uses_server_side_binding:
+            return {"filter": connection.ops.compose_sql(*self.condition)}
+        connection.ensure_connection()
+        return orm_filter(*self.condition, connection.connection)
+
+    def as_sql(self, connection: Any) -> tuple[str, list[Any]]:
+        quote = connection.ops.quote_name
+        return select_keys(
+            quote(self.table),
+            quote(self.column)[1:-1].replace('""', '"').replace("%%", "%"),
+            [quote(key) for key in self.keys],
+            self.batch,
+            self.arguments | self.filter_arguments(connection),
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class HitsJoin:
     """The join from a model's table to the search, with what a Query needs of its joins."""
 
-    sql: str
-    values: list[Any]
+    hits: Hits
     keys: list[str]
     parent_alias: str
     table_alias: str
@@ -155,8 +179,10 @@ class HitsJoin:
 
     def as_sql(self, compiler: Any, connection: Any) -> tuple[str, list[Any]]:
         own, parent = map(compiler.quote_name_unless_alias, (self.table_alias, self.parent_alias))
+        quote = connection.ops.quote_name
+        sql, values = self.hits.as_sql(connection)
         equal = [f"{parent}.{quote(key)} = {own}.key{n}" for n, key in enumerate(self.keys)]
-        return f"{INNER} ({self.sql}) {own} ON ({' AND '.join(equal)})", self.values
+        return f"{INNER} ({sql}) {own} ON ({' AND '.join(equal)})", values
 
     def relabeled_clone(self, change_map: dict[str, str]) -> "HitsJoin":
         return replace(
@@ -188,7 +214,7 @@ def key_fields(model: Any) -> list[Any]:
     return list(getattr(model._meta, "pk_fields", [model._meta.pk]))
 
 
-def prefilter(queryset: Any, owner: Any) -> SearchArguments:
+def prefilter(queryset: Any, owner: Any) -> tuple[str, Sequence[Any]] | None:
     """Express the queryset's rows as a condition on the table of `owner`, which has the column."""
 
     def compile_keys(rows: Any) -> tuple[str, Sequence[Any]]:
@@ -199,14 +225,15 @@ def prefilter(queryset: Any, owner: Any) -> SearchArguments:
     try:
         sql, values = compile_keys(queryset)
     except EmptyResultSet:
-        return {"filter": "false"}
+        return "false", ()
     everything, _ = compile_keys(models.QuerySet(owner))
     if sql == everything:
-        return {}
+        return None
     if sql.startswith(prefix := f"{everything} WHERE ") and queryset.query.group_by is None:
-        return orm_filter(sql.removeprefix(prefix), values)
+        return sql.removeprefix(prefix), values
+    quote = connections[queryset.db].ops.quote_name
     keys = ", ".join(quote(key.column) for key in key_fields(owner))
-    return orm_filter(f"({keys}) IN ({sql})", values)
+    return f"({keys}) IN ({sql})", values
 
 
 def search(
@@ -220,20 +247,20 @@ def search(
     queryset = (rows._default_manager if hasattr(rows, "_default_manager") else rows).all()
     indexed = queryset.model._meta.get_field(field)
     owner = indexed.model._meta.concrete_model
-    table = owner._meta.db_table
-    sql, values = select_keys(
-        table if table.startswith('"') else quote(table),
+    hits = Hits(
+        owner._meta.db_table,
         indexed.column,
         [key.column for key in key_fields(owner)],
         as_batch(queries),
-        {**arguments, **prefilter(queryset, owner)},
+        bind_arguments(arguments),
+        prefilter(queryset, owner),
     )
 
     query = queryset.query
     parent = query.get_initial_alias()
     alias, _ = query.table_alias(HitsJoin.table_name, create=True)
     keys = [key.column for key in key_fields(queryset.model)]
-    query.alias_map[alias] = HitsJoin(sql, values, keys, parent, alias)
+    query.alias_map[alias] = HitsJoin(hits, keys, parent, alias)
     outputs = {
         "query_index": models.IntegerField(),
         "rank": models.IntegerField(),

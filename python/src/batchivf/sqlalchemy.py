@@ -1,23 +1,45 @@
 """SQLAlchemy 2: the index in a model, and a search that returns its instances."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
+from psycopg.adapt import AdaptersMap
+from psycopg.types.json import set_json_dumps
 from sqlalchemy import event
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import InstrumentedAttribute
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from batchivf._batch import as_batch
-from batchivf._call import OUTPUTS, SearchArguments, TuningArguments, orm_filter, quote, select_keys
+from batchivf._batch import Batch, as_batch
+from batchivf._call import OUTPUTS, TuningArguments, bind_arguments, select_keys
 from batchivf._index import IndexOptions, checked_metric, operator_class, storage_parameters
+from batchivf._params import offline_adapters, orm_filter
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 __all__ = ["index", "search"]
 
-# A filter travels as a value, so it is compiled here, whatever the session's own driver.
-DIALECT = sa.create_engine("postgresql+psycopg://", paramstyle="format").dialect
+# What a dialect has from its engine or its server that changes how a condition is written.
+DIALECT_SETTINGS = (
+    "_backslash_escapes",
+    "_json_serializer",
+    "_supports_jsonb_subscripting",
+    "default_schema_name",
+)
+
+
+@lru_cache(maxsize=32)
+def filter_dialect(engine_dialect: sa.Dialect | None = None) -> sa.Dialect:
+    """A filter's values travel as text, so psycopg writes them, whatever the engine's driver."""
+    dialect = sa.create_engine("postgresql+psycopg://", paramstyle="format").dialect
+    for name in DIALECT_SETTINGS:
+        if hasattr(engine_dialect, name):
+            setattr(dialect, name, getattr(engine_dialect, name))
+    return dialect
 
 
 def index(
@@ -43,7 +65,7 @@ def index(
 
     def name_operator_class(*_: Any) -> None:
         [indexed] = result.columns
-        opclass = operator_class(indexed.type.compile(DIALECT), metric)
+        opclass = operator_class(indexed.type.compile(filter_dialect()), metric)
         result.dialect_options["postgresql"]["ops"] = {indexed.key: opclass}
 
     # The operator class depends on the column's type, which is known once there is a table.
@@ -54,36 +76,110 @@ def index(
     return result
 
 
-class Hits(sa.TextualSelect):
-    """The search as a subquery.  Joined eager loading asks what each part of a join reads."""
+@dataclass(frozen=True)
+class Writer:
+    """Writes SQL in the "format" style, with the names that one execution gives to schemas."""
 
-    inherit_cache = True
+    dialect: sa.Dialect
+    schemas: Mapping[str | None, str | None] | None
+
+    def compile(self, statement: sa.Select[Any]) -> tuple[str, list[Any]]:
+        compiled = statement.compile(
+            dialect=self.dialect,
+            schema_translate_map=dict(self.schemas) if self.schemas else None,
+            render_schema_translate=bool(self.schemas),
+        )
+        assert isinstance(compiled, SQLCompiler)
+        state = compiled.construct_expanded_state(escape_names=False)
+        processors: dict[str, Any] = {**compiled._bind_processors, **state.processors}
+        values = [(state.parameters[key], processors.get(key)) for key in state.positiontup or ()]
+        return state.statement, [process(value) if process else value for value, process in values]
+
+    def table(self, table: sa.Table) -> str:
+        sql, _ = self.compile(sa.select(sa.literal_column("1")).select_from(table))
+        return sql.partition("FROM ")[2]
+
+    def column(self, column: Any) -> str:
+        return self.dialect.identifier_preparer.quote(column.name)
+
+    def catalog_name(self, column: Any) -> str:
+        name = str(column.name)
+        return name if self.column(column).startswith('"') else name.lower()
+
+    def adapters(self) -> AdaptersMap:
+        adapters = offline_adapters()
+        if serializer := getattr(self.dialect, "_json_serializer", None):
+            set_json_dumps(serializer, adapters)
+        return adapters
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """What search() was asked for."""
+
+    entity: Any
+    column: Any
+    keys: list[Any]
+    where: Any
+    batch: Batch
+    arguments: dict[str, Any]
+
+    def prefilter(self, writer: Writer) -> dict[str, Any]:
+        """Express the entity's rows that pass `where` as a condition on the table alone."""
+        mapper = sa.inspect(self.entity)
+        names = [mapper.get_property_by_column(key).key for key in self.keys]
+        rows = sa.select(*(getattr(self.entity, name) for name in names)).select_from(self.entity)
+        sql, values = writer.compile(rows if self.where is None else rows.where(self.where))
+        everything, _ = writer.compile(sa.select(*self.keys))
+        if sql == everything:
+            return {}
+        if sql.startswith(prefix := f"{everything} \nWHERE "):
+            sql = sql.removeprefix(prefix)
+        else:
+            sql = f"({', '.join(map(writer.column, self.keys))}) IN ({sql})"
+        return orm_filter(sql, values, writer.adapters())
+
+    def text(self, writer: Writer) -> sa.TextClause:
+        sql, values = select_keys(
+            writer.table(self.column.table),
+            writer.catalog_name(self.column),
+            [writer.column(key) for key in self.keys],
+            self.batch,
+            self.arguments | self.prefilter(writer),
+        )
+        named = {f"value{n}": value for n, value in enumerate(values)}
+        text = sa.text(sql.replace(":", r"\:") % tuple(f":{name}" for name in named))
+        return text.bindparams(*(sa.bindparam(*pair, unique=True) for pair in named.items()))
+
+
+class Hits(sa.TextualSelect):
+    """The search as a subquery, whose text is written when the statement is executed.
+
+    Only then is the schema_translate_map known.  SQLAlchemy applies it to a cached statement's
+    text but not to its values, and the filter is a value, so the statement must not be cached.
+    """
+
+    inherit_cache = False
+
+    def __init__(self, call: Call) -> None:
+        outputs: list[Any] = [
+            sa.column("query_index", sa.Integer),
+            sa.column("rank", sa.Integer),
+            sa.column("distance", sa.Double),
+            *(sa.column(f"key{n}", key.type) for n, key in enumerate(call.keys)),
+        ]
+        super().__init__(sa.text(""), outputs, positional=True)
+        self.call = call
 
     def is_derived_from(self, fromclause: Any) -> bool:
+        """Joined eager loading asks what each part of a join reads."""
         return False
 
 
-def compile_select(statement: sa.Select[Any]) -> tuple[str, list[Any]]:
-    compiled = statement.compile(dialect=DIALECT)
-    assert isinstance(compiled, SQLCompiler)
-    state = compiled.construct_expanded_state(escape_names=False)
-    processors: dict[str, Any] = {**compiled._bind_processors, **state.processors}
-    values = [(state.parameters[name], processors.get(name)) for name in state.positiontup or ()]
-    return state.statement, [process(value) if process else value for value, process in values]
-
-
-def prefilter(entity: Any, table: sa.Table, keys: list[Any], where: Any) -> SearchArguments:
-    """Express the entity's rows that pass `where` as a condition on the table alone."""
-    mapper = sa.inspect(entity)
-    attributes = [getattr(entity, mapper.get_property_by_column(key).key) for key in keys]
-    passing = sa.select(*attributes).select_from(entity)
-    sql, values = compile_select(passing if where is None else passing.where(where))
-    everything, _ = compile_select(sa.select(*keys))
-    if sql == everything:
-        return {}
-    if sql.startswith(prefix := f"{everything} \nWHERE "):
-        return orm_filter(sql.removeprefix(prefix), values)
-    return orm_filter(f"({', '.join(quote(key.name) for key in keys)}) IN ({sql})", values)
+@compiles(Hits)
+def compile_hits(hits: Hits, compiler: SQLCompiler, **options: Any) -> str:
+    writer = Writer(filter_dialect(compiler.dialect), compiler.schema_translate_map)
+    return compiler.process(hits.call.text(writer), **options)
 
 
 def search(
@@ -100,28 +196,9 @@ def search(
     """
     entity = column.class_
     [indexed] = column.property.columns
-    table = indexed.table
-    keys = list(table.primary_key) or list(sa.inspect(entity).primary_key)
-    sql, values = select_keys(
-        quote(table.schema, table.name) if table.schema else quote(table.name),
-        indexed.name,
-        [key.name for key in keys],
-        as_batch(queries),
-        {**arguments, **prefilter(entity, table, keys, where)},
-    )
-
-    marks = [f"value{n}" for n in range(len(values))]
-    text = sa.text(sql.replace(":", r"\:") % tuple(f":{mark}" for mark in marks))
-    binds: list[sa.BindParameter[Any]] = [
-        sa.bindparam(mark, value, unique=True) for mark, value in zip(marks, values, strict=True)
-    ]
-    outputs: list[Any] = [
-        sa.column("query_index", sa.Integer),
-        sa.column("rank", sa.Integer),
-        sa.column("distance", sa.Double),
-        *(sa.column(f"key{n}", key.type) for n, key in enumerate(keys)),
-    ]
-    hits = Hits(text.bindparams(*binds), outputs, positional=True).subquery()
+    keys = list(indexed.table.primary_key) or list(sa.inspect(entity).primary_key)
+    call = Call(entity, indexed, keys, where, as_batch(queries), bind_arguments(arguments))
+    hits = Hits(call).subquery()
     same_row = sa.and_(*(key == hits.c[f"key{n}"] for n, key in enumerate(keys)))
     return (
         sa.select(*(hits.c[name] for name in OUTPUTS), entity)
