@@ -66,8 +66,14 @@ extern PGDLLEXPORT void _PG_init(void);
 
 #if PG_VERSION_NUM < 180000
 #define VACUUM_DELAY_POINT() vacuum_delay_point()
+#define UPDATE_INDEX_STATISTICS(index, pages, rows)                                                \
+	vac_update_relstats(index, pages, rows, 0, false, InvalidTransactionId, InvalidMultiXactId,    \
+						NULL, NULL, false)
 #else
 #define VACUUM_DELAY_POINT() vacuum_delay_point(false)
+#define UPDATE_INDEX_STATISTICS(index, pages, rows)                                                \
+	vac_update_relstats(index, pages, rows, 0, 0, false, InvalidTransactionId, InvalidMultiXactId, \
+						NULL, NULL, false)
 #endif
 
 #if PG_VERSION_NUM < 160000

@@ -148,6 +148,16 @@ def test_halfvec_is_stored_in_half_the_space(conn, rng, pgvector):
         assert search(conn, vectors[[5, 3_950]].astype(np.float32), 1) == [[5], [3_950]]
 
 
+@pytest.mark.parametrize("how", ["", "CONCURRENTLY"])
+@pytest.mark.parametrize(("rows", "declared"), [(0, ", dimensions = 8"), (1, ""), (600, "")])
+def test_more_subvectors_than_dimensions_are_refused(conn, rng, rows, declared, how):
+    create_table(conn, clustered(rng, rows, 8) if rows else None)
+    build = f"CREATE INDEX {how} ON items USING batchivf (v array_l2_ops) WITH (subvectors = "
+    conn.execute(f"{build} 8 {declared})")
+    with pytest.raises(psycopg.errors.InvalidParameterValue, match=r"is 9, .* only 8 dimensions"):
+        conn.execute(f"{build} 9 {declared})")
+
+
 def test_dump_and_restore(cluster, database, conn, rng):
     vectors = clustered(rng, 1_000, 8)
     create_table(conn, vectors)

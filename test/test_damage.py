@@ -100,6 +100,23 @@ def test_a_damaged_page(cluster, database, path, vectors, kind):
             assert_exact(conn, vectors[:1])
 
 
+def test_vacuum_freezes_a_table_whose_index_is_damaged(cluster, database, path):
+    age = "SELECT age(relfrozenxid) FROM pg_class WHERE relname = 'items'"
+    with damaged_copy(cluster, database, path, in_last_page_of("meta", flip_last_bit)) as conn:
+        notices = []
+        conn.add_notice_handler(lambda n: notices.append((n.message_primary, n.message_hint)))
+        before = scalar(conn, age)
+        conn.execute("VACUUM FREEZE items")
+        assert scalar(conn, age) < before
+        [(message, hint)] = [notice for notice in notices if "maintenance" in notice[0]]
+        assert "is damaged" in message and "REINDEX" in hint
+
+        # The ids of dead rows must not be freed while the index still names them.
+        conn.execute("DELETE FROM items WHERE id < 500")
+        with reported():
+            conn.execute("VACUUM items")
+
+
 def test_a_damaged_free_list(cluster, database, path, vectors):
     cluster.execute("SELECT batchivf_optimize('items_idx')", database)
     with damaged_copy(cluster, database, path, in_last_page_of("free", flip_last_bit)) as conn:

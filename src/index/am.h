@@ -21,6 +21,8 @@ extern bool insert_row(Relation index, Datum *values, bool *isnull, ItemPointer 
 extern IndexBulkDeleteResult *vacuum_bulk_delete(IndexVacuumInfo *info,
 												 IndexBulkDeleteResult *stats,
 												 IndexBulkDeleteCallback is_dead, void *arg);
-extern IndexBulkDeleteResult *vacuum_cleanup(IndexVacuumInfo *info, IndexBulkDeleteResult *stats);
+
+/* cleanup.c */
+extern IndexBulkDeleteResult *cleanup_index(IndexVacuumInfo *info, IndexBulkDeleteResult *stats);
 
 #endif

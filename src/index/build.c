@@ -55,6 +55,13 @@ spool_row_id(void *spool, ItemPointer row, const float *vector)
 		spool_add(spool, row, &nothing);
 }
 
+static void
+settle_length(Build *build, Relation index)
+{
+	options_check_subvectors(index, &build->meta);
+	build->length_settled = true;
+}
+
 /*
  * Does the row have the index's length?  Deleted rows need not, so that one
  * transaction can replace all vectors by longer ones and then index them.  They
@@ -74,7 +81,8 @@ accept_length(Build *build, Relation index, int dims, bool alive)
 	}
 	if (alive && dims != (int) meta->dims)
 		options_refuse_length(index, meta, dims);
-	build->length_settled |= alive;
+	if (alive && !build->length_settled)
+		settle_length(build, index);
 	return dims == (int) meta->dims;
 }
 
@@ -112,7 +120,8 @@ spool_table(Build *build, Relation index, IndexInfo *info)
 		.previous = error_context_stack, .callback = name_row, .arg = build};
 	double scanned;
 
-	build->length_settled = build->meta.dims != 0;
+	if (build->meta.dims != 0)
+		settle_length(build, index);
 	build->ranked.dims = (int) build->meta.dims;
 	build->ranked.room = (Max(train_budget(), TRAINING_RESERVE) - TRAINING_RESERVE) / SPOOL_SHARE;
 	pgstat_progress_update_param(PROGRESS_CREATEIDX_SUBPHASE, PHASE_SCAN);

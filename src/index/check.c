@@ -202,7 +202,6 @@ match_entries_to_rows(const Check *check)
 
 		while (have_entry && (!have_row || row_number(&entry.row) < row_number(&row.row)))
 		{
-			CHECK_FOR_INTERRUPTS();
 			if (row_number(&entry.row) == matched)
 				refuse_row(check, "is in the index more than once", &entry.row);
 			have_entry = rowkeys_next(check->entries, &entry);
@@ -210,7 +209,6 @@ match_entries_to_rows(const Check *check)
 		if (!have_row)
 			return;
 
-		CHECK_FOR_INTERRUPTS();
 		matched = row_number(&row.row);
 		if (!have_entry || row_number(&entry.row) != matched)
 			refuse_row(check, "is missing from the index", &row.row);

@@ -89,7 +89,7 @@ batchivf_handler(PG_FUNCTION_ARGS)
 	routine->ambuildphasename = build_phase_name;
 	routine->aminsert = insert_row;
 	routine->ambulkdelete = vacuum_bulk_delete;
-	routine->amvacuumcleanup = vacuum_cleanup;
+	routine->amvacuumcleanup = cleanup_index;
 	routine->amcostestimate = estimate_cost;
 	routine->amoptions = options_parse;
 	routine->amproperty = report_property;

@@ -168,6 +168,7 @@ append_vectors(Store *store, ItemPointer row, const Vectors *value)
 			.code = codes + i * model->code_bytes,
 			.vector = generation_narrow(&generation, value->values + i * value->dims, narrowed)};
 
+		CHECK_FOR_INTERRUPTS();
 		append_to_list(&generation, lists[i], &entry, drift);
 	}
 }

@@ -8,6 +8,8 @@
 #include "postgres.h"
 
 #include "access/reloptions.h"
+#include "tcop/pquery.h"
+#include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -109,6 +111,33 @@ declared_length(Relation index, const Space *space)
 						errmsg("option \"dimensions\" is %d, but the column's type has %d",
 							   from_option, from_type)));
 	return Max(from_option, from_type);
+}
+
+/*
+ * Is the user asking for this index now?  Otherwise it may be one that an
+ * earlier release accepted, being rebuilt, copied to a new partition or restored.
+ * A dump turns check_function_bodies off to say that its objects existed before.
+ */
+static bool
+is_new_definition(void)
+{
+	return check_function_bodies && ActivePortal != NULL &&
+		   ActivePortal->commandTag == CMDTAG_CREATE_INDEX;
+}
+
+void
+options_check_subvectors(Relation index, const Meta *meta)
+{
+	bool refuse = is_new_definition();
+
+	if (meta->options.subvectors <= meta->dims)
+		return;
+	ereport(refuse ? ERROR : WARNING,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("option \"subvectors\" is %u, but index \"%s\" has only %u dimensions",
+					meta->options.subvectors, RelationGetRelationName(index), meta->dims),
+			 refuse ? errhint("Set it to at most %u, or leave it out.", meta->dims)
+					: errdetail("It counts as %u.", meta->dims)));
 }
 
 void

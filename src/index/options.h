@@ -15,6 +15,9 @@ extern double options_recall(Relation index);
 /* The metapage of an empty index. */
 extern void options_make_meta(Relation index, const Space *space, Meta *meta);
 
+/* Once a build knows the length: more subvectors fail a CREATE INDEX, and warn elsewhere. */
+extern void options_check_subvectors(Relation index, const Meta *meta);
+
 /* Raise the error for a row whose length is not the index's. */
 extern void options_refuse_length(Relation index, const Meta *meta, int dims)
 	__attribute__((noreturn));

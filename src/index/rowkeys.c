@@ -6,6 +6,7 @@
 
 #include "catalog/pg_operator_d.h"
 #include "catalog/pg_type_d.h"
+#include "miscadmin.h"
 #include "utils/tuplesort.h"
 
 #include "compat.h"
@@ -34,6 +35,7 @@ rowkeys_begin(Size budget)
 void
 rowkeys_add(RowKeys *keys, const ItemPointerData *row, uint16 tag)
 {
+	CHECK_FOR_INTERRUPTS();
 	tuplesort_putdatum(keys->sort,
 					   Int64GetDatum((int64) ((row_number(row) << 16 | tag) ^ SIGN_BIT)), false);
 }
@@ -51,6 +53,7 @@ rowkeys_next(RowKeys *keys, RowKey *key)
 	bool isnull;
 	uint64 packed;
 
+	CHECK_FOR_INTERRUPTS();
 	if (!keys->sorted)
 		tuplesort_performsort(keys->sort);
 	keys->sorted = true;

@@ -42,6 +42,7 @@ offer(void *arg, ItemPointer row, const float *vector)
 	bool full = sample->count == sampler->capacity;
 	int slot = full ? DatumGetInt32(binaryheap_first(sampler->highest)) : sample->count;
 
+	CHECK_FOR_INTERRUPTS();
 	if (vector == NULL)
 		return;
 	sample->population++;

@@ -5,13 +5,16 @@
  */
 #include "postgres.h"
 
+#include "access/detoast.h"
 #include "access/tableam.h"
 #include "access/xlog.h"
 #include "catalog/index.h"
 #include "executor/executor.h"
-#include "miscadmin.h"
+#include "optimizer/optimizer.h"
+#include "storage/procarray.h"
 #include "utils/snapmgr.h"
 
+#include "index/attempt.h"
 #include "index/rowkeys.h"
 #include "index/source.h"
 #include "types/space.h"
@@ -32,7 +35,9 @@ typedef struct TablePass
 	const Space *space;
 	IndexInfo *info;
 	EState *estate;
+	Bitmapset *columns; /* that the index reads, as pull_varattnos numbers them */
 	TupleTableSlot *slot;
+	TupleTableSlot *copy; /* of the slot's row, with those columns out of TOAST */
 	IndexFetchTableData *fetch;
 	SnapshotData not_dead;
 } TablePass;
@@ -78,17 +83,80 @@ fetch_last_version(TablePass *pass, ItemPointerData row, Snapshot snapshot)
 		   table_tuple_fetch_row_version(pass->source->table, &last, SnapshotAny, pass->slot);
 }
 
-/* The vectors of the row in the slot, until the executor's per-tuple memory is reset. */
+/* Fill the copy from the slot, in the current memory context. */
+static void
+copy_out_of_toast(void *arg)
+{
+	const TablePass *pass = arg;
+	TupleTableSlot *copy = ExecClearTuple(pass->copy);
+	TupleDesc columns = copy->tts_tupleDescriptor;
+	bool whole_row = bms_is_member(-FirstLowInvalidHeapAttributeNumber, pass->columns);
+
+	for (int i = 0; i < columns->natts; i++)
+	{
+		Datum value = slot_getattr(pass->slot, i + 1, &copy->tts_isnull[i]);
+
+		if (!copy->tts_isnull[i] && TupleDescAttr(columns, i)->attlen == -1 &&
+			(whole_row || bms_is_member(i + 1 - FirstLowInvalidHeapAttributeNumber, pass->columns)))
+			value =
+				PointerGetDatum(detoast_external_attr((struct varlena *) DatumGetPointer(value)));
+		copy->tts_values[i] = value;
+	}
+	ExecStoreVirtualTuple(copy);
+}
+
+/*
+ * The last version of a row that is not dead, in a form that stays readable
+ * until the executor's per-tuple memory is reset; or NULL.
+ *
+ * Our snapshot keeps the TOAST data of the versions that it sees.  Any other can
+ * die at any moment, when its inserter aborts or the last snapshot that sees it
+ * ends, and anyone may then prune that data.  So it is copied first.  If some is
+ * missing, that is damage only if the version is still alive afterwards.
+ */
+static TupleTableSlot *
+fetch_readable_version(TablePass *pass, ItemPointer row)
+{
+	Relation table = pass->source->table;
+	ErrorData *error = NULL;
+	ItemPointerData failed;
+
+	while (fetch_last_version(pass, *row, &pass->not_dead))
+	{
+		MemoryContext caller;
+
+		if (error != NULL && ItemPointerEquals(&failed, &pass->slot->tts_tid))
+			ReThrowError(error);
+		if (table_tuple_satisfies_snapshot(table, pass->slot, GetActiveSnapshot()))
+			return pass->slot;
+
+		caller = MemoryContextSwitchTo(GetPerTupleMemoryContext(pass->estate));
+		error = attempt(copy_out_of_toast, pass);
+		MemoryContextSwitchTo(caller);
+		if (error == NULL)
+			return pass->copy;
+		if (error->sqlerrcode != ERRCODE_DATA_CORRUPTED)
+			ReThrowError(error);
+
+		/* Computing the horizon also brings the one behind not_dead up to date. */
+		failed = pass->slot->tts_tid;
+		GetOldestNonRemovableTransactionId(table);
+	}
+	return NULL;
+}
+
+/* The vectors of a version of the row in the slot, until the executor's per-tuple memory is reset.
+ */
 static Vectors
-read_indexed_value(TablePass *pass)
+read_indexed_value(TablePass *pass, TupleTableSlot *version)
 {
 	MemoryContext caller = MemoryContextSwitchTo(GetPerTupleMemoryContext(pass->estate));
 	Datum values[INDEX_MAX_KEYS];
 	bool isnull[INDEX_MAX_KEYS];
 	Vectors value = {0};
 
-	GetPerTupleExprContext(pass->estate)->ecxt_scantuple = pass->slot;
-	FormIndexDatum(pass->info, pass->slot, pass->estate, values, isnull);
+	GetPerTupleExprContext(pass->estate)->ecxt_scantuple = version;
+	FormIndexDatum(pass->info, version, pass->estate, values, isnull);
 	if (!isnull[0])
 		space_read_row(pass->space, values[0], &value);
 	MemoryContextSwitchTo(caller);
@@ -109,16 +177,33 @@ read_indexed_value(TablePass *pass)
 static void
 pass_row(TablePass *pass, ItemPointer row)
 {
-	if (fetch_last_version(pass, *row, &pass->not_dead))
+	TupleTableSlot *version = fetch_readable_version(pass, row);
+
+	if (version != NULL)
 	{
-		Vectors value = read_indexed_value(pass);
+		Vectors value = read_indexed_value(pass, version);
 
 		for (int i = 0; i < value.count; i++)
 			pass->sink(pass->arg, row, value.values + (Size) i * value.dims);
-		ResetPerTupleExprContext(pass->estate);
 	}
 	else if (XLogStandbyInfoActive() && fetch_last_version(pass, *row, SnapshotAny))
 		pass->sink(pass->arg, row, NULL);
+	ResetPerTupleExprContext(pass->estate);
+}
+
+static Bitmapset *
+columns_read_by(const IndexInfo *info)
+{
+	Bitmapset *columns = NULL;
+
+	pull_varattnos((Node *) info->ii_Expressions, 1, &columns);
+	for (int i = 0; i < info->ii_NumIndexAttrs; i++)
+	{
+		if (info->ii_IndexAttrNumbers[i] != 0)
+			columns = bms_add_member(columns, info->ii_IndexAttrNumbers[i] -
+												  FirstLowInvalidHeapAttributeNumber);
+	}
+	return columns;
 }
 
 static void
@@ -133,19 +218,20 @@ scan_table(const Source *source, EntrySink sink, void *arg)
 					  .info = BuildIndexInfo(index),
 					  .estate = CreateExecutorState(),
 					  .slot = table_slot_create(source->table, NULL),
+					  .copy =
+						  MakeSingleTupleTableSlot(RelationGetDescr(source->table), &TTSOpsVirtual),
 					  .fetch = table_index_fetch_begin(source->table)};
 	Generation generation;
 	RowKey key;
 
+	pass.columns = columns_read_by(pass.info);
 	InitNonVacuumableSnapshot(pass.not_dead, GlobalVisTestFor(source->table));
 	generation_open(source->store, 0, &generation);
 	listview_visit_all(&generation, false, rowkeys_add_entry, keys);
 	while (rowkeys_next_row(keys, &key))
-	{
-		CHECK_FOR_INTERRUPTS();
 		pass_row(&pass, &key.row);
-	}
 
+	ExecDropSingleTupleTableSlot(pass.copy);
 	ExecDropSingleTupleTableSlot(pass.slot);
 	table_index_fetch_end(pass.fetch);
 	FreeExecutorState(pass.estate);

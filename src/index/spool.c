@@ -82,6 +82,7 @@ spool_add(Spool *spool, ItemPointer row, const float *vector)
 	Record head = {.row = *row};
 	Size bytes = spool->dims * sizeof(float);
 
+	CHECK_FOR_INTERRUPTS();
 	make_room(spool);
 	if (spool->file != NULL)
 	{

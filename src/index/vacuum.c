@@ -1,21 +1,17 @@
 /*
  * vacuum.c
- *	  VACUUM's two calls: marking entries dead where they lie, then maintenance.
+ *	  Marks the entries of dead rows where they lie.
+ *
+ * An error here must fail the VACUUM, which would otherwise free row ids that
+ * the index still names.  So nothing here needs a new page or a temporary file.
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
-#include "utils/memutils.h"
-
 #include "index/am.h"
-#include "index/describe.h"
-#include "index/maintain.h"
 #include "storage/listview.h"
 #include "storage/locks.h"
 
 #define DOOMED_CAPACITY 4096
-
-#define MAX_ANALYZE_PAGES ((BlockNumber) (1024 * 1024 * 1024 / BLCKSZ))
 
 typedef struct Deletion
 {
@@ -116,43 +112,5 @@ vacuum_bulk_delete(IndexVacuumInfo *info, IndexBulkDeleteResult *stats,
 
 	stats->num_pages = RelationGetNumberOfBlocks(info->index);
 	pfree(deletion);
-	return stats;
-}
-
-/*
- * Autovacuum's ANALYZE maintains the index too, as it does for GIN: it holds
- * the same lock, and comes after far fewer inserts than a VACUUM does.  But it
- * also holds a transaction id, so it leaves a large index to VACUUM.
- */
-static bool
-is_time_to_maintain(const IndexVacuumInfo *info)
-{
-	return !info->analyze_only || (MyBackendType == B_AUTOVAC_WORKER &&
-								   RelationGetNumberOfBlocks(info->index) <= MAX_ANALYZE_PAGES);
-}
-
-IndexBulkDeleteResult *
-vacuum_cleanup(IndexVacuumInfo *info, IndexBulkDeleteResult *stats)
-{
-	Maintenance maintenance = {
-		.index = info->index, .strategy = info->strategy, .message_level = DEBUG1};
-	IndexSummary summary;
-
-	if (!is_time_to_maintain(info))
-		return stats;
-	maintain_index(&maintenance);
-
-	if (stats == NULL)
-		stats = palloc0(sizeof(IndexBulkDeleteResult));
-	stats->num_pages = maintenance.pages;
-	stats->pages_deleted = stats->pages_free = maintenance.free_pages;
-	stats->num_index_tuples = maintenance.entries;
-
-	describe_index(info->index, &summary);
-	if (summary.metric == METRIC_MAXSIM)
-	{
-		stats->num_index_tuples = info->num_heap_tuples;
-		stats->estimated_count = info->estimated_count;
-	}
 	return stats;
 }

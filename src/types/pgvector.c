@@ -7,6 +7,7 @@
 #include "access/htup_details.h"
 #include "access/transam.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "utils/array.h"
 #include "utils/float.h"
 #include "utils/syscache.h"
@@ -107,6 +108,7 @@ maxsim(Native *native, const Vectors *row, const Vectors *query)
 		fill(&right, KIND_VECTOR, query->values + (Size) q * dims, dims);
 		for (int r = 0; r < row->count; r++)
 		{
+			CHECK_FOR_INTERRUPTS();
 			fill(&left, KIND_VECTOR, row->values + (Size) r * dims, dims);
 			least = float8_min(least, call(native));
 		}

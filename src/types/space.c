@@ -11,6 +11,7 @@
 #include "access/transam.h"
 #include "catalog/pg_operator.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "utils/catcache.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
@@ -190,6 +191,21 @@ space_has_distance(const Space *space, const Vectors *value)
 	return space->metric != METRIC_COSINE || !vector_is_zero(value->values, value->dims);
 }
 
+/* Its cost is the product of two lengths, so it is summed in steps that can be cancelled. */
+static double
+maxsim(const Vectors *row, const Vectors *query)
+{
+	double sum = 0;
+
+	for (Size i = 0; i < (Size) query->count; i++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		sum +=
+			distance_maxsim(row->values, row->count, query->values + i * row->dims, 1, row->dims);
+	}
+	return sum;
+}
+
 double
 space_distance(const Space *space, const Vectors *row, const Vectors *query)
 {
@@ -197,6 +213,6 @@ space_distance(const Space *space, const Vectors *row, const Vectors *query)
 	if (space->native != NULL)
 		return pgvector_distance(space, row, query);
 	if (space->metric == METRIC_MAXSIM)
-		return distance_maxsim(row->values, row->count, query->values, query->count, row->dims);
+		return maxsim(row, query);
 	return distance_between(space->metric, row->values, query->values, row->dims);
 }

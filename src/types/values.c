@@ -8,6 +8,7 @@
 
 #include "access/tupmacs.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
@@ -213,6 +214,7 @@ convert_numerics(Grid *grid, Size count, int query_index, float *out)
 		char *digits = DatumGetCString(DirectFunctionCall1(numeric_out, number));
 		const char *end;
 
+		CHECK_FOR_INTERRUPTS();
 		out[i] = text_to_float(digits, &end);
 		if (isinf(out[i]) && strchr(digits, 'I') == NULL)
 			values_report(FAULT_REAL_RANGE, query_index);
