@@ -73,7 +73,7 @@ aim_at_index(Call *call, Oid index_id)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("index \"%s\" is not valid", RelationGetRelationName(index)));
 
-	call->relation = table;
+	call->relation = call->item_relation = table;
 	call->metric = space_for_index(index)->metric;
 	call->index = index->rd_rel->relkind == RELKIND_INDEX ? index_id : InvalidOid;
 	call->index_key = pg_get_indexdef_columns(index_id, false);

@@ -53,7 +53,9 @@ batchivf_search(PG_FUNCTION_ARGS)
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf call", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	Oid row_type = get_fn_expr_argtype(fcinfo->flinfo, ARG_REL);
-	Call *call = call_from_arguments(row_type, fcinfo->args);
+	const EState *estate = ((ReturnSetInfo *) fcinfo->resultinfo)->econtext->ecxt_estate;
+	Call *call = call_from_arguments(castNode(FuncExpr, fcinfo->flinfo->fn_expr),
+									 estate != NULL ? estate->es_sourceText : NULL, fcinfo->args);
 	TupleDesc item_type = lookup_rowtype_tupdesc_copy(row_type, -1);
 	CallRun *run = call_run_begin(call, call_run_all_fields(item_type), GetActiveSnapshot(), 0, 0);
 	QueryBatch queries = {0};

@@ -6,13 +6,13 @@
 
 #include <math.h>
 
-#include "catalog/pg_class.h"
-#include "storage/lmgr.h"
+#include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
 
 #include "planner/call.h"
+#include "planner/call_relation.h"
 
 static bool
 given(const NullableDatum *args, CallArgument which)
@@ -154,31 +154,10 @@ call_from_options(const NullableDatum *args)
 	return call;
 }
 
-static bool
-has_rows(char kind)
-{
-	return kind == RELKIND_RELATION || kind == RELKIND_PARTITIONED_TABLE ||
-		   kind == RELKIND_MATVIEW || kind == RELKIND_VIEW || kind == RELKIND_FOREIGN_TABLE;
-}
-
-Oid
-call_lock_relation(Oid row_type)
-{
-	Oid relation = get_typ_typrelid(row_type);
-
-	if (!OidIsValid(relation) || !has_rows(get_rel_relkind(relation)))
-		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-				errmsg("rel has type %s, which is not the row type of a table or view",
-					   format_type_be(row_type)),
-				errhint("Write the first argument as NULL::the_table."));
-	LockRelationOid(relation, AccessShareLock);
-	return relation;
-}
-
 Call *
-call_from_arguments(Oid row_type, const NullableDatum *args)
+call_from_arguments(const FuncExpr *function, const char *statement, const NullableDatum *args)
 {
-	Oid relation = call_lock_relation(row_type);
+	Oid relation = call_relation_lock(function, statement);
 	Call *call;
 
 	if (!given(args, ARG_COL))
@@ -186,6 +165,7 @@ call_from_arguments(Oid row_type, const NullableDatum *args)
 
 	call = call_from_options(args);
 	call->relation = relation;
+	call->item_relation = get_typ_typrelid(exprType(linitial(function->args)));
 	call->column = pstrdup(NameStr(*DatumGetName(args[ARG_COL].value)));
 	return call;
 }

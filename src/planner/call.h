@@ -5,7 +5,7 @@
 #ifndef BATCHIVF_CALL_H
 #define BATCHIVF_CALL_H
 
-#include "nodes/nodes.h"
+#include "nodes/primnodes.h"
 #include "utils/array.h"
 
 #include "planner/settings.h"
@@ -48,6 +48,7 @@ typedef enum CallColumn
 typedef struct Call
 {
 	Oid relation;
+	Oid item_relation; /* whose row type "item" has; see call_relation.c for when they differ */
 	char *column;
 	char *filter;	   /* or NULL */
 	ArrayType *params; /* or NULL */
@@ -64,11 +65,9 @@ typedef struct Call
 	char *index_predicate; /* or NULL */
 } Call;
 
-/* The table or view whose row type this is, locked; an error if there is none. */
-extern Oid call_lock_relation(Oid row_type);
-
-/* Read ARG_COUNT arguments; "row_type" is the type of the first.  Copies what it keeps. */
-extern Call *call_from_arguments(Oid row_type, const NullableDatum *args);
+/* Read the ARG_COUNT values of a call in this statement's text.  Copies what it keeps. */
+extern Call *call_from_arguments(const FuncExpr *function, const char *statement,
+								 const NullableDatum *args);
 
 /* The same without the relation and the column, which the caller sets. */
 extern Call *call_from_options(const NullableDatum *args);

@@ -28,12 +28,13 @@ typedef struct Winner
 } Winner;
 
 Merge *
-merge_begin(const SearchRequest *request, int fields)
+merge_begin(const SearchRequest *request, int fields, int64 max_rows)
 {
 	Merge *merge = palloc0(sizeof(Merge));
 
 	merge->k = request->options.k;
 	merge->fields = fields;
+	merge->room = max_rows > 0 ? max_rows : PG_INT64_MAX;
 	merge->query_count = request->query_count;
 	merge->lists = palloc0(request->query_count * sizeof(Shortlist));
 	merge->context = CurrentMemoryContext;
@@ -62,8 +63,8 @@ trim(Shortlist *list, int64 k)
 	list->has_cutoff = list->count == k;
 }
 
-void
-merge_add(Merge *merge, int query, double distance, int64 order, TupleTableSlot *row)
+static void
+keep_row(Merge *merge, int query, double distance, int64 order, TupleTableSlot *row)
 {
 	Shortlist *list = &merge->lists[query];
 	Candidate candidate = {distance, order};
@@ -88,6 +89,19 @@ merge_add(Merge *merge, int query, double distance, int64 order, TupleTableSlot 
 	MemoryContextSwitchTo(caller);
 }
 
+static bool
+take_room(void *merge, int query, ItemPointer row)
+{
+	return --((Merge *) merge)->room >= 0;
+}
+
+void
+merge_add(Merge *merge, int query, double distance, int64 order, TupleTableSlot *row)
+{
+	if (take_room(merge, query, NULL))
+		keep_row(merge, query, distance, order, row);
+}
+
 static void
 begin_unsearched(Merge *merge, TupleDesc row_type)
 {
@@ -98,7 +112,7 @@ begin_unsearched(Merge *merge, TupleDesc row_type)
 	merge->stored = MakeSingleTupleTableSlot(fields, &TTSOpsMinimalTuple);
 	merge->unsearched =
 		tuplestore_begin_heap(false, false, Max(settings_batch_memory() / 4096, 64));
-	merge->exact = exact_begin(&merge->request, NULL, NULL);
+	merge->exact = exact_begin(&merge->request, take_room, merge);
 	merge->vector_context =
 		AllocSetContextCreate(merge->context, "batchivf vector", ALLOCSET_DEFAULT_SIZES);
 }
@@ -111,7 +125,7 @@ merge_add_unsearched(Merge *merge, TupleTableSlot *row)
 	Vectors value;
 
 	slot_getallattrs(row);
-	if (row->tts_isnull[merge->fields])
+	if (row->tts_isnull[merge->fields] || merge->room < 0)
 		return;
 	caller = MemoryContextSwitchTo(merge->context);
 	if (merge->exact == NULL)
@@ -171,19 +185,19 @@ finish_unsearched(Merge *merge)
 	Winner *winners = list_winners(exact_finish(merge->exact), merge->query_count, &count);
 	int64 rows_read = 0;
 
-	for (int64 i = 0; i < count; i++)
+	for (int64 i = 0; i < count && merge->room >= 0; i++)
 	{
 		CHECK_FOR_INTERRUPTS();
 		for (; rows_read <= winners[i].number; rows_read++)
 			tuplestore_gettupleslot(merge->unsearched, true, false, merge->stored);
-		merge_add(merge, winners[i].query, winners[i].distance,
-				  UNSEARCHED_ORDER + winners[i].number, merge->stored);
+		keep_row(merge, winners[i].query, winners[i].distance, UNSEARCHED_ORDER + winners[i].number,
+				 merge->stored);
 	}
 	ExecDropSingleTupleTableSlot(merge->stored);
 	tuplestore_end(merge->unsearched);
 }
 
-void
+bool
 merge_finish(Merge *merge)
 {
 	MemoryContext caller = MemoryContextSwitchTo(merge->context);
@@ -193,4 +207,5 @@ merge_finish(Merge *merge)
 	for (int query = 0; query < merge->query_count; query++)
 		trim(&merge->lists[query], merge->k);
 	MemoryContextSwitchTo(caller);
+	return merge->room >= 0;
 }

@@ -27,6 +27,7 @@ typedef struct Merge
 {
 	int64 k;
 	int fields;
+	int64 room; /* for more rows; negative once they have overflowed */
 	int query_count;
 	Shortlist *lists;
 	MemoryContext context;
@@ -41,7 +42,7 @@ typedef struct Merge
 } Merge;
 
 /* Lives in the current memory context.  Rows are slots with "fields" columns, then the vector. */
-extern Merge *merge_begin(const SearchRequest *request, int fields);
+extern Merge *merge_begin(const SearchRequest *request, int fields, int64 max_rows);
 
 /* A neighbour that a table's search has found. */
 extern void merge_add(Merge *merge, int query, double distance, int64 order, TupleTableSlot *row);
@@ -49,7 +50,7 @@ extern void merge_add(Merge *merge, int query, double distance, int64 order, Tup
 /* A row to compare with every query.  In ties these come last, in the order of arrival. */
 extern void merge_add_unsearched(Merge *merge, TupleTableSlot *row);
 
-/* Leaves each list sorted and at most k long. */
-extern void merge_finish(Merge *merge);
+/* Leaves each list sorted and at most k long.  False if they went past a max_rows other than 0. */
+extern bool merge_finish(Merge *merge);
 
 #endif

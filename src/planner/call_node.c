@@ -24,6 +24,7 @@
 
 #include "compat.h"
 #include "planner/call_node.h"
+#include "planner/call_relation.h"
 #include "planner/call_run.h"
 #include "planner/node.h"
 
@@ -37,11 +38,9 @@ typedef struct CallNode
 	int single_fields;
 	TupleDesc item_type; /* NULL if nothing reads "item" itself */
 
-	MemoryContext run_context;
 	CallRun *run;
-	bool started; /* the run has its batch */
-	int64 earlier_queries;
-	int64 earlier_batches;
+	bool started;	/* the run has its batch */
+	List *finished; /* under EXPLAIN ANALYZE: earlier runs, one for each shape of plan */
 } CallNode;
 
 /* Every argument but the queries: while these stay the same, so does the plan. */
@@ -57,7 +56,7 @@ is_steady(Node *arguments)
 	return !contain_volatile_functions(arguments) && !contain_subplans(arguments);
 }
 
-/* A cached plan is not remade when the table changes, since it names only the table's type. */
+/* A statement that was under way when its table changed has not been analysed again. */
 static void
 check_single_fields(const CallNode *call, TupleDesc row_type)
 {
@@ -73,7 +72,7 @@ check_single_fields(const CallNode *call, TupleDesc row_type)
 			ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
 					errmsg("column %d of %s has been dropped or has changed type", field->attnum,
 						   format_type_be(row_type->tdtypeid)),
-					errhint("Prepare the statement again."));
+					errhint("Run the statement again."));
 	}
 }
 
@@ -84,7 +83,7 @@ choose_fields(CallNode *call, const CustomScan *plan)
 	Bitmapset *read = NULL;
 	TupleDesc row_type;
 
-	call_lock_relation(type);
+	call_relation_lock(call->function, NULL);
 	row_type = lookup_rowtype_tupdesc(type, -1);
 	call->fields = list_nth(plan->custom_private, CALL_NODE_FIELDS);
 	call->single_fields = list_length(call->fields);
@@ -114,8 +113,6 @@ begin(CustomScanState *node, EState *estate, int eflags)
 
 	call->arguments = ExecInitExprList(call->function->args, &node->ss.ps);
 	call->argument_context = CreateExprContext(estate);
-	call->run_context =
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf call", ALLOCSET_DEFAULT_SIZES);
 	choose_fields(call, plan);
 }
 
@@ -139,8 +136,9 @@ begin_run(CallNode *call, int eflags)
 	for (CallArgument which = ARG_COL; which < ARG_COUNT; which++)
 		if (which != ARG_QUERIES)
 			args[which] = evaluate(call, which);
-	caller = MemoryContextSwitchTo(call->run_context);
-	call->run = call_run_begin(call_from_arguments(exprType(linitial(call->function->args)), args),
+	caller = MemoryContextSwitchTo(
+		AllocSetContextCreate(estate->es_query_cxt, "batchivf call", ALLOCSET_DEFAULT_SIZES));
+	call->run = call_run_begin(call_from_arguments(call->function, estate->es_sourceText, args),
 							   call->fields, estate->es_snapshot, estate->es_instrument, eflags);
 	MemoryContextSwitchTo(caller);
 }
@@ -214,18 +212,45 @@ execute(CustomScanState *node)
 	return NULL;
 }
 
+/* Each run has a memory context of its own. */
+static void
+end_run(CallRun *run)
+{
+	call_run_end(run);
+	MemoryContextDelete(GetMemoryChunkContext(run));
+}
+
+/* Add the run's counters to those of an earlier one with the same plan, or else keep it. */
+static void
+retire_run(CallNode *call)
+{
+	CallRun *run = call->run;
+	MemoryContext caller;
+	ListCell *cell;
+
+	call->run = NULL;
+	foreach (cell, call->finished)
+		if (call_run_add_counters(lfirst(cell), run))
+		{
+			end_run(run);
+			return;
+		}
+	caller = MemoryContextSwitchTo(call->node.ss.ps.state->es_query_cxt);
+	call->finished = lappend(call->finished, run);
+	MemoryContextSwitchTo(caller);
+}
+
 static void
 end(CustomScanState *node)
 {
 	CallNode *call = (CallNode *) node;
+	ListCell *cell;
 
-	if (call->run == NULL)
-		return;
-	call->earlier_queries += call->run->query_total;
-	call->earlier_batches += call->run->batch_total;
-	call_run_end(call->run);
+	if (call->run != NULL)
+		end_run(call->run);
+	foreach (cell, call->finished)
+		end_run(lfirst(cell));
 	call->run = NULL;
-	MemoryContextReset(call->run_context);
 }
 
 static void
@@ -239,39 +264,70 @@ rescan(CustomScanState *node)
 
 	MemoryContextSwitchTo(caller);
 	call->started = false;
-	if (!same)
+	if (same || call->run == NULL)
+		return;
+	if (node->ss.ps.instrument != NULL)
+		retire_run(call);
+	else
 		end(node);
 }
 
 /*
- * The nested plan has a range table of its own, so it cannot be an ordinary
- * child, and is printed as a whole plan is.  In JSON it is then made the one
- * member of "Plans", where readers of plans look for children.
+ * A nested plan has a range table of its own, so it cannot be an ordinary child,
+ * and is printed as a whole plan is.  In JSON it is then made a member of
+ * "Plans", where readers of plans look for children.
  */
 static void
-explain_nested_plan(CallNode *call, ExplainState *es)
+explain_nested_plans(CallNode *call, ExplainState *es)
 {
 	static const char label[] = "\"Plan\": ";
 	PlanState *node = &call->node.ss.ps;
 	bool as_child =
 		es->format == EXPLAIN_FORMAT_JSON && node->initPlan == NIL && node->subPlan == NIL;
-	ExplainState nested;
-	int start;
+	ListCell *cell;
 
 	if (as_child)
 		ExplainOpenGroup("Plans", "Plans", false, es);
-	start = es->str->len;
-	nested = *es;
-	nested.settings = false;
-	ExplainPrintPlan(&nested, call->run->executor);
-	es->grouping_stack = nested.grouping_stack;
-	if (as_child)
+	foreach (cell, call->finished)
 	{
-		char *found = strstr(es->str->data + start, label);
+		int start = es->str->len;
+		ExplainState nested = *es;
 
-		memmove(found, found + strlen(label), strlen(found + strlen(label)) + 1);
-		es->str->len -= (int) strlen(label);
+		nested.settings = false;
+		ExplainPrintPlan(&nested, ((CallRun *) lfirst(cell))->executor);
+		es->grouping_stack = nested.grouping_stack;
+		if (as_child)
+		{
+			char *found = strstr(es->str->data + start, label);
+
+			memmove(found, found + strlen(label), strlen(found + strlen(label)) + 1);
+			es->str->len -= (int) strlen(label);
+		}
+	}
+	if (as_child)
 		ExplainCloseGroup("Plans", "Plans", false, es);
+}
+
+static void
+explain_totals(CallNode *call, ExplainState *es)
+{
+	CallRun sum = {0};
+	ListCell *cell;
+
+	foreach (cell, call->finished)
+	{
+		const CallRun *run = lfirst(cell);
+
+		sum.query_total += run->query_total;
+		sum.batch_total += run->batch_total;
+		sum.unsearched_stats.rows_scored += run->unsearched_stats.rows_scored;
+	}
+	ExplainPropertyInteger("Queries", NULL, sum.query_total, es);
+	ExplainPropertyInteger("Batches", NULL, sum.batch_total, es);
+	if (((CallRun *) llast(call->finished))->query->unsearched != NULL)
+	{
+		ExplainPropertyText("Filter Strategy", settings_strategy_name(STRATEGY_EXACT), es);
+		ExplainPropertyInteger("Rows Scored", NULL, sum.unsearched_stats.rows_scored, es);
 	}
 }
 
@@ -286,29 +342,23 @@ explain(CustomScanState *node, List *ancestors, ExplainState *es)
 		is_steady(planned) && bms_is_empty(scan_plan_add_params(NULL, planned)) &&
 		!EXPLAINS_GENERIC_PLAN(es))
 		begin_run(call, EXEC_FLAG_EXPLAIN_ONLY);
-	run = call->run;
-	if (run == NULL)
+	if (call->run != NULL)
+		retire_run(call);
+	if (call->finished == NIL)
 	{
 		ExplainPropertyText("Search Plan", "made when the search runs", es);
 		return;
 	}
 
+	run = llast(call->finished);
 	ExplainPropertyText("Metric", metric_name(run->query->space->metric), es);
 	if (run->call->k != SEARCH_ALL_ROWS)
 		ExplainPropertyInteger("K", NULL, run->call->k, es);
 	if (run->query->unsearched != NULL)
 		ExplainPropertyText("Index Not Used", run->query->unsearched, es);
 	if (es->analyze)
-	{
-		ExplainPropertyInteger("Queries", NULL, call->earlier_queries + run->query_total, es);
-		ExplainPropertyInteger("Batches", NULL, call->earlier_batches + run->batch_total, es);
-	}
-	if (es->analyze && run->query->unsearched != NULL)
-	{
-		ExplainPropertyText("Filter Strategy", settings_strategy_name(STRATEGY_EXACT), es);
-		ExplainPropertyInteger("Rows Scored", NULL, run->unsearched_stats.rows_scored, es);
-	}
-	explain_nested_plan(call, es);
+		explain_totals(call, es);
+	explain_nested_plans(call, es);
 }
 
 static const CustomExecMethods exec_methods = {

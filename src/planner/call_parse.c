@@ -8,6 +8,7 @@
 #include "access/relation.h"
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
 #include "parser/analyze.h"
 #include "parser/parse_param.h"
 #include "parser/parse_relation.h"
@@ -109,7 +110,8 @@ make_select(const Call *call, Relation relation, List *fields)
 
 	foreach (cell, fields)
 		select->targetList = lappend(
-			select->targetList, column_target(NameStr(*attnumAttName(relation, lfirst_int(cell)))));
+			select->targetList,
+			column_target(get_attname(call->item_relation, (AttrNumber) lfirst_int(cell), false)));
 	select->targetList = lappend(select->targetList, vector_target(call, relation));
 	select->fromClause = list_make1(makeRangeVar(get_namespace_name(RelationGetNamespace(relation)),
 												 pstrdup(RelationGetRelationName(relation)), -1));
@@ -165,6 +167,22 @@ bind_params(ArrayType *texts, const Oid *types, int count)
 	return params;
 }
 
+static void
+check_field_types(const Call *call, List *fields, List *targets)
+{
+	ListCell *field;
+	ListCell *target;
+
+	forboth (field, fields, target, targets)
+		if (exprType((Node *) lfirst_node(TargetEntry, target)->expr) !=
+			get_atttype(call->item_relation, (AttrNumber) lfirst_int(field)))
+			ereport(
+				ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				errmsg("relation \"%s\" was replaced by one whose column \"%s\" has another type",
+					   get_rel_name(call->relation), lfirst_node(TargetEntry, target)->resname),
+				errhint("Run the statement again."));
+}
+
 Query *
 call_parse(const Call *call, List *fields, ParamListInfo *params)
 {
@@ -189,6 +207,8 @@ call_parse(const Call *call, List *fields, ParamListInfo *params)
 				errmsg("relation \"%s\" was renamed during the search",
 					   RelationGetRelationName(relation)));
 	relation_close(relation, NoLock);
+	if (call->item_relation != call->relation)
+		check_field_types(call, fields, query->targetList);
 
 	*params = bind_params(call->params, types, count);
 	return query;

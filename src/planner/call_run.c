@@ -11,6 +11,7 @@
 #include "executor/executor.h"
 #include "funcapi.h"
 #include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
@@ -55,7 +56,6 @@ call_run_begin(const Call *call, List *fields, Snapshot snapshot, int instrument
 	run->channel.batch.k = call->k;
 	run->channel.batch.min_distance = call->min_distance;
 	run->channel.batch.max_distance = call->max_distance;
-	run->range_batch_size = FIRST_RANGE_BATCH;
 	if (run->query->shards != NIL)
 		run->shards = shard_run_begin(run->query, run->executor->planstate);
 	if (list_length(run->scans) != 1 || run->query->unsearched != NULL || run->shards != NULL)
@@ -101,27 +101,29 @@ bytes_per_query(const CallRun *run, const Vectors *query)
 	{
 		TableSearch *search = ((ScanNode *) lfirst(cell))->search;
 
-		most = Max(most, table_search_working_bytes(search, query, options.k) +
+		most = Max(most, table_search_working_bytes(search, query, &run->channel.batch) +
 							 table_search_answer_bytes(search, options.k));
 	}
 	return most + (run->merge_context != NULL ? 2 * options.k * row_bytes : 0);
 }
 
-/* With no k, size the next micro-batch by the rows that the last one found. */
+static int64
+most_range_rows(const CallRun *run)
+{
+	return (int64) (settings_batch_memory() / 2 /
+					(MERGED_ROW_BYTES + run->executor->plannedstmt->planTree->plan_width));
+}
+
+/* With no k, size the next micro-batch by the rows that the last one found, with room to spare. */
 static int
 most_range_queries(CallRun *run)
 {
-	int last = run->channel.batch.count;
+	double last = run->channel.batch.count;
+	double fitting = last * (double) most_range_rows(run) / 2 / (double) (run->batch_hits + 1);
 
-	if (last > 0)
-	{
-		double bytes = (double) (run->batch_hits + 1) *
-					   (MERGED_ROW_BYTES + run->executor->plannedstmt->planTree->plan_width);
-		double fitting = last * (double) settings_batch_memory() / 2 / bytes;
-
-		run->range_batch_size = (int) Max(Min(fitting, (double) last * RANGE_BATCH_GROWTH), 1);
-	}
-	return run->range_batch_size;
+	if (run->channel.overflowed)
+		fitting = last / RANGE_BATCH_GROWTH;
+	return last > 0 ? (int) Max(Min(fitting, last * RANGE_BATCH_GROWTH), 1) : FIRST_RANGE_BATCH;
 }
 
 /* How many of the next queries the tables would take at once, given workers; or 0. */
@@ -226,7 +228,7 @@ search_tables(CallRun *run)
 
 	MemoryContextReset(run->merge_context);
 	caller = MemoryContextSwitchTo(run->merge_context);
-	run->merge = merge_begin(&request, list_length(run->fields));
+	run->merge = merge_begin(&request, list_length(run->fields), batch->max_rows);
 	MemoryContextSwitchTo(caller);
 
 	for (int64 order = 0; (row = next_row(run)) != NULL; order++)
@@ -238,7 +240,7 @@ search_tables(CallRun *run)
 		else
 			merge_add_unsearched(run->merge, row);
 	}
-	merge_finish(run->merge);
+	run->channel.overflowed |= !merge_finish(run->merge);
 	run->merged_query = 0;
 	run->merged_position = 0;
 }
@@ -256,19 +258,33 @@ start_micro_batch(CallRun *run)
 		batch->count = shard_run_batch_size(batch->queries, batch->count);
 		shard_run_set_batch(run->shards, batch);
 	}
+	batch->max_rows = batch->k == SEARCH_ALL_ROWS && batch->count > 1 ? most_range_rows(run) : 0;
+	run->channel.overflowed = false;
 	run->next_query += batch->count;
 	run->query_total += batch->count;
 	run->batch_hits = 0;
 	run->in_batch = true;
-	if (run->batch_total++ > 0)
+	run->batch_total++;
+	if (run->has_run)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(run->executor->estate->es_query_cxt);
 
 		ExecReScan(run->executor->planstate);
 		MemoryContextSwitchTo(caller);
 	}
+	run->has_run = true;
 	if (run->merge_context != NULL)
 		search_tables(run);
+}
+
+/* Its answers outgrew their memory, before any was returned, so it is searched again in parts. */
+static void
+take_back_micro_batch(CallRun *run)
+{
+	Assert(run->batch_hits == 0);
+	run->next_query -= run->channel.batch.count;
+	run->query_total -= run->channel.batch.count;
+	run->batch_total--;
 }
 
 static void
@@ -318,13 +334,67 @@ call_run_next(CallRun *run)
 	for (;;)
 	{
 		CHECK_FOR_INTERRUPTS();
-		if (run->in_batch && (run->merge != NULL ? next_merged(run) : next_passed_on(run)))
+		if (run->in_batch && !run->channel.overflowed &&
+			(run->merge != NULL ? next_merged(run) : next_passed_on(run)))
 			return &run->hit;
+		if (run->in_batch && run->channel.overflowed)
+			take_back_micro_batch(run);
 		run->in_batch = false;
 		if (run->next_query == run->queries.count)
 			return NULL;
 		start_micro_batch(run);
 	}
+}
+
+static bool
+list_nodes(PlanState *node, void *nodes)
+{
+	*(List **) nodes = lappend(*(List **) nodes, node);
+	return planstate_tree_walker(node, list_nodes, nodes);
+}
+
+static bool
+is_same_node(const PlanState *a, const PlanState *b)
+{
+	bool is_scan = IsA(a, CustomScanState) || IsA(a, ForeignScanState);
+
+	return nodeTag(a) == nodeTag(b) &&
+		   (!is_scan || ((const ScanState *) a)->ss_currentRelation ==
+							((const ScanState *) b)->ss_currentRelation);
+}
+
+bool
+call_run_add_counters(CallRun *total, CallRun *run)
+{
+	MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(run));
+	List *sums = NIL;
+	List *nodes = NIL;
+	ListCell *sum;
+	ListCell *node;
+
+	list_nodes(total->executor->planstate, &sums);
+	list_nodes(run->executor->planstate, &nodes);
+	MemoryContextSwitchTo(caller);
+	if (list_length(sums) != list_length(nodes))
+		return false;
+	forboth (sum, sums, node, nodes)
+		if (!is_same_node(lfirst(sum), lfirst(node)))
+			return false;
+
+	forboth (sum, sums, node, nodes)
+	{
+		InstrEndLoop(((PlanState *) lfirst(sum))->instrument);
+		InstrEndLoop(((PlanState *) lfirst(node))->instrument);
+		InstrAggNode(((PlanState *) lfirst(sum))->instrument,
+					 ((PlanState *) lfirst(node))->instrument);
+	}
+	forboth (sum, total->scans, node, run->scans)
+		table_counters_add(&((ScanNode *) lfirst(sum))->search->counters,
+						   &((ScanNode *) lfirst(node))->search->counters);
+	total->query_total += run->query_total;
+	total->batch_total += run->batch_total;
+	total->unsearched_stats.rows_scored += run->unsearched_stats.rows_scored;
+	return true;
 }
 
 List *

@@ -36,8 +36,8 @@ typedef struct CallRun
 	QueryBatch queries;
 	int next_query; /* the first after the micro-batch */
 	bool in_batch;
+	bool has_run; /* the executor needs a rescan */
 	int64 batch_hits;
-	int range_batch_size;
 
 	/* Unless one scan's rows can be passed on as they come. */
 	MemoryContext merge_context;
@@ -66,6 +66,9 @@ extern void call_run_start(CallRun *run, const QueryBatch *queries);
 
 /* The next row, or NULL at the end of the batch. */
 extern const Hit *call_run_next(CallRun *run);
+
+/* For EXPLAIN ANALYZE.  Adds nothing, and returns false, unless the runs have the same plan. */
+extern bool call_run_add_counters(CallRun *total, CallRun *run);
 
 /* All the attribute numbers of a row type, for "fields". */
 extern List *call_run_all_fields(TupleDesc item_type);

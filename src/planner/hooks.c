@@ -8,11 +8,14 @@
  */
 #include "postgres.h"
 
+#include "optimizer/cost.h"
 #include "optimizer/paths.h"
 #include "optimizer/planner.h"
+#include "parser/analyze.h"
 
 #include "planner/call_node.h"
 #include "planner/call_query.h"
+#include "planner/call_relation.h"
 #include "planner/hooks.h"
 #include "planner/join_paths.h"
 #include "planner/read_ahead.h"
@@ -20,6 +23,7 @@
 #include "planner/scan_path.h"
 #include "planner/table_merge.h"
 
+static post_parse_analyze_hook_type previous_analysis_hook;
 static set_rel_pathlist_hook_type previous_rel_hook;
 static create_upper_paths_hook_type previous_upper_hook;
 
@@ -33,7 +37,7 @@ on_relation(PlannerInfo *root, RelOptInfo *rel, Index rti, RangeTblEntry *rte)
 		call_query_plan_relation(root, rel, rte);
 	else if (rte->rtekind == RTE_FUNCTION)
 		call_node_consider(root, rel, rte);
-	else if (rte->rtekind == RTE_RELATION && settings_enable_scan)
+	else if (rte->rtekind == RTE_RELATION && settings_enable_scan && enable_indexscan)
 		scan_path_consider(root, rel, rte);
 }
 
@@ -53,14 +57,25 @@ on_upper_relation(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 		join_add_read_ahead(root);
 }
 
+static void
+on_analysis(ParseState *state, Query *statement, JumbleState *jumble)
+{
+	if (previous_analysis_hook != NULL)
+		previous_analysis_hook(state, statement, jumble);
+	call_relation_watch(statement);
+}
+
 void
 hooks_install(void)
 {
+	call_relation_install();
 	RegisterCustomScanMethods(&call_plan_methods);
 	RegisterCustomScanMethods(&read_ahead_plan_methods);
 	RegisterCustomScanMethods(&scan_plan_methods);
 	RegisterCustomScanMethods(&table_merge_plan_methods);
 
+	previous_analysis_hook = post_parse_analyze_hook;
+	post_parse_analyze_hook = on_analysis;
 	previous_rel_hook = set_rel_pathlist_hook;
 	set_rel_pathlist_hook = on_relation;
 	previous_upper_hook = create_upper_paths_hook;

@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/clauses.h"
@@ -18,14 +19,15 @@
 #include "planner/node.h"
 #include "planner/path_walk.h"
 #include "planner/read_ahead.h"
-#include "planner/scan_plan.h"
+#include "planner/scan_path.h"
 #include "planner/settings.h"
 
 /* A kNN join's inner side. */
 typedef struct InnerSide
 {
-	List *scans;  /* ScanPlans */
-	List *params; /* the PlannerParamItems that come from the outer side */
+	List *scans;   /* ScanPlans */
+	List *certain; /* those that run whenever the inner side does, gating_quals aside */
+	List *params;  /* the PlannerParamItems that come from the outer side */
 } InnerSide;
 
 static List *
@@ -37,6 +39,65 @@ scans_within(SubqueryScanPath *subquery)
 	for (int i = 0; i < list_length(finds.subqueries); i++)
 		path_walk(((SubqueryScanPath *) list_nth(finds.subqueries, i))->subpath, &finds);
 	return finds.scans;
+}
+
+static bool
+is_table(const RelOptInfo *rel)
+{
+	return IS_SIMPLE_REL(rel) && rel->rtekind == RTE_RELATION;
+}
+
+/* Might a condition that names no column, and that no scan tests, keep the subquery from running?
+ */
+static bool
+is_gated(const SubqueryScanPath *subquery)
+{
+	const PlannerInfo *level = subquery->path.parent->subroot;
+	int relid;
+
+	return level == NULL || (level->hasPseudoConstantQuals &&
+							 !(bms_get_singleton_member(level->all_baserels, &relid) &&
+							   is_table(level->simple_rel_array[relid])));
+}
+
+/* A LIMIT of 0 reads nothing.  A scan knows that of its own query level. */
+static bool
+may_read_nothing(Path *path)
+{
+	Node *count = IsA(path, LimitPath) ? ((LimitPath *) path)->limitCount : NULL;
+	PathFinds finds = {0};
+
+	if (count == NULL || IsA(count, Const))
+		return false;
+	path_walk(path, &finds);
+	return finds.scans == NIL;
+}
+
+/*
+ * The scans that run whenever the path does.  That holds for all the partitions
+ * of a table, but only for the first branch of a UNION and a nested loop's outer side.
+ */
+static List *
+certain_scans(Path *path)
+{
+	ScanPlan *scan = scan_path_plan(path);
+	List *children = path_children(path);
+	List *found = NIL;
+	ListCell *cell;
+
+	check_stack_depth();
+	if (scan != NULL)
+		return scan->facts.has_other_gates ? NIL : list_make1(scan);
+	if (IsA(path, SubqueryScanPath))
+		return is_gated((SubqueryScanPath *) path)
+				   ? NIL
+				   : certain_scans(((SubqueryScanPath *) path)->subpath);
+	if (IsA(path, HashPath) || IsA(path, MergePath) || may_read_nothing(path))
+		return NIL;
+	foreach (cell, children)
+		if (foreach_current_index(cell) == 0 || is_table(path->parent))
+			found = list_concat(found, certain_scans(lfirst(cell)));
+	return found;
 }
 
 static bool
@@ -68,6 +129,8 @@ examine_inner_side(const JoinPath *join)
 		if (list_length(inner->params) > before)
 			inner->scans = list_concat(inner->scans, scans_within(subquery));
 	}
+	if (inner->scans != NIL)
+		inner->certain = certain_scans(join->innerjoinpath);
 	return inner;
 }
 
@@ -226,6 +289,7 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 
 		scan->facts.batching = judge_scan(scan);
 		scan->facts.read_ahead_param = self;
+		scan->facts.runs_for_every_row = list_member_ptr(inner->certain, scan);
 	}
 
 	return pass_through_plan(

@@ -14,10 +14,7 @@
 /* A worker's last message. */
 typedef struct WorkerTotals
 {
-	int64 queries;
-	int64 batches;
-	uint32 strategies_used;
-	SearchStats stats;
+	TableCounters counters;
 	BufferUsage buffers;
 	WalUsage wal;
 } WorkerTotals;

@@ -102,9 +102,7 @@ parallel_search(TableSearch *search, const MicroBatch *batch)
 	if (batch->count == 1 || query->count == 0)
 		return table_search(search, batch);
 
-	/* A range search is sized by the caller, who learns how many rows it finds. */
-	fitting = settings_batch_memory() / 2 /
-			  table_search_working_bytes(search, query, batch->k == SEARCH_ALL_ROWS ? 1 : batch->k);
+	fitting = settings_batch_memory() / 2 / table_search_working_bytes(search, query, batch);
 	workers = plan_workers(search, query, batch->k, batch->count);
 	if (workers == 0 && fitting >= batch->count)
 		return table_search(search, batch);

@@ -67,6 +67,7 @@ typedef struct Job
 
 	pg_atomic_uint32 next_query;
 	pg_atomic_uint32 queries_copied; /* a flag */
+	pg_atomic_uint32 overflowed;	 /* a flag: some slice went past its part of max_rows */
 	ConditionVariable copy_done;
 } Job;
 
@@ -106,7 +107,7 @@ take_slice(Job *job, Slice *slice)
 
 	do
 	{
-		if (first == job->batch.count)
+		if (first == job->batch.count || pg_atomic_read_u32(&job->overflowed))
 			return false;
 		count = slice_size(job, job->batch.count - (int) first, slice->count == 0);
 	} while (!pg_atomic_compare_exchange_u32(&job->next_query, &first, first + count));
@@ -124,9 +125,10 @@ select_in_slice(void *arg, int query)
 }
 
 static Answer *
-search_slice(TableSearch *search, const Job *job, Slice *slice)
+search_slice(TableSearch *search, Job *job, Slice *slice)
 {
 	MicroBatch batch = *slice->whole;
+	Answer *answers;
 
 	batch.queries += slice->first;
 	batch.count = slice->count;
@@ -135,7 +137,12 @@ search_slice(TableSearch *search, const Job *job, Slice *slice)
 	batch.select_query = batch.select_query != NULL ? select_in_slice : NULL;
 	batch.select_arg = slice;
 	batch.payload_share = (double) job->processes * slice->count / job->batch.count;
-	return table_search(search, &batch);
+	if (batch.max_rows > 0)
+		batch.max_rows = batch.max_rows * slice->count / job->batch.count + 1;
+	answers = table_search(search, &batch);
+	if (answers == NULL)
+		pg_atomic_write_u32(&job->overflowed, 1);
+	return answers;
 }
 
 static Size
@@ -241,7 +248,8 @@ search_as_worker(Job *job, WorkerPlan *plan, const Vectors *queries)
 		Answer *answers = search_slice(plan->search, job, &slice);
 
 		MemoryContextSwitchTo(caller);
-		messages = parallel_answers_pack(messages, answers, slice.first, slice.count);
+		if (answers != NULL)
+			messages = parallel_answers_pack(messages, answers, slice.first, slice.count);
 		MemoryContextReset(context);
 	}
 	return messages;
@@ -267,10 +275,7 @@ batchivf_worker_main(dsm_segment *segment, shm_toc *parts)
 	import_hints(plan->search, shm_toc_lookup(parts, PART_HINTS, false));
 	messages =
 		search_as_worker(job, plan, await_queries(job, shm_toc_lookup(parts, PART_QUERIES, false)));
-	totals = (WorkerTotals){.queries = plan->search->queries,
-							.batches = plan->search->batches,
-							.strategies_used = plan->search->strategies_used,
-							.stats = plan->search->stats};
+	totals = (WorkerTotals){.counters = plan->search->counters};
 	InstrEndParallelQuery(&totals.buffers, &totals.wal);
 	parallel_answers_send(handle, messages, &totals);
 	parallel_plan_end(plan);
@@ -286,7 +291,8 @@ search_as_leader(TableSearch *search, Job *job, const MicroBatch *batch, Answer 
 	{
 		Answer *found = search_slice(search, job, &slice);
 
-		memcpy(answers + slice.first, found, slice.count * sizeof(Answer));
+		if (found != NULL)
+			memcpy(answers + slice.first, found, slice.count * sizeof(Answer));
 	}
 }
 
@@ -331,24 +337,12 @@ share_job(ParallelContext *context, const Job *job, const MicroBatch *batch, Str
 	shared = shm_toc_lookup(context->toc, PART_JOB, false);
 	pg_atomic_init_u32(&shared->next_query, job->reserved);
 	pg_atomic_init_u32(&shared->queries_copied, 0);
+	pg_atomic_init_u32(&shared->overflowed, 0);
 	ConditionVariableInit(&shared->copy_done);
 	for (int worker = 0; worker < context->nworkers; worker++)
 		shm_mq_set_receiver(
 			shm_mq_create(queue_of(context->toc, shared, worker), shared->queue_bytes), MyProc);
 	return shared;
-}
-
-static void
-add_totals(TableSearch *search, WorkerTotals *totals)
-{
-	search->queries += totals->queries;
-	search->batches += totals->batches;
-	search->strategies_used |= totals->strategies_used;
-	search->stats.lists_probed += totals->stats.lists_probed;
-	search->stats.lists_read += totals->stats.lists_read;
-	search->stats.rows_scored += totals->stats.rows_scored;
-	search->stats.rows_reranked += totals->stats.rows_reranked;
-	InstrAccumParallelQuery(&totals->buffers, &totals->wal);
 }
 
 static void
@@ -363,7 +357,10 @@ gather(ParallelContext *context, const Job *job, TableSearch *search, Answer *an
 		WorkerTotals totals;
 
 		if (parallel_answers_receive(queue, search, answers, &totals))
-			add_totals(search, &totals);
+		{
+			table_counters_add(&search->counters, &totals.counters);
+			InstrAccumParallelQuery(&totals.buffers, &totals.wal);
+		}
 		else
 			complete = false;
 		shm_mq_detach(queue);
@@ -378,9 +375,10 @@ gather(ParallelContext *context, const Job *job, TableSearch *search, Answer *an
 
 /* Returns false, having searched nothing, if no worker could be started. */
 static bool
-search_with_workers(TableSearch *search, Job job, const MicroBatch *batch, int workers,
+search_with_workers(TableSearch *search, Job *own, const MicroBatch *batch, int workers,
 					Answer *answers)
 {
+	Job job = *own;
 	double answer_bytes = (double) table_search_answer_bytes(search, batch->k) * batch->count;
 	ParallelContext *context;
 	StringInfoData plan;
@@ -411,13 +409,14 @@ search_with_workers(TableSearch *search, Job job, const MicroBatch *batch, int w
 		if (parallel_leader_participation)
 			search_as_leader(search, shared, batch, answers);
 		gather(context, shared, search, answers);
+		pg_atomic_write_u32(&own->overflowed, pg_atomic_read_u32(&shared->overflowed));
 	}
 	DestroyParallelContext(context);
 	ExitParallelMode();
 	PopActiveSnapshot();
 
-	search->workers_planned = Max(search->workers_planned, workers);
-	search->workers_launched = Max(search->workers_launched, launched);
+	table_counters_add(&search->counters,
+					   &(TableCounters){.workers_planned = workers, .workers_launched = launched});
 	return launched > 0;
 }
 
@@ -433,7 +432,8 @@ parallel_team_search(TableSearch *search, const MicroBatch *batch, int workers, 
 			   .slice_limit = slice_limit};
 
 	pg_atomic_init_u32(&job.next_query, 0);
-	if (workers == 0 || !search_with_workers(search, job, batch, workers, answers))
+	pg_atomic_init_u32(&job.overflowed, 0);
+	if (workers == 0 || !search_with_workers(search, &job, batch, workers, answers))
 		search_as_leader(search, &job, batch, answers);
-	return answers;
+	return pg_atomic_read_u32(&job.overflowed) ? NULL : answers;
 }

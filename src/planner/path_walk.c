@@ -15,8 +15,8 @@
 	case T_##Type:                                                                                 \
 		return list_make1(((Type *) path)->subpath)
 
-static List *
-children_of(Path *path)
+List *
+path_children(Path *path)
 {
 	switch (nodeTag(path))
 	{
@@ -54,7 +54,7 @@ void
 path_walk(Path *path, PathFinds *finds)
 {
 	ScanPlan *scan = scan_path_plan(path);
-	List *children = children_of(path);
+	List *children = path_children(path);
 	ListCell *cell;
 
 	check_stack_depth();

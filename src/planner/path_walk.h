@@ -14,6 +14,10 @@ typedef struct PathFinds
 	List *subqueries; /* its SubqueryScanPaths, which are not entered */
 } PathFinds;
 
+/* The inputs of a path that can stand above a scan, at its own query level; a join's outer first.
+ */
+extern List *path_children(Path *path);
+
 /* Adds to the lists. */
 extern void path_walk(Path *path, PathFinds *finds);
 

@@ -11,14 +11,29 @@
  * An answer belongs to a position in the buffer, never to a count of rescans,
  * since Memoize and pruning skip some.  It is dropped when any parameter changes
  * that does not come straight from the outer row.
+ *
+ * The rule of reading ahead: work for a later outer row is done early only if
+ * nobody could tell.
+ *
+ * 1. It sees that row's value of everything that depends on the outer row.  We
+ *    can set only the parameters that the join sets, so a scan that reads an
+ *    InitPlan over them is not batched (reads_outer_row_indirectly).
+ * 2. It has no effects: the planner batches nothing that is volatile.
+ * 3. It raises no error, since the join may never start the scan for that row.
+ *    The query vector and the gating conditions are evaluated in a
+ *    subtransaction, and a row that fails waits for its turn (add_later_queries).
+ *    Conditions on pairs of query and row cannot be, since the search holds pins.
+ *    If they can fail, either the join is certain to test them anyway, or only
+ *    rows with the current row's values for them go together (attach).
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "common/hashfn.h"
 #include "executor/executor.h"
-#include "executor/nodeSubplan.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
+#include "utils/resowner.h"
 
 #include "planner/parallel_search.h"
 #include "planner/read_ahead.h"
@@ -58,38 +73,67 @@ struct Batcher
 	Window windows[MAX_DEPTHS];
 
 	ReadAhead *ahead;			/* or NULL: each query is searched alone */
-	Bitmapset *own_params;		/* read anew for each query of a batch */
-	Bitmapset *option_params;	/* in the LIMIT and the distance bounds */
+	Bitmapset *vector_params;	/* in the query vector */
+	Bitmapset *option_params;	/* equal within a group, beside those of the shared conditions */
 	Bitmapset *indirect_params; /* read by the scan, but not from the outer row */
 	int64 batch_seen;			/* the buffer's filling when a query was last started */
 	bool grouped;
 	GroupKey *keys;
 	MemoryContext keys_context;
-	int *members; /* the buffer's row for each query of the batch being searched */
+
+	/* The batch being formed or searched. */
+	int count;
+	Vectors *queries;
+	int *members; /* the buffer's row for each query */
+	int next_row; /* the next that may join it */
 };
+
+/* Is any of these parameters the result of an InitPlan that depends on the outer row? */
+static bool
+reads_outer_row_indirectly(const Batcher *batcher, const EState *estate, const Bitmapset *params)
+{
+	ListCell *param;
+	ListCell *plan_id;
+
+	check_stack_depth();
+	forboth (param, batcher->plan->init_params, plan_id, batcher->plan->init_plans)
+	{
+		const Plan *init_plan = list_nth(estate->es_plannedstmt->subplans, lfirst_int(plan_id) - 1);
+
+		if (init_plan != NULL && bms_is_member(lfirst_int(param), params) &&
+			(bms_overlap(init_plan->extParam, batcher->ahead->params) ||
+			 reads_outer_row_indirectly(batcher, estate, init_plan->extParam)))
+			return true;
+	}
+	return false;
+}
 
 static void
 attach(Batcher *batcher, EState *estate)
 {
 	ScanPlan *plan = batcher->plan;
-	List *own = list_make3(plan->query, plan->query_quals, plan->gating_quals);
+	Bitmapset *pair_params = scan_plan_add_params(NULL, (Node *) plan->query_quals);
 	Bitmapset *group_params;
 	Bitmapset *all;
 	ListCell *cell;
 
-	batcher->own_params = scan_plan_add_params(NULL, (Node *) own);
 	foreach (cell, batcher->search->rows->query_subplans)
-		batcher->own_params = bms_add_members(
-			batcher->own_params, lfirst_node(SubPlanState, cell)->planstate->plan->extParam);
+		pair_params = bms_add_members(pair_params,
+									  lfirst_node(SubPlanState, cell)->planstate->plan->extParam);
+	batcher->vector_params = scan_plan_add_params(NULL, (Node *) plan->query);
 	batcher->option_params = scan_plan_add_params(NULL, (Node *) plan->limit);
 	foreach (cell, plan->range_quals)
 		batcher->option_params =
 			scan_plan_add_params(batcher->option_params, lsecond(lfirst_node(OpExpr, cell)->args));
+	if (plan->facts.query_quals_can_fail && !plan->facts.runs_for_every_row)
+		batcher->option_params = bms_add_members(batcher->option_params, pair_params);
 	group_params = bms_union(batcher->option_params, batcher->search->rows->shared_params);
-	all = bms_union(group_params, batcher->own_params);
+	all = bms_union(bms_union(group_params, pair_params), batcher->vector_params);
+	all = scan_plan_add_params(all, (Node *) plan->gating_quals);
 
 	batcher->ahead = read_ahead_attach(estate, plan->facts.read_ahead_param, all);
-	if (batcher->ahead == NULL || !bms_overlap(all, batcher->ahead->params))
+	if (batcher->ahead == NULL || !bms_overlap(all, batcher->ahead->params) ||
+		reads_outer_row_indirectly(batcher, estate, all))
 	{
 		batcher->ahead = NULL;
 		plan->facts.batching = bms_is_empty(all) ? BATCHING_NEEDLESS : BATCHING_INDIRECT;
@@ -207,9 +251,10 @@ in_same_group(const Batcher *batcher, int a, int b)
 
 /* Empty the window, and let it start at "row" and span as many rows as memory allows. */
 static void
-move_window(Batcher *batcher, int depth, int row, const Vectors *query, int64 k)
+move_window(Batcher *batcher, int depth, int row, const Vectors *query, const MicroBatch *wanted)
 {
 	Window *window = &batcher->windows[depth];
+	int64 k = wanted->k;
 	TableSearch *search = batcher->search;
 	int size = 1;
 
@@ -217,7 +262,7 @@ move_window(Batcher *batcher, int depth, int row, const Vectors *query, int64 k)
 	{
 		Size budget = settings_batch_memory() / 2 >> depth;
 		Size kept = table_search_answer_bytes(search, k) * search->facts->tables;
-		Size each = table_search_working_bytes(search, query, k) + kept;
+		Size each = table_search_working_bytes(search, query, wanted) + kept;
 		int available = batcher->ahead->count - row;
 		int in_parallel = parallel_batch_size(search, query, k, available, kept, budget);
 
@@ -236,33 +281,90 @@ move_window(Batcher *batcher, int depth, int row, const Vectors *query, int64 k)
 }
 
 /*
- * Add the later queries of the current row's group to the batch, which has the
- * current one.  Leave out those that the scan might never be started for, and
- * those of another length: an error must wait until their turn.
+ * Add to the batch the queries of the current row's group, from next_row on.
+ * Leave out those that a gating condition stops, and those of another length,
+ * whose error must wait for their turn.
  */
-static int
-add_later_queries(Batcher *batcher, const Window *window, Vectors *queries)
+static void
+add_queries(Batcher *batcher, const Window *window)
 {
 	ReadAhead *ahead = batcher->ahead;
-	int count = 1;
 
-	/* An InitPlan runs when it is first read, which must not be under another row's parameters. */
-	ExecSetParamPlanMulti(batcher->own_params, batcher->context);
-
-	for (int row = ahead->current + 1; row < window->end; row++)
+	for (; batcher->next_row < window->end; batcher->next_row++)
 	{
+		int row = batcher->next_row;
+		Vectors *query = &batcher->queries[batcher->count];
+
 		if (window->searched[row - window->first] || !in_same_group(batcher, ahead->current, row))
 			continue;
 		CHECK_FOR_INTERRUPTS();
 		read_ahead_select(ahead, row);
 		if (!ExecQualAndReset(batcher->gates, batcher->context))
 			continue;
-		batcher_read_query(batcher, &queries[count]);
-		if (queries[count].count > 0 && queries[count].dims == queries[0].dims)
-			batcher->members[count++] = row;
+		batcher_read_query(batcher, query);
+		if (query->count > 0 && query->dims == batcher->queries[0].dims)
+			batcher->members[batcher->count++] = row;
 	}
+}
+
+/* The same, but an error that a row's values cause only stops it, just past that row. */
+static void
+try_to_add_queries(Batcher *batcher, const Window *window)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+
+	BeginInternalSubTransaction(NULL);
+	MemoryContextSwitchTo(caller);
+	PG_TRY();
+	{
+		add_queries(batcher, window);
+		ReleaseCurrentSubTransaction();
+	}
+	PG_CATCH();
+	{
+		ErrorData *error;
+		int category;
+
+		MemoryContextSwitchTo(caller);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+		category = ERRCODE_TO_CATEGORY(error->sqlerrcode);
+		if (category == ERRCODE_OPERATOR_INTERVENTION || category == ERRCODE_TRANSACTION_ROLLBACK)
+			ReThrowError(error);
+		FreeErrorData(error);
+		batcher->next_row++;
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(caller);
+	CurrentResourceOwner = owner;
+}
+
+/* An InitPlan runs when it is first read, and its plan could not survive a failed subtransaction.
+ */
+static bool
+may_start_init_plan(const Batcher *batcher)
+{
+	for (int param = -1; (param = bms_next_member(batcher->vector_params, param)) >= 0;)
+		if (batcher->context->ecxt_param_exec_vals[param].execPlan != NULL)
+			return true;
+	return false;
+}
+
+/* Parallel mode allows no subtransaction, so there only errors that are due anyway are risked. */
+static void
+add_later_queries(Batcher *batcher, const Window *window)
+{
+	ReadAhead *ahead = batcher->ahead;
+
+	batcher->next_row = ahead->current + 1;
+	if (!IsInParallelMode() && !may_start_init_plan(batcher))
+		while (batcher->next_row < window->end)
+			try_to_add_queries(batcher, window);
+	else if (batcher->plan->facts.runs_for_every_row)
+		add_queries(batcher, window);
 	read_ahead_select(ahead, ahead->current);
-	return count;
 }
 
 static void
@@ -279,21 +381,22 @@ static void
 search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBatch batch)
 {
 	Window *window = &batcher->windows[depth];
-	Vectors *queries = palloc((window->end - row) * sizeof(Vectors));
 	Answer *answers;
 
+	batcher->queries = palloc((window->end - row) * sizeof(Vectors));
 	batcher->members = palloc((window->end - row) * sizeof(int));
 	batcher->members[0] = row;
-	queries[0] = *query;
-	batch.queries = queries;
-	batch.count = 1;
+	batcher->queries[0] = *query;
+	batcher->count = 1;
 	if (batcher->ahead != NULL &&
 		window->requests * DEEP_BATCH_RATIO >= batcher->windows[0].requests)
 	{
-		batch.count = add_later_queries(batcher, window, queries);
+		add_later_queries(batcher, window);
 		batch.select_query = batcher->plan->query_quals != NIL ? select_member : NULL;
 		batch.select_arg = batcher;
 	}
+	batch.queries = batcher->queries;
+	batch.count = batcher->count;
 
 	MemoryContextSwitchTo(window->context);
 	answers = parallel_search(batcher->search, &batch);
@@ -327,7 +430,7 @@ batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted)
 	if (query.count > 0)
 	{
 		if (!in_window)
-			move_window(batcher, depth, row, &query, wanted->k);
+			move_window(batcher, depth, row, &query, wanted);
 		search_group(batcher, depth, row, &query, *wanted);
 	}
 	MemoryContextSwitchTo(caller);

@@ -91,21 +91,21 @@ show_counters(const TableSearch *search, ExplainState *es)
 
 	initStringInfo(&used);
 	for (FilterStrategy strategy = STRATEGY_EXACT; strategy <= STRATEGY_RECHECK; strategy++)
-		if (search->strategies_used & (1U << strategy))
+		if (search->counters.strategies_used & (1U << strategy))
 			appendStringInfo(&used, "%s%s", used.len > 0 ? ", " : "",
 							 settings_strategy_name(strategy));
 
-	ExplainPropertyInteger("Queries", NULL, search->queries, es);
-	ExplainPropertyInteger("Batches", NULL, search->batches, es);
+	ExplainPropertyInteger("Queries", NULL, search->counters.queries, es);
+	ExplainPropertyInteger("Batches", NULL, search->counters.batches, es);
 	ExplainPropertyText("Filter Strategy", used.len > 0 ? used.data : "none", es);
-	ExplainPropertyInteger("Lists Probed", NULL, search->stats.lists_probed, es);
-	ExplainPropertyInteger("Lists Read", NULL, search->stats.lists_read, es);
-	ExplainPropertyInteger("Rows Scored", NULL, search->stats.rows_scored, es);
-	ExplainPropertyInteger("Rows Reranked", NULL, search->stats.rows_reranked, es);
-	if (search->workers_planned > 0)
+	ExplainPropertyInteger("Lists Probed", NULL, search->counters.stats.lists_probed, es);
+	ExplainPropertyInteger("Lists Read", NULL, search->counters.stats.lists_read, es);
+	ExplainPropertyInteger("Rows Scored", NULL, search->counters.stats.rows_scored, es);
+	ExplainPropertyInteger("Rows Reranked", NULL, search->counters.stats.rows_reranked, es);
+	if (search->counters.workers_planned > 0)
 	{
-		ExplainPropertyInteger("Workers Planned", NULL, search->workers_planned, es);
-		ExplainPropertyInteger("Workers Launched", NULL, search->workers_launched, es);
+		ExplainPropertyInteger("Workers Planned", NULL, search->counters.workers_planned, es);
+		ExplainPropertyInteger("Workers Launched", NULL, search->counters.workers_launched, es);
 	}
 	if (search->not_parallel != NULL)
 		ExplainPropertyText("Not Parallel", search->not_parallel, es);

@@ -69,14 +69,16 @@ next_in_batch(ScanNode *scan, Neighbor *next)
 {
 	BatchChannel *channel = scan->channel;
 
-	if (scan->query == 0 && scan->answers == NULL)
+	if (scan->query == 0 && scan->answers == NULL && !channel->overflowed)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(scan->answers_context);
 
 		scan->answers = parallel_search(scan->search, &channel->batch);
+		channel->overflowed = scan->answers == NULL;
 		MemoryContextSwitchTo(caller);
 	}
-	for (; scan->query < channel->batch.count; scan->query++, scan->position = 0)
+	for (; !channel->overflowed && scan->query < channel->batch.count;
+		 scan->query++, scan->position = 0)
 		if (scan->position < scan->answers[scan->query].count)
 		{
 			*next = scan->answers[scan->query].neighbors[scan->position++];

@@ -12,6 +12,8 @@ typedef struct BatchChannel
 {
 	MicroBatch batch; /* each scan searches it when it is first read after a rescan */
 
+	bool overflowed; /* a scan went past the batch's max_rows, and returns nothing */
+
 	/* Set with each row that a scan returns.  Its rows come by query, then nearest first. */
 	Index table; /* in the range table */
 	int query;

@@ -116,7 +116,10 @@ sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 		plan->facts.volatile_filter |= contain_volatile_functions(clause);
 		if (info->pseudoconstant)
 		{
-			if (!contain_subplans(clause))
+			if (contain_subplans(clause) ||
+				!bms_is_subset(scan_plan_add_params(NULL, clause), outer))
+				plan->facts.has_other_gates = true;
+			else
 				plan->gating_quals = lappend(plan->gating_quals, clause);
 		}
 		else if (!is_policy && range != NULL)
@@ -219,6 +222,37 @@ make_scan_tlist(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan)
 	return tlist;
 }
 
+static Node *
+params_as_columns(Node *node, void *unused)
+{
+	if (node != NULL && IsA(node, Param))
+		return (Node *) makeVar(1, 1, exprType(node), -1, InvalidOid, 0);
+	return expression_tree_mutator(node, params_as_columns, unused);
+}
+
+/* A leakproof function raises no error that depends on its arguments. */
+static bool
+can_fail(List *conditions)
+{
+	return contain_leaked_vars(params_as_columns((Node *) conditions, NULL));
+}
+
+static void
+note_init_plans(const PlannerInfo *root, ScanPlan *plan)
+{
+	ListCell *init_plan;
+	ListCell *param;
+
+	for (; root != NULL; root = root->parent_root)
+		foreach (init_plan, root->init_plans)
+			foreach (param, lfirst_node(SubPlan, init_plan)->setParam)
+			{
+				plan->init_params = lappend_int(plan->init_params, lfirst_int(param));
+				plan->init_plans =
+					lappend_int(plan->init_plans, lfirst_node(SubPlan, init_plan)->plan_id);
+			}
+}
+
 /* "clauses" has the relation's conditions in the order that security and cost ask for. */
 static Plan *
 create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist, List *clauses,
@@ -232,6 +266,11 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 	foreach (cell, clauses)
 		if (list_member_ptr(shared, lfirst(cell)))
 			plan.shared_quals = lappend(plan.shared_quals, lfirst_node(RestrictInfo, cell)->clause);
+	if (plan.facts.batching == BATCHING_ON)
+	{
+		plan.facts.query_quals_can_fail = can_fail(plan.query_quals);
+		note_init_plans(root, &plan);
+	}
 
 	node->scan.scanrelid = rel->relid;
 	node->scan.plan.targetlist = tlist;

@@ -19,7 +19,8 @@ scan_plan_store(const ScanPlan *plan, CustomScan *node)
 	SET_VARSIZE(facts, VARHDRSZ + sizeof(ScanFacts));
 	memcpy(VARDATA(facts), &plan->facts, sizeof(ScanFacts));
 	node->custom_private =
-		list_make1(makeConst(BYTEAOID, -1, InvalidOid, -1, PointerGetDatum(facts), false, false));
+		list_make3(makeConst(BYTEAOID, -1, InvalidOid, -1, PointerGetDatum(facts), false, false),
+				   plan->init_params, plan->init_plans);
 	node->custom_exprs = list_make2(
 		list_make4(plan->vector, plan->distance, plan->query, plan->limit),
 		list_make4(plan->shared_quals, plan->query_quals, plan->range_quals, plan->gating_quals));
@@ -54,6 +55,8 @@ scan_plan_load(const CustomScan *node, ScanPlan *plan)
 	plan->query_quals = lsecond(quals);
 	plan->range_quals = lthird(quals);
 	plan->gating_quals = lfourth(quals);
+	plan->init_params = lsecond(node->custom_private);
+	plan->init_plans = lthird(node->custom_private);
 }
 
 static bool

@@ -50,6 +50,9 @@ typedef struct ScanFacts
 	int read_ahead_param; /* under BATCHING_ON: the executor parameter that points to the node */
 	int tables;			  /* how many scans share batch_memory */
 	bool volatile_filter;
+	bool query_quals_can_fail; /* they may raise an error for some values */
+	bool has_other_gates;	   /* a condition that names no column is missing from gating_quals */
+	bool runs_for_every_row;   /* of the join's outer side, that passes gating_quals */
 
 	/* Estimates. */
 	double table_rows;
@@ -75,7 +78,11 @@ typedef struct ScanPlan
 	Expr *limit;		/* LIMIT + OFFSET, a bigint; NULL at run time for none */
 	List *query_quals;	/* tested for each pair of query and row */
 	List *range_quals;	/* each is "distance < bound", or with <=, > or >= */
-	List *gating_quals; /* name no column; a Result node above enforces them */
+	List *gating_quals; /* name no column and no subquery; a Result node above enforces them */
+
+	/* Integer lists: each parameter that an InitPlan in scope sets, and that InitPlan's id. */
+	List *init_params;
+	List *init_plans;
 } ScanPlan;
 
 /* Fill in the node's custom_exprs and custom_private. */

@@ -49,6 +49,7 @@ struct Stream
 	MemoryContext context; /* of one scan */
 	ExprState *limit;
 	List *bounds; /* an ExprState for each of the range_quals */
+	double *bound_values;
 
 	Phase phase;
 	int64 rows_wanted; /* SEARCH_ALL_ROWS without a LIMIT */
@@ -64,7 +65,6 @@ struct Stream
 
 	/* The sort, of (distance, row id).  It is rarely needed, so all this is set up on first use. */
 	ExprState *distance;
-	List *range_quals;
 	TupleTableSlot *sort_input;
 	TupleTableSlot *sort_output;
 	Tuplesortstate *sort;
@@ -84,6 +84,7 @@ stream_begin(ScanPlan *plan, TableSearch *search)
 	stream->batcher = batcher_begin(plan, search);
 	stream->context =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf scan", ALLOCSET_SMALL_SIZES);
+	stream->bound_values = palloc(list_length(plan->range_quals) * sizeof(double));
 	stream->limit = rows_compile(search->rows, plan->limit);
 	foreach (cell, plan->range_quals)
 		stream->bounds = lappend(
@@ -113,7 +114,7 @@ stream_rescan(Stream *stream, const Bitmapset *changed)
 	batcher_rescan(stream->batcher, changed);
 }
 
-/* NaN counts as greater than any distance that a search returns. */
+/* The range that is searched may be wider than the bound where that is NaN or infinite. */
 static void
 narrow_range(MicroBatch *wanted, Oid comparison, double bound)
 {
@@ -149,6 +150,7 @@ evaluate_bounds(Stream *stream)
 		value = ExecEvalExprSwitchContext(lfirst(bound), context, &isnull);
 		if (isnull)
 			return false;
+		stream->bound_values[foreach_current_index(qual)] = DatumGetFloat8(value);
 		narrow_range(&stream->wanted, lfirst_node(OpExpr, qual)->opfuncid, DatumGetFloat8(value));
 	}
 	return stream->rows_wanted > 0;
@@ -161,30 +163,31 @@ prepare_sort(Stream *stream)
 	EState *estate = rows->node->state;
 	MemoryContext caller = MemoryContextSwitchTo(estate->es_query_cxt);
 	TupleDesc desc = CreateTemplateTupleDesc(2);
-	ListCell *cell;
 
 	TupleDescInitEntry(desc, 1, NULL, FLOAT8OID, -1, 0);
 	TupleDescInitEntry(desc, 2, NULL, TIDOID, -1, 0);
 	stream->sort_input = ExecInitExtraTupleSlot(estate, desc, &TTSOpsVirtual);
 	stream->sort_output = ExecInitExtraTupleSlot(estate, desc, &TTSOpsMinimalTuple);
 	stream->distance = rows_compile(rows, stream->plan->distance);
-	foreach (cell, stream->plan->range_quals)
-		stream->range_quals = lappend(stream->range_quals, rows_compile(rows, lfirst(cell)));
 	MemoryContextSwitchTo(caller);
 }
 
+/* As SQL compares: NaN is above infinity, and equal to itself. */
 static bool
-is_in_range(Stream *stream)
+is_in_range(const Stream *stream, double distance, bool isnull)
 {
 	ListCell *cell;
 
-	foreach (cell, stream->range_quals)
+	foreach (cell, stream->plan->range_quals)
 	{
-		bool isnull;
-		Datum passes =
-			ExecEvalExprSwitchContext(lfirst(cell), stream->search->rows->context, &isnull);
+		Oid comparison = lfirst_node(OpExpr, cell)->opfuncid;
+		int order =
+			float8_cmp_internal(distance, stream->bound_values[foreach_current_index(cell)]);
 
-		if (isnull || !DatumGetBool(passes))
+		if (isnull || !(comparison == F_FLOAT8LT   ? order < 0
+						: comparison == F_FLOAT8LE ? order <= 0
+						: comparison == F_FLOAT8GT ? order > 0
+												   : order >= 0))
 			return false;
 	}
 	return true;
@@ -200,11 +203,13 @@ sort_row(void *arg, ItemPointer row)
 	CHECK_FOR_INTERRUPTS();
 	if (stream->earlier != NULL && rowset_contains(stream->earlier, row))
 		return true;
-	if (!rows_pass_query(rows, row) || !is_in_range(stream))
+	if (!rows_pass_query(rows, row))
 		return true;
 
 	slot->tts_values[0] =
 		ExecEvalExprSwitchContext(stream->distance, rows->context, &slot->tts_isnull[0]);
+	if (!is_in_range(stream, DatumGetFloat8(slot->tts_values[0]), slot->tts_isnull[0]))
+		return true;
 	if (stream->only_unranked && !slot->tts_isnull[0] &&
 		!isnan(DatumGetFloat8(slot->tts_values[0])))
 		return true;
@@ -248,7 +253,9 @@ start_sort(Stream *stream, bool only_unranked, bool all_tie)
 	stream->met_unranked = false;
 	stream->sort_room = bounded && all_tie ? stream->rows_wanted : SEARCH_ALL_ROWS;
 
-	if (only_unranked && search->index != NULL)
+	if (only_unranked && space_pair_may_be_nan(search->space))
+		rows_visit_matches(search->rows, sort_row, stream);
+	else if (only_unranked && search->index != NULL)
 	{
 		search_unranked_rows(search->index, sort_index_row, stream);
 		search->rows->verdicts->all_have_distance = !stream->met_unranked;
@@ -272,7 +279,11 @@ start_unranked(Stream *stream)
 	batcher_read_query(stream->batcher, &query);
 	if (!space_has_distance(search->space, &query))
 		start_sort(stream, false, query.count == 0);
-	else if (!search->rows->verdicts->all_have_distance && search->options.max_probes == 0)
+	else if (search->options.max_probes > 0)
+		return;
+	else if (space_pair_may_be_nan(search->space))
+		start_sort(stream, true, false);
+	else if (!search->rows->verdicts->all_have_distance)
 		start_sort(stream, true, search->space->metric != METRIC_COSINE);
 }
 
@@ -355,7 +366,8 @@ next_unseen(Stream *stream, Neighbor *next, bool *isnull)
 		{
 			*next = stream->answer.neighbors[stream->position++];
 			*isnull = false;
-			if (stream->earlier == NULL || !rowset_contains(stream->earlier, &next->row))
+			if (is_in_range(stream, next->distance, false) &&
+				(stream->earlier == NULL || !rowset_contains(stream->earlier, &next->row)))
 				return true;
 		}
 		caller = MemoryContextSwitchTo(stream->context);

@@ -9,6 +9,7 @@
 
 #include "access/genam.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/cost.h"
 #include "pgstat.h"
 #include "storage/bufmgr.h"
 #include "storage/predicate.h"
@@ -43,6 +44,8 @@ typedef struct Attempt
 	FilterStrategy strategy;
 	SearchStats stats_before;
 	int64 payload_bytes; /* left to spend */
+	int64 rows_held;	 /* in all the answers so far */
+	bool adapts;		 /* the strategy may change between rounds */
 
 	ExactSearch *exact;
 	MemoryContext vector_context;
@@ -85,9 +88,50 @@ table_search_end(TableSearch *search)
 }
 
 void
+table_counters_add(TableCounters *total, const TableCounters *more)
+{
+	total->queries += more->queries;
+	total->batches += more->batches;
+	total->strategies_used |= more->strategies_used;
+	total->stats.lists_probed += more->stats.lists_probed;
+	total->stats.lists_read += more->stats.lists_read;
+	total->stats.rows_scored += more->stats.rows_scored;
+	total->stats.rows_reranked += more->stats.rows_reranked;
+	total->workers_planned = Max(total->workers_planned, more->workers_planned);
+	total->workers_launched = Max(total->workers_launched, more->workers_launched);
+}
+
+/* A plan that was cached before enable_indexscan was turned off must answer exactly too. */
+void
 table_search_tune(TableSearch *search, const Tuning *arguments)
 {
+	static const Tuning exact = {.names_target = true, .recall = 1};
+
+	if (search->facts->mode != SCAN_BATCH && !enable_indexscan)
+		arguments = &exact;
 	search->strategy = settings_resolve(arguments, search->summary.recall, &search->options);
+}
+
+/* Probing every list asks for the exact answer, unless "refine" limits the reranking. */
+static bool
+is_exact(const TableSearch *search)
+{
+	const SearchOptions *options = &search->options;
+
+	return options->recall >= 1 ||
+		   (options->probes > 0 && options->probes >= search->summary.lists &&
+			options->refine == 0);
+}
+
+static SearchOptions
+options_for(const TableSearch *search, const MicroBatch *batch, bool exact)
+{
+	SearchOptions options = exact ? (SearchOptions){.recall = 1} : search->options;
+
+	options.k = batch->k;
+	options.min_distance = batch->min_distance;
+	options.max_distance = batch->max_distance;
+	return options;
 }
 
 static int64
@@ -99,11 +143,12 @@ expected_rows(TableSearch *search, int64 k)
 }
 
 Size
-table_search_working_bytes(TableSearch *search, const Vectors *query, int64 k)
+table_search_working_bytes(TableSearch *search, const Vectors *query, const MicroBatch *batch)
 {
-	SearchOptions options = search->options;
+	SearchOptions options = options_for(search, batch, is_exact(search));
 
-	options.k = expected_rows(search, k);
+	if (options.k != SEARCH_ALL_ROWS)
+		options.k = expected_rows(search, options.k);
 	return search_bytes_per_query(search->index, &options, query);
 }
 
@@ -153,7 +198,7 @@ table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count)
 	Workload work = describe_work(&attempt);
 
 	work.dims = query->dims * query->count;
-	if (search->index == NULL || search->options.recall >= 1 || search->strategy == STRATEGY_EXACT)
+	if (search->index == NULL || is_exact(search) || search->strategy == STRATEGY_EXACT)
 		return strategy_table_scan_cost(&work);
 	return strategy_search_cost(&work);
 }
@@ -166,12 +211,23 @@ select_query(const MicroBatch *batch, int query)
 }
 
 static bool
+has_overflowed(const Attempt *attempt)
+{
+	return attempt->batch->max_rows > 0 && attempt->rows_held > attempt->batch->max_rows;
+}
+
+static bool
 accept_match(void *arg, int query, ItemPointer row)
 {
 	Attempt *attempt = arg;
 
+	if (has_overflowed(attempt))
+		return false;
 	select_query(attempt->batch, query);
-	return rows_pass_query(attempt->rows, row);
+	if (attempt->rows->query_quals != NULL && !rows_pass_query(attempt->rows, row))
+		return false;
+	attempt->rows_held++;
+	return true;
 }
 
 /* Past its share of memory, a winner is fetched again when it is returned. */
@@ -189,6 +245,7 @@ accept_row(void *arg, int query, ItemPointer row, void **payload)
 	if (payload == NULL)
 		return true;
 
+	attempt->rows_held++;
 	if (attempt->payload_bytes > 0)
 	{
 		saved = rows_save(attempt->rows);
@@ -284,7 +341,7 @@ cheapest_strategy(Attempt *attempt)
 static double
 cost_with_next_round(const Attempt *attempt, const Workload *work, int unfinished)
 {
-	SearchStats done = attempt->search->stats;
+	SearchStats done = attempt->search->counters.stats;
 
 	done.lists_probed -= attempt->stats_before.lists_probed;
 	done.rows_scored -= attempt->stats_before.rows_scored;
@@ -298,9 +355,8 @@ cost_with_next_round(const Attempt *attempt, const Workload *work, int unfinishe
  * comparing with every match.
  */
 static bool
-reconsider(void *arg, RowFilter *filter, int unfinished)
+reconsider(Attempt *attempt, RowFilter *filter, int unfinished)
 {
-	Attempt *attempt = arg;
 	TableRows *rows = attempt->rows;
 	Workload work = describe_work(attempt);
 
@@ -322,6 +378,15 @@ reconsider(void *arg, RowFilter *filter, int unfinished)
 		   cost_with_next_round(attempt, &work, unfinished) <= strategy_table_scan_cost(&work);
 }
 
+static bool
+start_round(void *arg, RowFilter *filter, int unfinished)
+{
+	Attempt *attempt = arg;
+
+	return !has_overflowed(attempt) &&
+		   (!attempt->adapts || reconsider(attempt, filter, unfinished));
+}
+
 static void
 count_in_statistics(Relation index, const Answer *answers, int count)
 {
@@ -334,7 +399,7 @@ count_in_statistics(Relation index, const Answer *answers, int count)
 	}
 }
 
-/* Returns NULL if the exact scan turned out to be cheaper. */
+/* Returns NULL if the exact scan turned out to be cheaper, or the answers too large. */
 static Answer *
 search_with_index(Attempt *attempt, bool use_mask, bool adapt)
 {
@@ -347,11 +412,12 @@ search_with_index(Attempt *attempt, bool use_mask, bool adapt)
 		.mask = use_mask ? rows_mask(rows) : NULL,
 		.refused = rows->verdicts->refused,
 		.fetch = fetch_vector,
-		.next_round = adapt ? reconsider : NULL,
+		.next_round = start_round,
 		.prefetch = prefetch_row,
 	};
 	Answer *answers;
 
+	attempt->adapts = adapt;
 	if (attempt->strategy == STRATEGY_MASK && filter.mask == NULL)
 		attempt->strategy = STRATEGY_RECHECK;
 
@@ -380,23 +446,26 @@ compare_row(void *arg, ItemPointer row)
 	else if (visible)
 		attempt->all_have_distance = false;
 	MemoryContextReset(attempt->vector_context);
-	return true;
+	return !has_overflowed(attempt);
 }
 
 static Answer *
 scan_table(Attempt *attempt)
 {
 	TableRows *rows = attempt->rows;
+	Answer *answers;
 
-	attempt->exact =
-		exact_begin(&attempt->request, rows->query_quals != NULL ? accept_match : NULL, attempt);
+	attempt->exact = exact_begin(&attempt->request, accept_match, attempt);
 	attempt->vector_context =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf vector", ALLOCSET_DEFAULT_SIZES);
 	attempt->all_have_distance = true;
 	rows_visit_matches(rows, compare_row, attempt);
-	rows->verdicts->all_have_distance = attempt->all_have_distance;
 	MemoryContextDelete(attempt->vector_context);
-	return exact_finish(attempt->exact);
+	answers = exact_finish(attempt->exact);
+	if (has_overflowed(attempt))
+		return NULL;
+	rows->verdicts->all_have_distance = attempt->all_have_distance;
+	return answers;
 }
 
 /* The index's copies of the vectors are cheaper to read than the table's, if most are needed. */
@@ -408,11 +477,8 @@ search_exactly(Attempt *attempt)
 	Workload work;
 
 	attempt->strategy = STRATEGY_EXACT;
-	attempt->request.options.recall = 1;
-	attempt->request.options.probes = 0;
-	attempt->request.options.min_probes = 0;
-	attempt->request.options.max_probes = 0;
-	attempt->request.options.refine = 0;
+	attempt->rows_held = 0;
+	attempt->request.options = options_for(search, attempt->batch, true);
 	if (search->index == NULL || !search->summary.has_vectors ||
 		search->space->metric == METRIC_MAXSIM)
 		return scan_table(attempt);
@@ -434,7 +500,7 @@ first_strategy(Attempt *attempt)
 		return STRATEGY_EXACT;
 	if (search->strategy != STRATEGY_AUTO)
 		return search->strategy;
-	if (search->options.recall >= 1)
+	if (is_exact(search))
 		return STRATEGY_EXACT;
 	return cheapest_strategy(attempt);
 }
@@ -447,22 +513,22 @@ table_search(TableSearch *search, const MicroBatch *batch)
 		.rows = search->rows,
 		.batch = batch,
 		.request = {.space = search->space,
-					.options = search->options,
+					.options = options_for(search, batch, is_exact(search)),
 					.queries = batch->queries,
 					.query_count = batch->count,
 					.first_query_index = batch->first_query_index,
-					.stats = &search->stats,
+					.stats = &search->counters.stats,
 					.memory = settings_batch_memory() / 2},
-		.stats_before = search->stats,
+		.stats_before = search->counters.stats,
 		.payload_bytes = (int64) (settings_batch_memory() / 4 / search->facts->tables),
 	};
 	Answer *answers = NULL;
 
+	/* A round can add as many rows as this memory holds candidates, before max_rows is checked. */
+	if (batch->max_rows > 0)
+		attempt.request.memory /= 4;
 	if (batch->payload_share > 0)
 		attempt.payload_bytes = (int64) ((double) attempt.payload_bytes * batch->payload_share);
-	attempt.request.options.k = batch->k;
-	attempt.request.options.min_distance = batch->min_distance;
-	attempt.request.options.max_distance = batch->max_distance;
 	/* The function's errors must not depend on the strategy, so on whether the index is read. */
 	if (batch->first_query_index > 0 && search->summary.dims > 0)
 		request_check_dims(&attempt.request, search->summary.dims, search->index);
@@ -471,11 +537,13 @@ table_search(TableSearch *search, const MicroBatch *batch)
 	if (attempt.strategy != STRATEGY_EXACT)
 		answers = search_with_index(&attempt, attempt.strategy == STRATEGY_MASK,
 									search->strategy == STRATEGY_AUTO);
-	if (answers == NULL)
+	if (answers == NULL && !has_overflowed(&attempt))
 		answers = search_exactly(&attempt);
+	if (answers == NULL)
+		return NULL;
 
-	search->queries += batch->count;
-	search->batches++;
-	search->strategies_used |= 1U << attempt.strategy;
+	search->counters.queries += batch->count;
+	search->counters.batches++;
+	search->counters.strategies_used |= 1U << attempt.strategy;
 	return answers;
 }

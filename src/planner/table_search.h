@@ -10,6 +10,16 @@
 #include "planner/settings.h"
 #include "planner/table_rows.h"
 
+typedef struct TableCounters
+{
+	int64 queries;
+	int64 batches;
+	uint32 strategies_used; /* a bit for each FilterStrategy */
+	SearchStats stats;
+	int workers_planned; /* the most for any batch */
+	int workers_launched;
+} TableCounters;
+
 typedef struct TableSearch
 {
 	const ScanPlan *plan;
@@ -26,12 +36,7 @@ typedef struct TableSearch
 	FilterStrategy strategy;
 
 	/* For EXPLAIN. */
-	int64 queries;
-	int64 batches;
-	uint32 strategies_used; /* a bit for each FilterStrategy */
-	SearchStats stats;
-	int workers_planned; /* the most for any batch */
-	int workers_launched;
+	TableCounters counters;
 	const char *not_parallel; /* why a batch that was worth workers got none */
 } TableSearch;
 
@@ -44,6 +49,9 @@ typedef struct MicroBatch
 	double min_distance;
 	double max_distance;
 
+	/* In a range search, whose size nobody knows: give up once the answers hold more.  Or 0. */
+	int64 max_rows;
+
 	/* With conditions on the outer row: sets the parameters to those of one query. */
 	void (*select_query)(void *arg, int query);
 	void *select_arg;
@@ -55,19 +63,22 @@ typedef struct MicroBatch
 extern TableSearch *table_search_begin(CustomScanState *node, const ScanPlan *plan, List *columns);
 extern void table_search_end(TableSearch *search);
 
+extern void table_counters_add(TableCounters *total, const TableCounters *more);
+
 /* Put a call's arguments in force, over the settings. */
 extern void table_search_tune(TableSearch *search, const Tuning *arguments);
 
 /* About how much memory a query takes while it is searched, and how much its answer keeps. */
-extern Size table_search_working_bytes(TableSearch *search, const Vectors *query, int64 k);
+extern Size table_search_working_bytes(TableSearch *search, const Vectors *query,
+									   const MicroBatch *batch);
 extern Size table_search_answer_bytes(TableSearch *search, int64 k);
 
 /* About how long "count" such queries take, in the units of strategy.h. */
 extern double table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count);
 
 /*
- * An Answer per query, in the current memory context.  A neighbour's payload is
- * a SavedRow, or NULL if the row has yet to be fetched.
+ * An Answer per query, in the current memory context; NULL past max_rows.  A
+ * neighbour's payload is a SavedRow, or NULL if the row has yet to be fetched.
  */
 extern Answer *table_search(TableSearch *search, const MicroBatch *batch);
 

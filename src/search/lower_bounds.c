@@ -94,8 +94,11 @@ prepare_vector(const LowerBounds *lower, const float *vector, Side *side, int at
 
 	if (lower->metric == METRIC_COSINE)
 	{
-		side->sizes[at] = 1;
-		normalize_vector(vector, lower->dims, out);
+		double length = normalize_vector(vector, lower->dims, out);
+
+		/* pgvector's cosine is not the angle's where its sums overflow or underflow. */
+		square = (float) Min(length * length, FLT_MAX);
+		side->sizes[at] = square >= SMALLEST_SQUARE && square <= LARGEST_SQUARE ? 1 : INFINITY;
 		return;
 	}
 	square = kernels()->shift_and_scale(vector, lower->center, 1, lower->dims, out);

@@ -74,6 +74,14 @@ extern void space_read_query(const Space *space, Datum value, Oid type, Vectors 
 /* False for NULL, and for a zero vector under cosine. */
 extern bool space_has_distance(const Space *space, const Vectors *value);
 
+/* Can two values that each have a distance still be NaN apart, as when pgvector's sums overflow? */
+static inline bool
+space_pair_may_be_nan(const Space *space)
+{
+	return space->metric != METRIC_L2 &&
+		   (space->kind == KIND_VECTOR || space->kind == KIND_VECTOR_ARRAY);
+}
+
 /*
  * Bit for bit what the operator returns.  The lengths must match.  Allocates
  * nothing.  pgvector sums in single precision, so on its types extreme elements
