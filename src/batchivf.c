@@ -5,7 +5,7 @@
 #include "postgres.h"
 
 #include "compat.h"
-#include "index/describe.h"
+#include "index/options.h"
 #include "planner/hooks.h"
 #include "planner/settings.h"
 
@@ -14,7 +14,7 @@ PG_MODULE_MAGIC;
 void
 _PG_init(void)
 {
-	describe_register_options();
+	options_register();
 	settings_register();
 	hooks_install();
 }

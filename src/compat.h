@@ -53,6 +53,12 @@ extern PGDLLEXPORT void _PG_init(void);
 #define RESTRICT_SEARCH_PATH() RestrictSearchPath()
 #endif
 
+#if PG_VERSION_NUM < 170000
+#define LOCK_HELD_BY_ME(tag, mode) LockHeldByMe(tag, mode)
+#else
+#define LOCK_HELD_BY_ME(tag, mode) LockHeldByMe(tag, mode, false)
+#endif
+
 /* Under old_snapshot_threshold, VACUUM may have removed entries that the snapshot needs. */
 #if PG_VERSION_NUM < 170000
 #define REFUSE_OLD_SNAPSHOT(snapshot, table)                                                       \

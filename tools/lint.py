@@ -1,4 +1,4 @@
-"""Checks or formats the sources: clang-format, -Werror, clang-tidy, ruff and mypy."""
+"""Checks or formats the sources: layers, clang-format, -Werror, clang-tidy, ruff and mypy."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tools import layers
 from tools.cache import SOURCE, cache_dir
 from tools.server import Server
 
@@ -41,6 +42,13 @@ def tidy(server: Server, files: list[str]) -> bool:
         return all(list(pool.map(check, files)))
 
 
+def layered() -> bool:
+    found = layers.problems(SOURCE / "src")
+    for problem in found:
+        print(f"src: {problem}", flush=True)
+    return not found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("under", nargs="*", type=Path, default=[Path()], help="files or folders")
@@ -63,6 +71,7 @@ def main() -> None:
     typed = [file for file in python_files if file.startswith(("bench/", "python/", "tools/"))]
     mypy = [sys.executable, "-m", "mypy", f"--cache-dir={cache_dir('mypy', server.home.name)}"]
     checks = {
+        "layers": not any(file.startswith("src/") for file in c_files) or layered(),
         "clang-format": passes([CLANG_FORMAT, "--dry-run", "--Werror"], c_files),
         "clang-tidy": tidy(server, compiled),
         "ruff check": passes([*ruff, "check", "--output-format=concise"], python_files),

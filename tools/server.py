@@ -19,7 +19,7 @@ from tools.provision import find_pg_config, output
 
 FLAVORS = {
     "plain": "-g",
-    "strict": "-Werror",
+    "strict": "-Werror -DUSE_ASSERT_CHECKING",
     "sanitize": "-g -O1 -U_FORTIFY_SOURCE -fno-omit-frame-pointer -DUSE_ASSERT_CHECKING "
     "-fsanitize=address,undefined -fno-sanitize-recover=all",
 }

@@ -123,7 +123,8 @@ spool_table(Build *build, Relation index, IndexInfo *info)
 	if (build->meta.dims != 0)
 		settle_length(build, index);
 	build->ranked.dims = (int) build->meta.dims;
-	build->ranked.room = (Max(train_budget(), TRAINING_RESERVE) - TRAINING_RESERVE) / SPOOL_SHARE;
+	build->ranked.room =
+		(Max(options_maintenance_memory(), TRAINING_RESERVE) - TRAINING_RESERVE) / SPOOL_SHARE;
 	pgstat_progress_update_param(PROGRESS_CREATEIDX_SUBPHASE, PHASE_SCAN);
 	error_context_stack = &context;
 	scanned =
@@ -158,12 +159,13 @@ write_unranked(Build *build, Store *store)
 static void
 write_ranked(Build *build, Store *store)
 {
-	Training training = {.source = {.spool = &build->ranked,
-									.store = store,
-									.budget = train_budget() - spool_memory(&build->ranked),
-									.entries = (double) build->ranked.count},
-						 .rows = build->rows,
-						 .report_progress = true};
+	Training training = {
+		.source = {.spool = &build->ranked,
+				   .store = store,
+				   .budget = options_maintenance_memory() - spool_memory(&build->ranked),
+				   .entries = (double) build->ranked.count},
+		.rows = build->rows,
+		.report_progress = true};
 
 	training.workers = train_plan_workers(&training.source, build->table);
 	if (build->ranked.count > 0)

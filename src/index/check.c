@@ -19,8 +19,8 @@
 #include "utils/snapmgr.h"
 
 #include "index/check.h"
+#include "index/options.h"
 #include "index/rowkeys.h"
-#include "index/train.h"
 #include "storage/locks.h"
 #include "storage/model_cache.h"
 #include "storage/sweep.h"
@@ -118,7 +118,7 @@ collect_entries(Check *check, Relation index, bool on_standby)
 	store->strategy = GetAccessStrategy(BAS_BULKREAD);
 	if (!on_standby)
 	{
-		PageCensus census = sweep_count(store);
+		PageCensus census = sweep_pages(store, false);
 
 		ereport(DEBUG1, (errmsg_internal("index \"%s\" has %u pages: %u free, %u orphaned",
 										 RelationGetRelationName(index), census.total, census.free,
@@ -129,7 +129,7 @@ collect_entries(Check *check, Relation index, bool on_standby)
 	for (uint32 i = 0; i < store->meta.generation_count; i++)
 		check->with_vectors &= store->meta.generations[i].vector_bytes > 0;
 
-	check->entries = rowkeys_begin(train_budget() / 2);
+	check->entries = rowkeys_begin(options_maintenance_memory() / 2);
 	check_blob(check, &store->meta.sample);
 	for (int number = UNRANKED_GENERATION; number < (int) store->meta.generation_count; number++)
 		check_generation(check, number);
@@ -182,7 +182,7 @@ collect_rows(Check *check, Relation table, Snapshot snapshot)
 
 	/* This is how a build scan is told that its snapshot is an ordinary one. */
 	info->ii_Concurrent = true;
-	check->rows = rowkeys_begin(train_budget() / 2);
+	check->rows = rowkeys_begin(options_maintenance_memory() / 2);
 	table_index_build_scan(table, index, info, true, false, note_row, check,
 						   table_beginscan_strat(table, snapshot, 0, NULL, true, true));
 }
@@ -243,10 +243,10 @@ check_index(Relation table, Relation index)
 	check.row_context =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf row", ALLOCSET_DEFAULT_SIZES);
 
-	locks_begin_maintenance(index);
+	locks_acquire(index, MAINTENANCE_LOCK);
 	while (!collect_entries(&check, index, on_standby))
 		CHECK_FOR_INTERRUPTS();
-	locks_end_maintenance(index);
+	locks_release(index, MAINTENANCE_LOCK);
 
 	collect_rows(&check, table, snapshot);
 	match_entries_to_rows(&check);

@@ -41,7 +41,4 @@ extern void describe_health(Relation index, IndexReport *report);
 /* Load the pages and the prepared models; returns the number of pages. */
 extern int64 describe_prewarm(Relation index);
 
-/* Defines the index options; called once, when the library loads. */
-extern void describe_register_options(void);
-
 #endif

@@ -7,8 +7,8 @@
 #include "miscadmin.h"
 
 #include "index/health.h"
+#include "index/options.h"
 #include "index/rowkeys.h"
-#include "index/train.h"
 
 /* Shares of a list, and of the index, that are dead or unpacked. */
 #define REPACK_SHARE 0.05
@@ -105,7 +105,7 @@ static bool
 has_outgrown(const Meta *meta, double entries)
 {
 	const GenerationData *data = &meta->generations[0];
-	ModelSpec spec = train_spec(meta, entries);
+	ModelSpec spec = options_model_spec(meta, entries);
 
 	if (entries < GROWTH_LIMIT * data->entries_at_training)
 		return false;
@@ -176,7 +176,7 @@ health_count_rows(Store *store, const Health *health, bool only_unpacked)
 	if (store->meta.metric != METRIC_MAXSIM || entries == 0)
 		return entries + unranked;
 
-	keys = rowkeys_begin(train_budget());
+	keys = rowkeys_begin(options_maintenance_memory());
 	for (uint32 i = 0; i < store->meta.generation_count; i++)
 	{
 		Generation generation;

@@ -75,16 +75,16 @@ forget_length(Store *store, Relation table, int wanted)
 	require_no_rows(store, table, wanted);
 	store->optimistic = false;
 
-	locks_begin_maintenance(store->index);
-	locks_block_inserts(store->index);
+	locks_acquire(store->index, MAINTENANCE_LOCK);
+	locks_acquire(store->index, INSERT_LOCK_EXCLUSIVE);
 	store_refresh(store);
 	if ((int) store->meta.dims != wanted)
 	{
 		require_no_rows(store, table, wanted);
 		generation_drop_all(store, wanted);
 	}
-	locks_allow_inserts(store->index);
-	locks_end_maintenance(store->index);
+	locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
+	locks_release(store->index, MAINTENANCE_LOCK);
 }
 
 /* Give the index an untrained generation of this length, unless another backend was quicker. */
@@ -93,7 +93,7 @@ start_generation(Store *store, int dims)
 {
 	const Meta *seen = &store->meta;
 
-	locks_block_inserts(store->index);
+	locks_acquire(store->index, INSERT_LOCK_EXCLUSIVE);
 	store_refresh(store);
 	if (seen->generation_count == 0 && (seen->dims == 0 || (int) seen->dims == dims))
 	{
@@ -105,7 +105,7 @@ start_generation(Store *store, int dims)
 		meta->generations[meta->generation_count++] = data;
 		store_finish_edit(store, &edit);
 	}
-	locks_allow_inserts(store->index);
+	locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
 }
 
 /* Returns inside the gate, with a store that can take the value. */
@@ -116,11 +116,11 @@ open_for_value(Store *store, Relation index, Relation table, const Vectors *valu
 
 	for (;;)
 	{
-		locks_begin_insert(index);
+		locks_acquire(index, INSERT_LOCK_SHARED);
 		store_open(store, index);
 		if (value->count == 0 || ((int) meta->dims == value->dims && meta->generation_count > 0))
 			return;
-		locks_end_insert(index);
+		locks_release(index, INSERT_LOCK_SHARED);
 
 		CHECK_FOR_INTERRUPTS();
 		if (meta->dims != 0 && (int) meta->dims != value->dims)
@@ -207,7 +207,7 @@ insert_row(Relation index, Datum *values, bool *isnull, ItemPointer row, Relatio
 		append_vectors(&store, row, &value);
 	else
 		append_unranked(&store, row, isnull[0] ? UNRANKED_NULLS : UNRANKED_ZEROS);
-	locks_end_insert(index);
+	locks_release(index, INSERT_LOCK_SHARED);
 
 	/* The server's own check comes before the entry is there, so a search could slip between. */
 	CheckForSerializableConflictIn(index, NULL, InvalidBlockNumber);

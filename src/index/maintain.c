@@ -13,6 +13,7 @@
 
 #include "index/health.h"
 #include "index/maintain.h"
+#include "index/options.h"
 #include "index/train.h"
 #include "storage/locks.h"
 #include "storage/model_cache.h"
@@ -43,7 +44,7 @@ report(const Job *job, const char *action)
 static void
 take_stock(Job *job)
 {
-	job->census = sweep_reclaim(&job->store);
+	job->census = sweep_pages(&job->store, true);
 	health_measure(&job->store, &job->health);
 }
 
@@ -53,7 +54,7 @@ begin_job(Job *job, const Maintenance *request)
 	job->request = request;
 	job->caller = MemoryContextSwitchTo(AllocSetContextCreate(
 		CurrentMemoryContext, "batchivf maintenance", ALLOCSET_DEFAULT_SIZES));
-	locks_begin_maintenance(request->index);
+	locks_acquire(request->index, MAINTENANCE_LOCK);
 	store_open(&job->store, request->index);
 	job->store.thorough = true;
 	job->store.paced = true;
@@ -67,7 +68,7 @@ end_job(Job *job)
 {
 	if (job->request->table != NULL && XactLastRecEnd != InvalidXLogRecPtr)
 		XLogFlush(XactLastRecEnd);
-	locks_end_maintenance(job->store.index);
+	locks_release(job->store.index, MAINTENANCE_LOCK);
 	MemoryContextDelete(MemoryContextSwitchTo(job->caller));
 }
 
@@ -87,7 +88,7 @@ plan_training(Job *job)
 	Training training = {
 		.source = {.store = &job->store,
 				   .table = job->store.meta.generations[0].vector_bytes == 0 ? table : NULL,
-				   .budget = train_budget(),
+				   .budget = options_maintenance_memory(),
 				   .entries = job->health.entries},
 		.rows = health_count_rows(&job->store, &job->health, false)};
 
@@ -128,13 +129,13 @@ forget_if_empty(Job *job)
 	if (!has_something_to_forget(job))
 		return;
 
-	locks_block_inserts(store->index);
+	locks_acquire(store->index, INSERT_LOCK_EXCLUSIVE);
 	store_refresh(store);
 	health_measure(store, &job->health);
 	if (has_something_to_forget(job))
 		generation_drop_all(store, job->health.zeros > 0 ? store->meta.dims
 														 : store->meta.options.dimensions);
-	locks_allow_inserts(store->index);
+	locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
 	take_stock(job);
 }
 
@@ -170,7 +171,7 @@ end_repack_stage(Job *job, int number, double changed)
 		store_edit_meta(&job->store, &edit)->generations[number].changed += changed;
 		store_finish_edit(&job->store, &edit);
 	}
-	sweep_reclaim(&job->store);
+	sweep_pages(&job->store, true);
 }
 
 /* Returns the number of lists that it rewrote. */

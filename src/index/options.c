@@ -8,12 +8,13 @@
 #include "postgres.h"
 
 #include "access/reloptions.h"
+#include "miscadmin.h"
+#include "postmaster/autovacuum.h"
 #include "tcop/pquery.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
-#include "index/describe.h"
 #include "index/options.h"
 
 #define DEFAULT_RECALL 0.95
@@ -43,7 +44,7 @@ static relopt_enum_elt_def quantizer_names[] = {{"auto", QUANTIZER_AUTO},
 static relopt_kind option_kind;
 
 void
-describe_register_options(void)
+options_register(void)
 {
 	const LOCKMODE lock = ShareUpdateExclusiveLock;
 
@@ -170,4 +171,25 @@ options_refuse_length(Relation index, const Meta *meta, int dims)
 				 ? errdetail("The index took that length from a row that some transaction can "
 							 "still see.")
 				 : 0));
+}
+
+Size
+options_maintenance_memory(void)
+{
+	bool own = MyBackendType == B_AUTOVAC_WORKER && autovacuum_work_mem != -1;
+
+	return (Size) Max(own ? autovacuum_work_mem : maintenance_work_mem, 1024) * 1024;
+}
+
+ModelSpec
+options_model_spec(const Meta *meta, double entries)
+{
+	return (ModelSpec){.metric = (Metric) meta->metric,
+					   .dims = (int) meta->dims,
+					   .quantizer = (QuantizerKind) meta->options.quantizer,
+					   .lists = (int) meta->options.lists,
+					   .subvectors = (int) meta->options.subvectors,
+					   .element_bytes = meta->element_bytes,
+					   .reranks_from_table = !meta->options.store_vectors,
+					   .rows = entries};
 }

@@ -1,7 +1,7 @@
 /*
  * spool.h
- *	  The entries that a build has read from the table: in memory while they fit,
- *	  and else in a temporary file.
+ *	  The entries that a build has read from the table: in memory while they
+ *	  fit, and else in a BufFile.
  */
 #ifndef BATCHIVF_SPOOL_H
 #define BATCHIVF_SPOOL_H

@@ -15,7 +15,6 @@
 #include "miscadmin.h"
 #include "optimizer/paths.h"
 #include "pgstat.h"
-#include "postmaster/autovacuum.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -23,6 +22,7 @@
 #include "index/distribute.h"
 #include "index/encoder.h"
 #include "index/health.h"
+#include "index/options.h"
 #include "index/rowkeys.h"
 #include "index/sample.h"
 #include "index/train.h"
@@ -50,14 +50,6 @@ typedef struct Pass
 	double error;
 } Pass;
 
-Size
-train_budget(void)
-{
-	bool own = MyBackendType == B_AUTOVAC_WORKER && autovacuum_work_mem != -1;
-
-	return (Size) Max(own ? autovacuum_work_mem : maintenance_work_mem, 1024) * 1024;
-}
-
 int
 train_plan_workers(const Source *source, Relation table)
 {
@@ -71,19 +63,6 @@ train_plan_workers(const Source *source, Relation table)
 		workers =
 			pages < min_parallel_table_scan_size ? 0 : (int) (source->budget / WORKER_BYTES) - 1;
 	return Max(Min(workers, max_parallel_maintenance_workers), 0);
-}
-
-ModelSpec
-train_spec(const Meta *meta, double entries)
-{
-	return (ModelSpec){.metric = (Metric) meta->metric,
-					   .dims = (int) meta->dims,
-					   .quantizer = (QuantizerKind) meta->options.quantizer,
-					   .lists = (int) meta->options.lists,
-					   .subvectors = (int) meta->options.subvectors,
-					   .element_bytes = meta->element_bytes,
-					   .reranks_from_table = !meta->options.store_vectors,
-					   .rows = entries};
 }
 
 static void
@@ -102,7 +81,8 @@ static Sample
 draw_held_out(const Training *training)
 {
 	const Source *source = &training->source;
-	ModelSpec spec = train_spec(&source->store->meta, Max(source->entries, MIN_TRAINING_ROWS));
+	ModelSpec spec =
+		options_model_spec(&source->store->meta, Max(source->entries, MIN_TRAINING_ROWS));
 
 	return sample_draw(source, model_held_out(&spec, model_sample_size(&spec, source->budget)));
 }
@@ -250,12 +230,12 @@ publish(Store *store, const GenerationData *data)
 	PageEdit edit;
 	Meta *meta;
 
-	locks_block_inserts(store->index);
+	locks_acquire(store->index, INSERT_LOCK_EXCLUSIVE);
 	meta = store_edit_meta(store, &edit);
 	meta->generations[meta->generation_count] = *data;
 	meta->generations[meta->generation_count++].building = 1;
 	store_finish_edit(store, &edit);
-	locks_allow_inserts(store->index);
+	locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
 }
 
 /*
@@ -318,7 +298,7 @@ train_generation(const Training *training)
 {
 	const Source *source = &training->source;
 	Store *store = source->store;
-	ModelSpec spec = train_spec(&store->meta, source->entries);
+	ModelSpec spec = options_model_spec(&store->meta, source->entries);
 	Sample sample = {0};
 	GenerationData data;
 

@@ -29,14 +29,8 @@ typedef struct Training
 	bool report_progress;
 } Training;
 
-/* maintenance_work_mem, or autovacuum_work_mem where that applies. */
-extern Size train_budget(void);
-
 /* How many workers are worth starting for this source, within the settings. */
 extern int train_plan_workers(const Source *source, Relation table);
-
-/* What training would be asked for at this size. */
-extern ModelSpec train_spec(const Meta *meta, double entries);
 
 /*
  * Replace the first generation, if there is one, by a new one; it is untrained

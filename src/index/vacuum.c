@@ -93,7 +93,7 @@ vacuum_bulk_delete(IndexVacuumInfo *info, IndexBulkDeleteResult *stats,
 	deletion->arg = arg;
 	deletion->stats = stats;
 
-	locks_begin_maintenance(info->index);
+	locks_acquire(info->index, MAINTENANCE_LOCK);
 	store_open(&store, info->index);
 	store.thorough = true;
 	store.paced = true;
@@ -108,7 +108,7 @@ vacuum_bulk_delete(IndexVacuumInfo *info, IndexBulkDeleteResult *stats,
 			delete_from_list(deletion, &generation, list);
 		stream_close(&generation.directory);
 	}
-	locks_end_maintenance(info->index);
+	locks_release(info->index, MAINTENANCE_LOCK);
 
 	stats->num_pages = RelationGetNumberOfBlocks(info->index);
 	pfree(deletion);

@@ -56,12 +56,6 @@ panel_sums_of(const int16_t *panel, int pairs, const void *const *queries, const
 	}
 }
 
-KERNEL void
-panel_sums(const int16_t *panel, int pairs, const void *const *queries, int lanes, int32_t *sums)
-{
-	WITH_CONSTANT_LANES(panel_sums_of, panel, pairs, queries, lanes, sums);
-}
-
 KERNEL_INLINE void
 widen_into(int32_t *sums, __m256i narrow, bool add)
 {
@@ -114,12 +108,6 @@ lookup_sums_of(const uint8_t *codes, int pairs, const void *const *tables, const
 			widen_into(sums + l * KERNEL_ROWS + 16, odd[l], start > 0);
 		}
 	}
-}
-
-KERNEL void
-lookup_sums(const uint8_t *codes, int pairs, const void *const *tables, int lanes, int32_t *sums)
-{
-	WITH_CONSTANT_LANES(lookup_sums_of, codes, pairs, tables, lanes, sums);
 }
 
 KERNEL uint32_t
@@ -205,15 +193,10 @@ positions_at_most(const float *values, int count, float limit, int32_t *position
 	return found;
 }
 
-static const Kernels table = {
-	.name = "avx2",
-	PORTABLE_KERNELS,
-	.panel_sums = panel_sums,
-	.lookup_sums = lookup_sums,
-	.score_sums = score_sums,
-	.extremes = extremes,
-	.positions_at_most = positions_at_most,
-};
+WITH_CONSTANT_LANES(panel_sums, int16_t)
+WITH_CONSTANT_LANES(lookup_sums, uint8_t)
+
+static const Kernels table = KERNEL_TABLE("avx2");
 
 const Kernels *
 kernels_avx2(void)
@@ -228,14 +211,6 @@ kernels_avx2(void)
 				bit_numbers[mask] = bit_numbers[mask] << 8 | bit;
 	}
 	return &table;
-}
-
-#else
-
-const Kernels *
-kernels_avx2(void)
-{
-	return NULL;
 }
 
 #endif

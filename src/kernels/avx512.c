@@ -81,12 +81,6 @@ panel_sums_of(const int16_t *panel, int pairs, const void *const *queries, const
 	store_both(&even, &odd, lanes, sums);
 }
 
-KERNEL void
-panel_sums(const int16_t *panel, int pairs, const void *const *queries, int lanes, int32_t *sums)
-{
-	WITH_CONSTANT_LANES(panel_sums_of, panel, pairs, queries, lanes, sums);
-}
-
 /* Indexes into four subvectors' tables, for rows 0 to 15 and 16 to 31: a 32-bit lane for each row.
  */
 typedef struct Choices
@@ -156,12 +150,6 @@ lookup_sums_of(const uint8_t *codes, int pairs, const void *const *tables, const
 		add_lookups(codes, tables, lanes, at, pairs % 4 > 1 ? UINT64_MAX : UINT32_MAX,
 					pairs % 4 > 2 ? UINT32_MAX : 0, &all);
 	store_both(&all, &none, lanes, sums);
-}
-
-KERNEL void
-lookup_sums(const uint8_t *codes, int pairs, const void *const *tables, int lanes, int32_t *sums)
-{
-	WITH_CONSTANT_LANES(lookup_sums_of, codes, pairs, tables, lanes, sums);
 }
 
 KERNEL uint32_t
@@ -248,15 +236,10 @@ positions_at_most(const float *values, int count, float limit, int32_t *position
 	return found;
 }
 
-static Kernels table = {
-	.name = "avx512",
-	PORTABLE_KERNELS,
-	.panel_sums = panel_sums,
-	.lookup_sums = lookup_sums,
-	.score_sums = score_sums,
-	.extremes = extremes,
-	.positions_at_most = positions_at_most,
-};
+WITH_CONSTANT_LANES(panel_sums, int16_t)
+WITH_CONSTANT_LANES(lookup_sums, uint8_t)
+
+static Kernels table = KERNEL_TABLE("avx512");
 
 const Kernels *
 kernels_avx512(void)
@@ -267,14 +250,6 @@ kernels_avx512(void)
 
 	table.count_at_most = masked_count_at_most;
 	return runs ? &table : NULL;
-}
-
-#else
-
-const Kernels *
-kernels_avx512(void)
-{
-	return NULL;
 }
 
 #endif

@@ -11,6 +11,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* PostgreSQL's Assert, for code that is also linked without the server. */
+#ifdef USE_ASSERT_CHECKING
+#include <assert.h>
+#define KERNEL_ASSERT(condition) assert(condition)
+#else
+#define KERNEL_ASSERT(condition) ((void) 0)
+#endif
+
 /* The scan kernels take this many rows, against up to this many queries. */
 #define KERNEL_ROWS 32
 #define KERNEL_LANES 4
@@ -124,11 +132,11 @@ lookup_position(int row)
 }
 
 extern const Kernels kernels_scalar;
+extern const Kernels kernels_neon;
 
 /* Each is NULL if this processor cannot run it. */
 extern const Kernels *kernels_avx512(void);
 extern const Kernels *kernels_avx2(void);
-extern const Kernels *kernels_neon(void);
 
 /* The tables that this processor can run, best first, then NULL. */
 extern const Kernels *const *kernels_available(void);
@@ -142,5 +150,8 @@ kernels(void)
 {
 	return kernels_chosen ? kernels_chosen : kernels_choose();
 }
+
+/* Narrow to IEEE half precision, rounding to nearest even; too large becomes infinity. */
+extern void float_to_half(const float *in, uint16_t *out, size_t count);
 
 #endif

@@ -4,7 +4,7 @@
  */
 #include "kernels/kernels.h"
 
-#if defined(__aarch64__) && defined(__AARCH64EL__)
+#ifdef __AARCH64EL__
 
 #include <arm_neon.h>
 
@@ -42,12 +42,6 @@ panel_sums_of(const int16_t *panel, int pairs, const void *const *queries, const
 			for (size_t i = 0; i < 4; i++)
 				vst1q_s32(sums + l * KERNEL_ROWS + half + i * 4, totals[l][i]);
 	}
-}
-
-KERNEL void
-panel_sums(const int16_t *panel, int pairs, const void *const *queries, int lanes, int32_t *sums)
-{
-	WITH_CONSTANT_LANES(panel_sums_of, panel, pairs, queries, lanes, sums);
 }
 
 KERNEL_INLINE void
@@ -105,12 +99,6 @@ lookup_sums_of(const uint8_t *codes, int pairs, const void *const *tables, const
 			}
 		}
 	}
-}
-
-KERNEL void
-lookup_sums(const uint8_t *codes, int pairs, const void *const *tables, int lanes, int32_t *sums)
-{
-	WITH_CONSTANT_LANES(lookup_sums_of, codes, pairs, tables, lanes, sums);
 }
 
 /* Bit i is set if value i is within the limit. */
@@ -185,28 +173,9 @@ positions_at_most(const float *values, int count, float limit, int32_t *position
 	return found;
 }
 
-static const Kernels table = {
-	.name = "neon",
-	PORTABLE_KERNELS,
-	.panel_sums = panel_sums,
-	.lookup_sums = lookup_sums,
-	.score_sums = score_sums,
-	.extremes = extremes,
-	.positions_at_most = positions_at_most,
-};
+WITH_CONSTANT_LANES(panel_sums, int16_t)
+WITH_CONSTANT_LANES(lookup_sums, uint8_t)
 
-const Kernels *
-kernels_neon(void)
-{
-	return &table;
-}
-
-#else
-
-const Kernels *
-kernels_neon(void)
-{
-	return NULL;
-}
+const Kernels kernels_neon = KERNEL_TABLE("neon");
 
 #endif

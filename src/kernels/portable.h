@@ -2,8 +2,8 @@
  * portable.h
  *	  Kernels that the compiler vectorises well from one source.
  *
- * Each instruction set's file defines KERNEL, includes this, and puts
- * PORTABLE_KERNELS in its table.  Every order of summation is spelt out, and
+ * Each instruction set's file defines KERNEL, includes this, adds the other
+ * kernels and ends with KERNEL_TABLE.  Every order of summation is spelt out, and
  * the build forbids contraction, so the copies agree bit for bit.
  */
 #ifndef BATCHIVF_PORTABLE_H
@@ -329,19 +329,28 @@ count_below_each(const float *restrict values, int count, int32_t *restrict rank
 	}
 }
 
-#define PORTABLE_KERNELS                                                                           \
-	.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums, .all_finite = all_finite,    \
-	.half_to_float = half_to_float, .shift_and_scale = shift_and_scale,                            \
-	.round_to_int16 = round_to_int16, .lookup_table = lookup_table,                                \
-	.nearest_codewords = nearest_codewords, .cosine_rule = cosine_rule,                            \
-	.count_at_most = count_at_most, .fold_minima = fold_minima,                                    \
-	.count_below_each = count_below_each
+#define KERNEL_TABLE(isa)                                                                          \
+	{                                                                                              \
+		.name = (isa), .panel_sums = panel_sums, .lookup_sums = lookup_sums,                       \
+		.score_sums = score_sums, .extremes = extremes, .positions_at_most = positions_at_most,    \
+		.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums,                          \
+		.all_finite = all_finite, .half_to_float = half_to_float,                                  \
+		.shift_and_scale = shift_and_scale, .round_to_int16 = round_to_int16,                      \
+		.lookup_table = lookup_table, .nearest_codewords = nearest_codewords,                      \
+		.cosine_rule = cosine_rule, .count_at_most = count_at_most, .fold_minima = fold_minima,    \
+		.count_below_each = count_below_each                                                       \
+	}
 
-/* Call a KERNEL_INLINE function with a constant number of lanes, so that sums stay in registers. */
-#define WITH_CONSTANT_LANES(function, rows, pairs, queries, lanes, sums)                           \
-	((lanes) == 4	? function(rows, pairs, queries, 4, sums)                                      \
-	 : (lanes) == 3 ? function(rows, pairs, queries, 3, sums)                                      \
-	 : (lanes) == 2 ? function(rows, pairs, queries, 2, sums)                                      \
-					: function(rows, pairs, queries, 1, sums))
+/* Define a kernel that calls NAME_of with a constant number of lanes, to keep sums in registers. */
+#define WITH_CONSTANT_LANES(name, Element)                                                         \
+	KERNEL void name(const Element *rows, int pairs, const void *const *queries, int lanes,        \
+					 int32_t *sums)                                                                \
+	{                                                                                              \
+		KERNEL_ASSERT(lanes >= 1 && lanes <= KERNEL_LANES);                                        \
+		lanes == 4	 ? name##_of(rows, pairs, queries, 4, sums)                                    \
+		: lanes == 3 ? name##_of(rows, pairs, queries, 3, sums)                                    \
+		: lanes == 2 ? name##_of(rows, pairs, queries, 2, sums)                                    \
+					 : name##_of(rows, pairs, queries, 1, sums);                                   \
+	}
 
 #endif

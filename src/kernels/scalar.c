@@ -85,12 +85,4 @@ positions_at_most(const float *values, int count, float limit, int32_t *position
 	return found;
 }
 
-const Kernels kernels_scalar = {
-	.name = "scalar",
-	PORTABLE_KERNELS,
-	.panel_sums = panel_sums,
-	.lookup_sums = lookup_sums,
-	.score_sums = score_sums,
-	.extremes = extremes,
-	.positions_at_most = positions_at_most,
-};
+const Kernels kernels_scalar = KERNEL_TABLE("scalar");

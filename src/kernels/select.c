@@ -41,6 +41,7 @@ select_limit(const float *values, int count, int wanted, int spare)
 	int low_count = 0;
 	int high_count = count;
 
+	KERNEL_ASSERT(wanted >= 1 && wanted <= count);
 	kernel->extremes(values, count, &low, &high);
 	if (wanted == 1 || low == high)
 		return low;

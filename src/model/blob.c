@@ -8,8 +8,8 @@
 
 #include "model/blob.h"
 
-static pg_crc32c
-checksum(const char *bytes, Size size)
+uint32
+checksum_of(const char *bytes, Size size)
 {
 	pg_crc32c crc;
 
@@ -28,7 +28,7 @@ blob_put(StringInfo blob, const void *bytes, Size size)
 char *
 blob_seal(StringInfo blob, Size *size)
 {
-	pg_crc32c crc = checksum(blob->data, blob->len);
+	pg_crc32c crc = checksum_of(blob->data, blob->len);
 
 	blob_put(blob, &crc, sizeof(crc));
 	*size = blob->len;
@@ -45,7 +45,7 @@ blob_open(const char *bytes, Size size)
 	{
 		reader.left = size - sizeof(crc);
 		memcpy(&crc, bytes + reader.left, sizeof(crc));
-		reader.damaged = !EQ_CRC32C(crc, checksum(bytes, reader.left));
+		reader.damaged = !EQ_CRC32C(crc, checksum_of(bytes, reader.left));
 	}
 	return reader;
 }

@@ -8,7 +8,7 @@
 
 #include "lib/stringinfo.h"
 
-#include "model/cpu_cache.h"
+#include "model/alloc.h"
 
 typedef struct BlobReader
 {
@@ -16,6 +16,9 @@ typedef struct BlobReader
 	Size left;
 	bool damaged;
 } BlobReader;
+
+/* CRC-32C, as blobs and pages use it. */
+extern uint32 checksum_of(const char *bytes, Size size);
 
 extern void blob_put(StringInfo blob, const void *bytes, Size size);
 extern char *blob_seal(StringInfo blob, Size *size);

@@ -8,7 +8,6 @@
 #include "utils/memutils.h"
 
 #include "kernels/select.h"
-#include "model/coarse_quantizer.h"
 #include "model/codes.h"
 #include "model/fit.h"
 

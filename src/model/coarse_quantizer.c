@@ -130,6 +130,7 @@ coarse_create(const float *centroids, int lists, int dims, const float *regions)
 void
 coarse_save(const CoarseQuantizer *coarse, StringInfo blob)
 {
+	Assert((coarse->lists.count > ONE_LEVEL_LISTS) == (coarse->regions.count > 0));
 	blob_put(blob, coarse->lists.blocks, panels_bytes(&coarse->lists));
 	blob_put(blob, coarse->regions.blocks, panels_bytes(&coarse->regions));
 }
@@ -153,6 +154,7 @@ coarse_centroid(const CoarseQuantizer *coarse, int list, float *out)
 	float unit = terms->scale[list % KERNEL_ROWS];
 	int d = 0;
 
+	Assert(list >= 0 && list < coarse->lists.count);
 	for (; d + 1 < coarse->dims; d += 2, pair += (Size) 2 * KERNEL_ROWS)
 	{
 		out[d] = unit * (float) pair[0];

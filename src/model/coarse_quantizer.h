@@ -42,6 +42,9 @@ extern CoarseQuantizer *coarse_create(const float *centroids, int lists, int dim
 extern void coarse_save(const CoarseQuantizer *coarse, StringInfo blob);
 extern CoarseQuantizer *coarse_load(BlobReader *reader, int lists, int dims);
 
+/* Choose centroids by k-means (kmeans.c).  The rows are transformed, and in random order. */
+extern CoarseQuantizer *coarse_train(const float *rows, int count, int dims, int lists);
+
 extern void coarse_centroid(const CoarseQuantizer *coarse, int list, float *out);
 
 /*

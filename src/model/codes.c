@@ -9,7 +9,6 @@
 
 #include "miscadmin.h"
 
-#include "model/coarse_quantizer.h"
 #include "model/codes.h"
 
 StaticAssertDecl(BLOCK_ROWS == KERNEL_ROWS, "a block is what a kernel scans");
@@ -118,6 +117,7 @@ model_pack(const Model *model, const uint8 *code, uint8 *block, int slot)
 	RowTerms *terms = (RowTerms *) block;
 	int bytes = model->code_bytes - TERMS_BYTES;
 
+	Assert(slot >= 0 && slot < BLOCK_ROWS);
 	if (model->codec == NULL)
 		return;
 	memcpy(&terms->bias[slot], code, sizeof(float));

@@ -17,11 +17,7 @@
 #define BATCHIVF_CODES_H
 
 #include "kernels/kernels.h"
-#include "model/pretransform.h"
-#include "model/quantizer.h"
-
-/* What a row keeps beside its code: bias and scale. */
-#define TERMS_BYTES ((int) (2 * sizeof(float)))
+#include "model/model.h"
 
 /* The standard error of an estimate is this, times the row's scale.  base is the list's score. */
 static inline float

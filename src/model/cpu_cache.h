@@ -54,11 +54,4 @@ prefetch_step(PrefetchQueue *queue, Size bytes)
 	}
 }
 
-/* palloc, aligned to a cache line.  The result cannot be freed on its own. */
-static inline void *
-palloc_cache_aligned(Size size)
-{
-	return (void *) TYPEALIGN(CACHE_LINE, palloc(size + CACHE_LINE - 1));
-}
-
 #endif

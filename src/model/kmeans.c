@@ -15,7 +15,7 @@
 #include "utils/memutils.h"
 
 #include "kernels/kernels.h"
-#include "model/kmeans.h"
+#include "model/coarse_quantizer.h"
 
 #define LOCAL_PASSES 5
 #define GLOBAL_PASSES 5
@@ -218,7 +218,7 @@ refine_globally(Subset *all, int lists, float *centroids, const float *regions)
 }
 
 CoarseQuantizer *
-kmeans_train(const float *rows, int count, int dims, int lists)
+coarse_train(const float *rows, int count, int dims, int lists)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext work = AllocSetContextCreate(caller, "batchivf k-means", ALLOCSET_DEFAULT_SIZES);

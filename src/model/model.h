@@ -9,25 +9,20 @@
 #define BATCHIVF_MODEL_H
 
 #include "kernels/distance.h"
+#include "model/coarse_quantizer.h"
+#include "model/pretransform.h"
+#include "model/quantizer.h"
 
 /* Codes are scanned in blocks of this many rows. */
 #define BLOCK_ROWS 32
+
+/* What a row keeps beside its code: bias and scale. */
+#define TERMS_BYTES ((int) (2 * sizeof(float)))
 
 #define MAX_LISTS 65536
 
 /* With fewer rows than this an index stays untrained. */
 #define MIN_TRAINING_ROWS 500
-
-/* Stored in the index: never renumber. */
-typedef enum QuantizerKind
-{
-	QUANTIZER_AUTO = 0,
-	QUANTIZER_FLAT = 1,
-	QUANTIZER_SQ8 = 2,
-	QUANTIZER_PQ4 = 3,
-	QUANTIZER_PQ8 = 4,
-	QUANTIZER_RABITQ = 5
-} QuantizerKind;
 
 typedef struct ModelSpec
 {
@@ -52,14 +47,15 @@ typedef struct Model
 	int code_bytes; /* a row's code, a multiple of 4; 0 for flat */
 
 	/* NULL if untrained; the last also if flat. */
-	struct PreTransform *transform;
-	struct CoarseQuantizer *coarse;
-	struct Quantizer *codec;
+	PreTransform *transform;
+	CoarseQuantizer *coarse;
+	Quantizer *codec;
 } Model;
 
 /* Everything here allocates in the current memory context, and can be cancelled. */
 
 extern Model *model_untrained(Metric metric, int dims);
+extern void model_set_codec(Model *model, Quantizer *codec);
 
 /* The number of lists that training would aim for. */
 extern int model_planned_lists(const ModelSpec *spec);
@@ -97,7 +93,5 @@ extern double model_encode(const Model *model, const float *rows, int count, int
  */
 extern void model_pack(const Model *model, const uint8 *code, uint8 *block, int slot);
 extern void model_unpack(const Model *model, const uint8 *block, int slot, uint8 *code);
-
-extern const char *quantizer_name(QuantizerKind kind);
 
 #endif

@@ -5,9 +5,7 @@
 #include "postgres.h"
 
 #include "kernels/kernels.h"
-#include "model/blob.h"
 #include "model/operating_point.h"
-#include "model/pretransform.h"
 
 #define CALIBRATION_VERSION 1
 
@@ -59,6 +57,7 @@ operating_point_for(const Calibration *calibration, double k, double recall)
 	int c = 0;
 	OperatingPoint point;
 
+	Assert(k >= 1 && recall < 1);
 	while (c < CALIBRATED_KS - 2 && k > calibrated_ks[c + 1])
 		c++;
 	point = blend(point_for_recall(calibration->operating_points[c], recall),

@@ -19,7 +19,8 @@
 #define WORD_UNIT (1.0f / 8192)
 
 static void
-encode_words(const Quantizer *codec, const float *direction, uint8 *words, float *decoded)
+encode_words(const Quantizer *codec, const float *direction, uint8 *words, float *decoded,
+			 void *scratch)
 {
 	kernels()->nearest_codewords(direction, codec->codebook, codec->ops->words, codec->starts,
 								 codec->subvectors, words);
@@ -41,7 +42,7 @@ pq4_encode(const Quantizer *codec, const float *direction, uint8 *code, float *d
 {
 	uint8 *words = scratch;
 
-	encode_words(codec, direction, words, decoded);
+	encode_words(codec, direction, words, decoded, NULL);
 	words[codec->subvectors] = 0;
 	for (Size p = 0; p < (Size) codec->pairs; p++)
 		code[p] = words[2 * p] | words[2 * p + 1] << 4;
@@ -102,13 +103,6 @@ pq8_prepare(Quantizer *codec)
 }
 
 static void
-pq8_encode(const Quantizer *codec, const float *direction, uint8 *code, float *decoded,
-		   void *scratch)
-{
-	encode_words(codec, direction, code, decoded);
-}
-
-static void
 pq8_make_table(const Quantizer *codec, const float *query, QueryTable *table, void *scratch)
 {
 	Int16Vector point = int16_vector_from(query, codec->dims, scratch);
@@ -142,7 +136,7 @@ pq8_expand(const Quantizer *codec, const uint8 *codes, int16 *restrict panel)
 const QuantizerOps pq8_ops = {
 	.words = 256,
 	.prepare = pq8_prepare,
-	.encode = pq8_encode,
+	.encode = encode_words,
 	.make_table = pq8_make_table,
 	.expand = pq8_expand,
 };

@@ -64,11 +64,9 @@ Quantizer *
 quantizer_train(QuantizerKind kind, const float *directions, int count, int dims, int subvectors,
 				double width)
 {
-	Quantizer *codec = palloc0(sizeof(Quantizer));
+	Quantizer *codec = palloc(sizeof(Quantizer));
 
-	codec->kind = kind;
-	codec->ops = kinds[kind].ops;
-	codec->dims = dims;
+	*codec = (Quantizer){.kind = kind, .ops = kinds[kind].ops, .dims = dims};
 	if (codec->ops->words > 0)
 		codebook_train(codec, directions, count, subvectors, width);
 	codec->ops->prepare(codec);
@@ -112,11 +110,10 @@ starts_are_sound(const Quantizer *codec)
 Quantizer *
 quantizer_load(BlobReader *reader, QuantizerKind kind, int dims)
 {
-	Quantizer *codec = palloc0(sizeof(Quantizer));
+	Quantizer *codec = palloc(sizeof(Quantizer));
 
-	codec->kind = kind;
+	*codec = (Quantizer){.kind = kind, .dims = dims};
 	codec->ops = (Size) kind < lengthof(kinds) ? kinds[kind].ops : NULL;
-	codec->dims = dims;
 	reader->damaged |= codec->ops == NULL;
 	blob_get(reader, &codec->error, sizeof(codec->error));
 	if (!reader->damaged && codec->ops->words > 0)

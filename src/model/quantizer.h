@@ -10,7 +10,17 @@
 #define BATCHIVF_QUANTIZER_H
 
 #include "model/blob.h"
-#include "model/model.h"
+
+/* Stored in the index: never renumber. */
+typedef enum QuantizerKind
+{
+	QUANTIZER_AUTO = 0,
+	QUANTIZER_FLAT = 1,
+	QUANTIZER_SQ8 = 2,
+	QUANTIZER_PQ4 = 3,
+	QUANTIZER_PQ8 = 4,
+	QUANTIZER_RABITQ = 5
+} QuantizerKind;
 
 typedef struct Quantizer Quantizer;
 
@@ -70,6 +80,8 @@ quantizer_scratch_bytes(int dims)
 {
 	return sizeof(float) * 18 * (dims + 8);
 }
+
+extern const char *quantizer_name(QuantizerKind kind);
 
 /* Train on unit directions.  With 0 subvectors, each gets "width" dimensions that vary. */
 extern Quantizer *quantizer_train(QuantizerKind kind, const float *directions, int count, int dims,

@@ -8,10 +8,7 @@
 #include "utils/rel.h"
 
 #include "search/answer.h"
-#include "search/tasks.h"
-
-#define LARGE_BATCH 200
-#define LARGEST_KEPT_BLOCK ((Size) 24 * 1024 * 1024)
+#include "storage/row_number.h"
 
 static inline int
 compare_neighbors(const Neighbor *a, const Neighbor *b)
@@ -63,24 +60,6 @@ nearest_add(Nearest *nearest, int64 k, Neighbor neighbor)
 	answer->neighbors[answer->count++] = neighbor;
 	if (answer->count == k || answer->count - k > k / 2)
 		nearest_trim(nearest, k);
-}
-
-/*
- * glibc hands freed memory back to the system, and the next batch then spends
- * a tenth of its time on page faults, unless it has once seen a block of half
- * that size freed.  The block is never touched.
- */
-void
-request_keep_heap(const SearchRequest *request)
-{
-	static Size kept = 0;
-	Size size = Min(request_memory(request), LARGEST_KEPT_BLOCK);
-
-	if (request->query_count >= LARGE_BATCH && size > kept)
-	{
-		pfree(palloc(size));
-		kept = size;
-	}
 }
 
 void

@@ -5,6 +5,7 @@
 #ifndef BATCHIVF_ANSWER_H
 #define BATCHIVF_ANSWER_H
 
+#include "search/keep_heap.h"
 #include "search/search.h"
 
 /* An answer in the making, from rows that are sure to count. */
@@ -35,8 +36,13 @@ request_memory(const SearchRequest *request)
 	return request->memory > 0 ? request->memory : (Size) 32 * 1024 * 1024;
 }
 
-/* Have the allocator keep a large batch's memory for the next. */
-extern void request_keep_heap(const SearchRequest *request);
+/* Have malloc keep a large batch's memory for the next; 200 queries is a judgement. */
+static inline void
+request_keep_heap(const SearchRequest *request)
+{
+	if (request->query_count >= 200)
+		keep_heap(request_memory(request));
+}
 
 /* Raise an error unless every query has this length.  With no index, it is a row's length. */
 extern void request_check_dims(const SearchRequest *request, int dims, Relation index);

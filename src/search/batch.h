@@ -16,7 +16,6 @@
 #ifndef BATCHIVF_BATCH_H
 #define BATCHIVF_BATCH_H
 
-#include "model/coarse_quantizer.h"
 #include "model/codes.h"
 #include "model/operating_point.h"
 #include "search/answer.h"
@@ -126,11 +125,8 @@ extern SearchParams search_params_for(const GenerationView *view, const SearchOp
 
 /* probe.c */
 
-/* Make every query active, and ready for this generation and these tactics. */
-extern void probe_prepare(Batch *batch);
-
-/* Give the active queries their first wave, of tactics.first_probes lists. */
-extern void probe_first(Batch *batch);
+/* Start on a generation: make every query active, and give it its first probe set. */
+extern void probe_start(Batch *batch, int generation, SearchParams params);
 
 /* Give these queries their next wave, which is empty if they are done. */
 extern void probe_next(Batch *batch, const int32 *queries, int count);
@@ -154,9 +150,6 @@ extern void rerank_candidates(Batch *batch);
 
 /* If rows beyond the pool's horizon could matter, set it up for them and return true. */
 extern bool rerank_needs_rescan(Batch *batch, QueryState *query);
-
-/* The distance beyond which no row is wanted any more. */
-extern double furthest_wanted(const Batch *batch, const QueryState *query);
 
 /* row_filter.c */
 

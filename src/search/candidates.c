@@ -55,9 +55,8 @@ set_full(Candidates *candidates, int full)
 		return;
 	capacity = Max(capacity, (Size) candidates->capacity * 3 / 2);
 	candidates->capacity = (int) capacity;
-	candidates->rows = MemoryContextAllocHuge(CurrentMemoryContext,
-											  capacity * (sizeof(Candidate) + 2 * sizeof(float)) +
-												  (capacity + SELECT_SLACK) * sizeof(int32));
+	candidates->rows = palloc_huge(capacity * (sizeof(Candidate) + 2 * sizeof(float)) +
+								   (capacity + SELECT_SLACK) * sizeof(int32));
 	candidates->scores = (float *) (candidates->rows + capacity);
 	candidates->upper_bounds = candidates->scores + capacity;
 	candidates->order = (int32 *) (candidates->upper_bounds + capacity);

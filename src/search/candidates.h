@@ -56,6 +56,7 @@ extern void candidates_continue(Candidates *candidates, int keep, float limit);
 static inline void
 candidates_add(Candidates *candidates, float score, float upper_bound, VectorRef vector, uint64 row)
 {
+	Assert(candidates->count < candidates->capacity && !isnan(score));
 	if (unlikely(candidates->has_start) &&
 		(score < candidates->window_start.score ||
 		 (score == candidates->window_start.score && row <= candidates->window_start.row)))

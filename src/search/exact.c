@@ -102,6 +102,8 @@ consider_between(ExactSearch *exact, int query, const float *bounds, const float
 		if (bounds[r] > limit || (lowest != NULL && bounds[r] <= *lowest))
 			continue;
 		neighbor.distance = space_distance(request->space, &row, &request->queries[query]);
+		Assert(request->space->native != NULL ||
+			   bounds[r] <= float_above(key_of(&keys, neighbor.distance)));
 		request->stats->rows_reranked++;
 		if (neighbor.distance > nearest->limit ||
 			!distance_in_range(&request->options, neighbor.distance) ||

@@ -10,6 +10,7 @@
 #include "postgres.h"
 
 #include "kernels/kernels.h"
+#include "model/alloc.h"
 #include "model/products.h"
 #include "search/lower_bounds.h"
 
@@ -28,7 +29,7 @@ typedef struct Side
 {
 	float *vectors;
 	float *sizes;
-	int capacity;
+	Scratch room;
 } Side;
 
 struct LowerBounds
@@ -42,9 +43,8 @@ struct LowerBounds
 	float *center; /* NULL until the queries are prepared */
 	Side queries;
 	Side rows;
-	float *gathered;
-	float *products;
-	Size product_room;
+	Scratch gathered;
+	Scratch products;
 };
 
 int
@@ -67,22 +67,12 @@ lower_bounds_create(Metric metric, int dims, const float *const *queries, int co
 	return lower;
 }
 
-static float *
-reallocate(const LowerBounds *lower, float *old, Size count)
-{
-	if (old != NULL)
-		pfree(old);
-	return MemoryContextAllocHuge(lower->context, sizeof(float) * count);
-}
-
 static void
-reserve(const LowerBounds *lower, Side *side, int count)
+reserve(const LowerBounds *lower, Side *side, Size count)
 {
-	if (count <= side->capacity)
-		return;
-	side->vectors = reallocate(lower, side->vectors, (Size) count * lower->dims);
-	side->sizes = reallocate(lower, side->sizes, count);
-	side->capacity = count;
+	side->vectors =
+		scratch_reserve(&side->room, lower->context, sizeof(float) * count * (lower->dims + 1));
+	side->sizes = side->vectors + count * lower->dims;
 }
 
 /* A vector that is too long gets an infinite size, which makes its bounds minus infinity. */
@@ -153,36 +143,32 @@ static const float *
 gather_queries(LowerBounds *lower, const int32 *members, int first, int count)
 {
 	Size dims = lower->dims;
+	float *gathered;
 
 	if (members == NULL)
 		return lower->queries.vectors + first * dims;
 	if (members[first + count - 1] - members[first] == count - 1)
 		return lower->queries.vectors + members[first] * dims;
-	if (lower->gathered == NULL)
-		lower->gathered = reallocate(lower, NULL, Min(lower->count, TILE_QUERIES) * dims);
+	gathered = scratch_reserve(&lower->gathered, lower->context, sizeof(float) * count * dims);
 	for (int i = 0; i < count; i++)
-		memcpy(lower->gathered + i * dims, lower->queries.vectors + members[first + i] * dims,
+		memcpy(gathered + i * dims, lower->queries.vectors + members[first + i] * dims,
 			   sizeof(float) * dims);
-	return lower->gathered;
+	return gathered;
 }
 
 void
 lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count, const int32 *members,
 					 int member_count, BoundsVisitor visit, void *arg)
 {
-	Size room = (Size) row_count * Min(member_count, TILE_QUERIES);
+	float *products = scratch_reserve(&lower->products, lower->context,
+									  sizeof(float) * row_count * Min(member_count, TILE_QUERIES));
 
-	if (room > lower->product_room)
-	{
-		lower->products = reallocate(lower, lower->products, room);
-		lower->product_room = room;
-	}
 	if (member_count < FEWEST_QUERIES)
 	{
 		for (int i = 0; i < row_count; i++)
-			lower->products[i] = -INFINITY;
+			products[i] = -INFINITY;
 		for (int m = 0; m < member_count; m++)
-			visit(arg, members ? members[m] : m, lower->products);
+			visit(arg, members ? members[m] : m, products);
 		return;
 	}
 
@@ -196,11 +182,11 @@ lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count, const
 		int part = Min(TILE_QUERIES, member_count - first);
 
 		products_of(gather_queries(lower, members, first, part), part, lower->rows.vectors,
-					row_count, lower->dims, -1, lower->products);
+					row_count, lower->dims, -1, products);
 		for (int i = 0; i < part; i++)
 		{
 			int query = members ? members[first + i] : first + i;
-			float *bounds = lower->products + (Size) i * row_count;
+			float *bounds = products + (Size) i * row_count;
 
 			make_bounds(lower, lower->queries.sizes[query], bounds, row_count);
 			visit(arg, query, bounds);

@@ -305,12 +305,10 @@ compare_list(Exhaustive *all, int generation, int list)
 		all->rows.count = 0;
 		for (int entry = 0; entry < chunk.count; entry++)
 		{
-			ItemPointer row = &chunk_row_ids(&chunk, entry / BLOCK_ROWS)[entry % BLOCK_ROWS];
+			ItemPointer row = chunk_row_id(&chunk, entry);
 
-			if (!ItemPointerIsValid(row) || rowset_contains(all->met, row))
-				continue;
-			rowset_add(all->met, row);
-			if (batch->filter->per_query || passes(batch, all->numbers[0], row))
+			if (rowset_add_new(all->met, row) &&
+				(batch->filter->per_query || passes(batch, all->numbers[0], row)))
 				tasks_add(&all->rows, row_number(row), 0, 0);
 		}
 		row_filter_fetch_each(batch, &all->rows, add_value, all);

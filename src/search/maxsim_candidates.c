@@ -21,18 +21,19 @@ typedef struct CandidateSearch
 	float *floors;	/* for each vector: the distance of the last entry kept */
 } CandidateSearch;
 
-static void
-choose_params(CandidateSearch *search)
+/* Probe as for a sixteenth of the entries that a vector keeps (a judgement), in one probe set. */
+static SearchParams
+choose_params(const CandidateSearch *search, int generation)
 {
-	Batch *batch = &search->batch;
-	SearchOptions options = batch->request->options;
-	SearchParams *params = &batch->params;
+	SearchOptions options = search->batch.request->options;
+	SearchParams params;
 
 	options.k = search->width.depth / 16;
 	options.max_distance = INFINITY;
-	*params = search_params_for(batch->view, &options, true);
-	params->first_probes = Min(params->first_probes * search->width.widening, params->max_probes);
-	params->adaptive = false;
+	params = search_params_for(&search->batch.reader->generations[generation], &options, true);
+	params.first_probes = Min(params.first_probes * search->width.widening, params.max_probes);
+	params.adaptive = false;
+	return params;
 }
 
 static void
@@ -64,11 +65,7 @@ scan_generation(CandidateSearch *search, int generation)
 {
 	Batch *batch = &search->batch;
 
-	batch->generation = generation;
-	batch->view = &batch->reader->generations[generation];
-	choose_params(search);
-	probe_prepare(batch);
-	probe_first(batch);
+	probe_start(batch, generation, choose_params(search, generation));
 	for (int v = 0; v < batch->query_count; v++)
 		candidates_start(&batch->queries[v].candidates, search->width.depth, 0, INFINITY);
 	scan_probe_sets(batch, NULL, NULL);
@@ -121,15 +118,15 @@ maxsim_generate_candidates(const Batch *batch, const int32 *numbers, int count, 
 						   CandidateRows *candidates)
 {
 	MemoryContext caller = CurrentMemoryContext;
-	CandidateSearch search = {.batch = {.request = batch->request}, .width = width};
+	CandidateSearch search = {.batch = {.request = batch->request, .reader = batch->reader},
+							  .width = width};
 	Size total = 0;
 
-	MemoryContextSwitchTo(AllocSetContextCreate(caller, "batchivf poll", ALLOCSET_DEFAULT_SIZES));
+	MemoryContextSwitchTo(
+		AllocSetContextCreate(caller, "batchivf maxsim candidates", ALLOCSET_DEFAULT_SIZES));
 	for (int i = 0; i < count; i++)
 		total += batch->request->queries[numbers[i]].count;
-	search.batch.reader = reader_open(batch->reader->index);
-	search.batch.queries = MemoryContextAllocHuge(CurrentMemoryContext, sizeof(QueryState) * total);
-	search.batch.active = palloc(sizeof(int32) * total);
+	search.batch.queries = palloc_huge(sizeof(QueryState) * total);
 	search.floors = palloc(sizeof(float) * total);
 	search.hits = palloc0(sizeof(TaskList) * count);
 	for (int i = 0; i < count; i++)
@@ -147,10 +144,8 @@ maxsim_generate_candidates(const Batch *batch, const int32 *numbers, int count, 
 				(QueryState){.number = i, .value = one};
 		}
 	}
-	search.batch.reader->stale |= search.batch.reader->dims != batch->reader->dims;
-	for (int g = 0; g < search.batch.reader->generation_count && !search.batch.reader->stale; g++)
+	for (int g = 0; g < batch->reader->generation_count && !batch->reader->stale; g++)
 		scan_generation(&search, g);
-	batch->reader->stale |= search.batch.reader->stale;
 	for (int i = 0; i < count; i++)
 		candidates[i] = rank_rows(&search, &search.hits[i], caller);
 	MemoryContextDelete(MemoryContextSwitchTo(caller));

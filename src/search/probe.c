@@ -34,8 +34,9 @@ typedef struct ListChoice
 	int32 *positions;
 } ListChoice;
 
-void
-probe_prepare(Batch *batch)
+/* Give each query its lookup table, and its rounded form for the coarse quantizer. */
+static void
+prepare_queries(Batch *batch)
 {
 	const Model *model = batch->view->model;
 	const SearchParams *params = &batch->params;
@@ -43,11 +44,9 @@ probe_prepare(Batch *batch)
 	Size coarse_bytes =
 		params->every_list ? 0 : int16_vector_bytes(model->dims) + (model->lists + 7) / 8;
 	Size each = table_bytes + TYPEALIGN(64, coarse_bytes);
-	char *room = MemoryContextAllocHuge(CurrentMemoryContext, each * batch->query_count + 63);
+	char *room = palloc_cache_aligned(each * batch->query_count);
 	float *transformed = palloc(sizeof(float) * model->dims + quantizer_scratch_bytes(model->dims));
 
-	room = (char *) TYPEALIGN(64, room);
-	batch->active_count = batch->query_count;
 	for (int q = 0; q < batch->query_count; q++, room += each)
 	{
 		QueryState *query = &batch->queries[q];
@@ -55,6 +54,10 @@ probe_prepare(Batch *batch)
 		batch->active[q] = q;
 		query->row_keys = plain_keys(model->metric);
 		query->rerank_all = false;
+		query->pruning_cosine =
+			params->pruning_cosine * (params->assume_visible ? ASSUME_VISIBLE_COSINE_SHARE : 1);
+		query->probed = params->every_list ? model->lists : 0;
+		batch->request->stats->lists_probed += query->probed;
 		if (each == 0)
 			continue;
 		query->rerank_all = !pretransform_query(model->transform, query->value.values, transformed,
@@ -72,6 +75,7 @@ probe_prepare(Batch *batch)
 			query->point =
 				int16_vector_from(transformed, model->dims, (int16 *) (room + table_bytes));
 			query->seen = (uint8 *) room + table_bytes + int16_vector_bytes(model->dims);
+			memset(query->seen, 0, (model->lists + 7) / 8);
 		}
 	}
 	pfree(transformed);
@@ -80,6 +84,8 @@ probe_prepare(Batch *batch)
 static void
 add_probe(Batch *batch, QueryState *query, Probe probe)
 {
+	Assert(!(query->seen[probe.list / 8] & 1 << probe.list % 8));
+	Assert(query->probed < batch->params.max_probes);
 	query->probe_set[query->probe_count++] = probe;
 	query->seen[probe.list / 8] |= 1 << probe.list % 8;
 	query->probed++;
@@ -211,26 +217,15 @@ choose_lists(Batch *batch, const int32 *queries, int count, bool first)
 }
 
 void
-probe_first(Batch *batch)
+probe_start(Batch *batch, int generation, SearchParams params)
 {
-	int lists = batch->view->model->lists;
-
-	for (int a = 0; a < batch->active_count; a++)
-	{
-		QueryState *query = &batch->queries[batch->active[a]];
-
-		query->probed = 0;
-		query->pruning_cosine = batch->params.pruning_cosine *
-								(batch->params.assume_visible ? ASSUME_VISIBLE_COSINE_SHARE : 1);
-		if (batch->params.every_list)
-		{
-			query->probed = lists;
-			batch->request->stats->lists_probed += lists;
-		}
-		else
-			memset(query->seen, 0, (lists + 7) / 8);
-	}
-	if (!batch->params.every_list)
+	batch->generation = generation;
+	batch->view = &batch->reader->generations[generation];
+	batch->params = params;
+	batch->active = palloc(sizeof(int32) * batch->query_count);
+	batch->active_count = batch->query_count;
+	prepare_queries(batch);
+	if (!params.every_list)
 		choose_lists(batch, batch->active, batch->active_count, true);
 }
 
@@ -239,6 +234,19 @@ probe_as_filtered(const Batch *batch, QueryState *query)
 {
 	query->pruning_cosine = batch->params.pruning_cosine;
 	query->beyond = -INFINITY;
+}
+
+/* The distance beyond which a query wants no more rows. */
+static double
+furthest_wanted(const Batch *batch, const QueryState *query)
+{
+	double furthest = -INFINITY;
+
+	if (query->result_count < batch->request->options.k)
+		return batch->request->options.max_distance;
+	for (int i = 0; i < query->result_count; i++)
+		furthest = Max(furthest, query->results[i].distance);
+	return furthest;
 }
 
 /* The highest bound that is worth a probe, or minus infinity if none is. */

@@ -37,8 +37,7 @@ typedef struct Reranker
 	TaskList reranks;
 	TaskList fetches;
 	int32 *busy;
-	float *keys;
-	int key_capacity;
+	Scratch keys;
 } Reranker;
 
 static inline int
@@ -81,18 +80,6 @@ score_limit(const Batch *batch, const QueryState *query)
 	if (query->result_count < batch->request->options.k)
 		return range_limit(batch, query);
 	return query->results[query->result_count - 1].score;
-}
-
-double
-furthest_wanted(const Batch *batch, const QueryState *query)
-{
-	double furthest = -INFINITY;
-
-	if (query->result_count < batch->request->options.k)
-		return batch->request->options.max_distance;
-	for (int i = 0; i < query->result_count; i++)
-		furthest = Max(furthest, query->results[i].distance);
-	return furthest;
 }
 
 /* A pool's size never changes an answer, only how often lists are scanned for it. */
@@ -161,6 +148,7 @@ rerank_needs_rescan(Batch *batch, QueryState *query)
 static void
 discard(QueryState *query, ResultRow *result)
 {
+	Assert(!(result->flags & RESULT_GONE));
 	result->flags |= RESULT_GONE;
 	query->budget += query->budget != NO_BUDGET;
 }
@@ -175,15 +163,9 @@ provisional_limit(Reranker *reranker, QueryState *query, int64 *missing)
 	int64 k = reranker->batch->request->options.k;
 	int contenders = 0;
 	int kept = 0;
+	float *keys = scratch_reserve(&reranker->keys, CurrentMemoryContext,
+								  sizeof(float) * query->result_capacity);
 
-	if (query->result_count > reranker->key_capacity)
-	{
-		if (reranker->keys != NULL)
-			pfree(reranker->keys);
-		reranker->key_capacity = query->result_capacity;
-		reranker->keys =
-			MemoryContextAllocHuge(CurrentMemoryContext, sizeof(float) * reranker->key_capacity);
-	}
 	for (int i = 0; i < query->result_count; i++)
 	{
 		const ResultRow *result = &query->results[i];
@@ -191,7 +173,7 @@ provisional_limit(Reranker *reranker, QueryState *query, int64 *missing)
 		if (result->flags & RESULT_GONE)
 			continue;
 		if (result->flags & RESULT_RANKED)
-			reranker->keys[contenders++] = result->score;
+			keys[contenders++] = result->score;
 		if (kept++ != i)
 			query->results[kept - 1] = *result;
 	}
@@ -199,7 +181,7 @@ provisional_limit(Reranker *reranker, QueryState *query, int64 *missing)
 	*missing = Max(0, k - contenders);
 	if (contenders < k)
 		return range_limit(reranker->batch, query);
-	return select_nth(reranker->keys, contenders, (int) k);
+	return select_nth(keys, contenders, (int) k);
 }
 
 static void
@@ -215,8 +197,7 @@ reserve_results(QueryState *query, int more)
 						errmsg("a query has more than %d neighbors", PG_INT32_MAX / 2)));
 	query->result_capacity = (int) Max(21, needed + needed / 2);
 	bytes = sizeof(ResultRow) * query->result_capacity;
-	query->results = query->results ? repalloc_huge(query->results, bytes)
-									: MemoryContextAllocHuge(CurrentMemoryContext, bytes);
+	query->results = query->results ? repalloc_huge(query->results, bytes) : palloc_huge(bytes);
 }
 
 static void
@@ -261,6 +242,7 @@ admit(Reranker *reranker, int q, int count)
 	QueryState *query = &reranker->batch->queries[q];
 	const Candidates *candidates = &query->candidates;
 
+	Assert(count <= query->budget && query->admitted + count <= candidates->count);
 	reserve_results(query, count);
 	query->budget -= query->budget != NO_BUDGET ? count : 0;
 	for (int i = 0; i < count; i++)
@@ -463,7 +445,7 @@ static void
 rerank_from_index(Reranker *reranker)
 {
 	TaskList *list = &reranker->reranks;
-	VectorRef *refs = MemoryContextAllocHuge(CurrentMemoryContext, sizeof(VectorRef) * list->count);
+	VectorRef *refs = palloc_huge(sizeof(VectorRef) * list->count);
 
 	tasks_sort(list);
 	for (int i = 0; i < list->count; i++)

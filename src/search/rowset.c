@@ -69,6 +69,7 @@ rowset_add(RowSet *set, ItemPointer row)
 	Patch *patch = patches_lookup(table, key_for(row));
 	bool found;
 
+	Assert(ItemPointerIsValid(row));
 	if (patch == NULL)
 	{
 		/* While the table doubles, the old one is there too. */

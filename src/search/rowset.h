@@ -18,6 +18,13 @@ extern bool rowset_add(RowSet *set, ItemPointer row);
 
 extern bool rowset_contains(const RowSet *set, ItemPointer row);
 
+/* Add a row to a set that has no limit on its memory; false if it is invalid or already there. */
+static inline bool
+rowset_add_new(RowSet *set, ItemPointer row)
+{
+	return ItemPointerIsValid(row) && !rowset_contains(set, row) && rowset_add(set, row);
+}
+
 /* Bit i is set if rows[i] is valid and in the set; count is at most 32. */
 extern uint32 rowset_contains_each(const RowSet *set, const ItemPointerData *rows, int count);
 

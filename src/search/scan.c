@@ -98,6 +98,7 @@ scan_probed_lists(Scanner *scanner)
 		for (int m = 0; m < scanner->member_count; m++)
 		{
 			scanner->members[m] = probes->tasks[at + m].query;
+			Assert(m == 0 || scanner->members[m] > scanner->members[m - 1]);
 			scanner->list_scores[m] = probes->tasks[at + m].score;
 		}
 		look_ahead(scanner, at + scanner->member_count);

@@ -22,7 +22,7 @@ typedef struct CodedScan
 	float *headroom; /* from a row's score to its ceiling, for a scale of 1 */
 
 	/* For each block of the chunk, and for each row once they are packed together. */
-	int block_capacity;
+	Scratch room;
 	uint32 *wanted;
 	int32 *origins;
 	bool packed;
@@ -95,8 +95,7 @@ pack_wanted_rows(CodedScan *scan, const Chunk *chunk, int blocks)
 			model_unpack(scan->model, block_at(chunk, block), slot, scan->code);
 			model_pack(scan->model, scan->code, block_at(chunk, count / BLOCK_ROWS),
 					   count % BLOCK_ROWS);
-			chunk_row_ids(chunk, count / BLOCK_ROWS)[count % BLOCK_ROWS] =
-				chunk_row_ids(chunk, block)[slot];
+			*chunk_row_id(chunk, count) = chunk_row_ids(chunk, block)[slot];
 			scan->origins[count] = block * BLOCK_ROWS + slot;
 		}
 	}
@@ -113,14 +112,9 @@ choose_rows(const Scanner *scanner, CodedScan *scan, const Chunk *chunk)
 	int64 rows = 0;
 	int64 busy_blocks = 0;
 
-	if (blocks > scan->block_capacity)
-	{
-		if (scan->wanted != NULL)
-			pfree(scan->wanted);
-		scan->block_capacity = 2 * blocks;
-		scan->wanted = palloc(sizeof(int32) * scan->block_capacity * (1 + BLOCK_ROWS));
-		scan->origins = (int32 *) scan->wanted + scan->block_capacity;
-	}
+	scan->wanted = scratch_reserve(&scan->room, CurrentMemoryContext,
+								   sizeof(int32) * blocks * (1 + BLOCK_ROWS));
+	scan->origins = (int32 *) scan->wanted + blocks;
 	for (int block = 0; block < blocks; block++)
 	{
 		scan->wanted[block] = scanner_wanted_rows(scanner, chunk, block);

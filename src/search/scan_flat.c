@@ -105,7 +105,7 @@ add_chunk(Scanner *scanner, const Chunk *chunk)
 
 	for (int entry = 0; entry < chunk->count; entry++, wanted >>= 1)
 	{
-		ItemPointer row = &chunk_row_ids(chunk, entry / BLOCK_ROWS)[entry % BLOCK_ROWS];
+		ItemPointer row = chunk_row_id(chunk, entry);
 		bool taken;
 
 		if (entry % BLOCK_ROWS == 0)

@@ -21,7 +21,7 @@ tasks_grow(TaskList *list)
 		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 						errmsg("a search has more than %d candidates at once", list->capacity)));
 	list->capacity = Max(64, list->capacity * 2);
-	list->tasks = MemoryContextAllocHuge(CurrentMemoryContext, sizeof(Task) * list->capacity * 2);
+	list->tasks = palloc_huge(sizeof(Task) * list->capacity * 2);
 	if (old != NULL)
 	{
 		memcpy(list->tasks, old, sizeof(Task) * list->count);

@@ -6,6 +6,7 @@
 #ifndef BATCHIVF_TASKS_H
 #define BATCHIVF_TASKS_H
 
+#include "model/alloc.h"
 #include "storage/row_number.h"
 
 typedef struct Task

@@ -136,13 +136,11 @@ append_to_list(Generation *generation, int list, const Entry *entry, double drif
 	PendingList pending;
 	PageEdit edit;
 
-	locks_lock_list(store->index, list);
+	Assert(locks_held(store->index, INSERT_LOCK_SHARED));
+	locks_acquire(store->index, LIST_LOCK(list));
 	stream_read(store, &generation->directory, list * sizeof(ListEntry), sizeof(ListEntry),
 				&before);
-	if ((uint64) before.packed_count + before.pending.count >= PG_UINT32_MAX)
-		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-						errmsg("a list of a batchivf index cannot hold more than %u entries",
-							   PG_UINT32_MAX)));
+	generation_check_list_size((uint64) before.packed_count + before.pending.count);
 	pending = before.pending;
 	append_to_pending(generation, &pending, entry);
 
@@ -150,7 +148,7 @@ append_to_list(Generation *generation, int list, const Entry *entry, double drif
 	after->pending = pending;
 	after->pending_drift += (float4) ((drift - after->pending_drift) / pending.count);
 	store_finish_edit(store, &edit);
-	locks_unlock_list(store->index, list);
+	locks_release(store->index, LIST_LOCK(list));
 
 	/* Staggered by list, so that many short chains add up to the right amount too. */
 	if ((pending.count + list) % ESTIMATE_STEP == 0)

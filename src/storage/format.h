@@ -15,6 +15,7 @@
 
 #define META_BLOCK 0
 #define UNRANKED_BLOCK 1
+#define UNRANKED_STAMP 1
 
 typedef enum PageKind
 {

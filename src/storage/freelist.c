@@ -14,6 +14,7 @@
 
 #include "compat.h"
 #include "storage/freelist.h"
+#include "storage/locks.h"
 
 /* The file grows by at most this many pages between checks for interrupts. */
 #define EXTEND_STEP 256
@@ -104,6 +105,7 @@ freelist_give(Store *store, const BlockNumber *blocks, uint32 count)
 	PageEdit edit;
 	Meta *meta = store_edit_meta(store, &edit);
 
+	Assert(count >= 1 && count <= FREE_LIST_CAPACITY + 1 && blocks[0] >= blocks[count - 1]);
 	page->next = meta->free_head;
 	page->next_left = meta->free_left;
 	memcpy(page->blocks, blocks + 1, (count - 1) * sizeof(BlockNumber));
@@ -120,6 +122,7 @@ freelist_visit(Store *store, BlockVisitor visit, void *arg)
 	BlockNumber block = store->meta.free_head;
 	uint32 left = store->meta.free_left;
 
+	Assert(locks_held(store->index, INSERT_LOCK_EXCLUSIVE));
 	while (block != InvalidBlockNumber)
 	{
 		Buffer buffer;

@@ -4,7 +4,7 @@
  */
 #include "postgres.h"
 
-#include "kernels/convert.h"
+#include "kernels/kernels.h"
 #include "storage/generation.h"
 
 GenerationData
@@ -40,8 +40,10 @@ generation_open(Store *store, int number, Generation *generation)
 {
 	GenerationData *data = &generation->data;
 
+	Assert(number >= UNRANKED_GENERATION && number < (int) store->meta.generation_count);
 	if (number == UNRANKED_GENERATION)
-		*data = (GenerationData){.directory = store_unranked_directory(), .lists = UNRANKED_LISTS};
+		*data = (GenerationData){.directory = {UNRANKED_STAMP, UNRANKED_BLOCK, 1},
+								 .lists = UNRANKED_LISTS};
 	else
 		*data = store->meta.generations[number];
 
@@ -64,6 +66,7 @@ generation_read_lists(Generation *generation, int first, int count, ListEntry *o
 {
 	Store *store = generation->store;
 
+	Assert(first >= 0 && first + count <= (int) generation->data.lists);
 	if (!stream_read(store, &generation->directory, first * sizeof(ListEntry),
 					 count * sizeof(ListEntry), out))
 		return false;
@@ -99,7 +102,7 @@ generation_narrow(const Generation *generation, const float *vector, void *scrat
 
 	if (meta->element_bytes == sizeof(float) || generation->data.vector_bytes == 0)
 		return vector;
-	convert_float_to_half(vector, scratch, meta->dims);
+	float_to_half(vector, scratch, meta->dims);
 	return scratch;
 }
 
@@ -110,6 +113,6 @@ generation_widen(const Generation *generation, const void *stored, float *scratc
 
 	if (meta->element_bytes == sizeof(float))
 		return stored;
-	convert_half_to_float(stored, scratch, meta->dims);
+	kernels()->half_to_float(stored, scratch, meta->dims);
 	return scratch;
 }

@@ -48,6 +48,16 @@ generation_is_trained(const GenerationData *data)
 	return run_pages(&data->model) > 0;
 }
 
+/* Raise an error unless a list can hold this many entries. */
+static inline void
+generation_check_list_size(uint64 entries)
+{
+	if (entries >= PG_UINT32_MAX)
+		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+						errmsg("a list of a batchivf index cannot hold more than %u entries",
+							   PG_UINT32_MAX)));
+}
+
 /* Where a packed run's vectors start. */
 static inline uint64
 generation_blocks_bytes(const Generation *generation, uint64 entries)

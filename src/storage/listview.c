@@ -7,6 +7,7 @@
 #include "utils/memutils.h"
 
 #include "storage/listview.h"
+#include "storage/locks.h"
 
 /* A chunk is about this long, unless a single block is longer. */
 #define CHUNK_BYTES ((Size) 64 * 1024)
@@ -53,24 +54,16 @@ listview_start(ListCursor *cursor, ListView *view, const Model *model)
 void
 listview_end(ListCursor *cursor)
 {
-	if (cursor->blocks != NULL)
-		pfree(cursor->blocks);
-	if (cursor->records != NULL)
-		pfree(cursor->records);
+	if (cursor->blocks.data != NULL)
+		pfree(cursor->blocks.data);
+	if (cursor->records.data != NULL)
+		pfree(cursor->records.data);
 }
 
-/* Returns an aligned address with "needed" bytes behind it. */
 static void *
-reserve(const Store *store, char **buffer, Size *size, Size needed)
+reserve(const Store *store, Scratch *scratch, Size needed)
 {
-	if (needed > *size)
-	{
-		if (*buffer != NULL)
-			pfree(*buffer);
-		*size = Max(needed, CHUNK_BYTES);
-		*buffer = MemoryContextAlloc(store->context, *size + PAYLOAD_ALIGN);
-	}
-	return *buffer + (PAYLOAD_ALIGN - (uintptr_t) *buffer % PAYLOAD_ALIGN) % PAYLOAD_ALIGN;
+	return scratch_reserve(scratch, store->context, Max(needed, CHUNK_BYTES));
 }
 
 static void
@@ -92,7 +85,7 @@ read_pending(ListCursor *cursor, Chunk *chunk)
 	const Generation *generation = view->generation;
 	uint32 first = (uint32) cursor->place;
 	Size bytes = chunk->count * generation->record_bytes;
-	char *records = reserve(generation->store, &cursor->records, &cursor->records_size, bytes);
+	char *records = reserve(generation->store, &cursor->records, bytes);
 	bool with_codes = cursor->model != NULL && generation->data.code_bytes > 0;
 
 	if (!stream_read(generation->store, &view->records, first * generation->record_bytes, bytes,
@@ -138,7 +131,7 @@ listview_next_chunk(ListCursor *cursor, Chunk *chunk)
 	chunk->block_stride = stride;
 	chunk->first_vector = cursor->place;
 	bytes = generation_blocks_bytes(generation, chunk->count);
-	chunk->blocks = reserve(generation->store, &cursor->blocks, &cursor->blocks_size, bytes);
+	chunk->blocks = reserve(generation->store, &cursor->blocks, bytes);
 
 	if (cursor->place & PLACE_PENDING)
 		read = read_pending(cursor, chunk);
@@ -260,6 +253,7 @@ listview_kill(ListView *view, const uint64 *places, int count)
 {
 	Store *store = view->generation->store;
 
+	Assert(locks_held(store->index, MAINTENANCE_LOCK));
 	for (int i = 0; i < count;)
 	{
 		PageOffset spot = find_offset_number(view, places[i]);

@@ -8,7 +8,6 @@
 #define BATCHIVF_LISTVIEW_H
 
 #include "storage/generation.h"
-#include "storage/reader.h"
 
 /* An entry's place in its list: its number in the run, or in the chain plus this flag. */
 #define PLACE_PENDING (UINT64CONST(1) << 32)
@@ -24,16 +23,38 @@ typedef struct ListView
 	Stream vectors; /* a page is known once its records have been read */
 } ListView;
 
+/*
+ * A private copy of consecutive entries of one list, valid until the next
+ * reader_next_chunk.  Block b starts at blocks + b * block_stride with the
+ * codes of its rows, as model_pack lays them out; BLOCK_ROWS row ids follow.
+ * A dead or unused slot has an invalid row id.
+ */
+typedef struct Chunk
+{
+	int count;	   /* entries, dead ones included */
+	uint8 *blocks; /* 64-byte aligned */
+	Size block_stride;
+	uint64 first_vector; /* the first entry's place; from a Reader, its VectorRef */
+} Chunk;
+
+static inline ItemPointerData *
+chunk_row_ids(const Chunk *chunk, int block)
+{
+	return (ItemPointerData *) (chunk->blocks + (block + 1) * chunk->block_stride) - BLOCK_ROWS;
+}
+
+/* The row id of an entry, counted from the start of the chunk. */
+#define chunk_row_id(chunk, entry)                                                                 \
+	(&chunk_row_ids(chunk, (entry) / BLOCK_ROWS)[(entry) % BLOCK_ROWS])
+
 /* A walk over lists in chunks, whose first_vector is a place. */
 typedef struct ListCursor
 {
 	ListView *view;
 	const Model *model; /* NULL if the codes of the chain are not wanted */
 	uint64 place;
-	char *blocks;
-	Size blocks_size;
-	char *records;
-	Size records_size;
+	Scratch blocks;
+	Scratch records;
 } ListCursor;
 
 typedef struct Entry

@@ -9,89 +9,43 @@
 #include "storage/lock.h"
 #include "utils/rel.h"
 
+#include "compat.h"
 #include "storage/locks.h"
 
-/* These show as "tuple" in pg_locks; a list's number shows as "page". */
-typedef enum IndexLock
-{
-	INDEX_LOCK_MAINTENANCE = 1,
-	INDEX_LOCK_INSERT = 2,
-	INDEX_LOCK_LIST = 3
-} IndexLock;
-
 static LOCKTAG
-lock_tag(Relation index, IndexLock which, int list)
+lock_tag(Relation index, IndexLock lock)
 {
 	LOCKTAG tag;
 
-	SET_LOCKTAG_TUPLE(tag, index->rd_lockInfo.lockRelId.dbId, RelationGetRelid(index), list, which);
+	SET_LOCKTAG_TUPLE(tag, index->rd_lockInfo.lockRelId.dbId, RelationGetRelid(index), lock.list,
+					  lock.number);
 	return tag;
 }
 
 /* Maintenance can run an index's expression, which must not start it again. */
-static void
-acquire(Relation index, IndexLock which, int list, LOCKMODE mode)
+void
+locks_acquire(Relation index, IndexLock lock)
 {
-	LOCKTAG tag = lock_tag(index, which, list);
+	LOCKTAG tag = lock_tag(index, lock);
 
-	if (LockAcquire(&tag, mode, false, false) != LOCKACQUIRE_OK)
+	if (LockAcquire(&tag, lock.mode, false, false) != LOCKACQUIRE_OK)
 		ereport(ERROR, (errcode(ERRCODE_OBJECT_IN_USE),
 						errmsg("index \"%s\" is already being worked on in this session",
 							   RelationGetRelationName(index))));
 }
 
-static void
-release(Relation index, IndexLock which, int list, LOCKMODE mode)
+void
+locks_release(Relation index, IndexLock lock)
 {
-	LOCKTAG tag = lock_tag(index, which, list);
+	LOCKTAG tag = lock_tag(index, lock);
 
-	LockRelease(&tag, mode, false);
+	LockRelease(&tag, lock.mode, false);
 }
 
-void
-locks_begin_maintenance(Relation index)
+bool
+locks_held(Relation index, IndexLock lock)
 {
-	acquire(index, INDEX_LOCK_MAINTENANCE, 0, ExclusiveLock);
-}
+	LOCKTAG tag = lock_tag(index, lock);
 
-void
-locks_end_maintenance(Relation index)
-{
-	release(index, INDEX_LOCK_MAINTENANCE, 0, ExclusiveLock);
-}
-
-void
-locks_begin_insert(Relation index)
-{
-	acquire(index, INDEX_LOCK_INSERT, 0, ShareLock);
-}
-
-void
-locks_end_insert(Relation index)
-{
-	release(index, INDEX_LOCK_INSERT, 0, ShareLock);
-}
-
-void
-locks_block_inserts(Relation index)
-{
-	acquire(index, INDEX_LOCK_INSERT, 0, ExclusiveLock);
-}
-
-void
-locks_allow_inserts(Relation index)
-{
-	release(index, INDEX_LOCK_INSERT, 0, ExclusiveLock);
-}
-
-void
-locks_lock_list(Relation index, int list)
-{
-	acquire(index, INDEX_LOCK_LIST, list, ExclusiveLock);
-}
-
-void
-locks_unlock_list(Relation index, int list)
-{
-	release(index, INDEX_LOCK_LIST, list, ExclusiveLock);
+	return LOCK_HELD_BY_ME(&tag, lock.mode);
 }

@@ -8,22 +8,32 @@
 #ifndef BATCHIVF_LOCKS_H
 #define BATCHIVF_LOCKS_H
 
+#include "storage/lockdefs.h"
 #include "utils/relcache.h"
 
+typedef struct IndexLock
+{
+	uint16 number; /* shown as "tuple" in pg_locks */
+	LOCKMODE mode;
+	int list; /* shown as "page" */
+} IndexLock;
+
 /* Held by whoever kills, moves or drops entries, or frees pages. */
-extern void locks_begin_maintenance(Relation index);
-extern void locks_end_maintenance(Relation index);
+#define MAINTENANCE_LOCK ((IndexLock){1, ExclusiveLock})
 
-/* An insert is inside the gate from reading the metapage until its last write. */
-extern void locks_begin_insert(Relation index);
-extern void locks_end_insert(Relation index);
+/* Held by each insert, from reading the metapage until its last write. */
+#define INSERT_LOCK_SHARED ((IndexLock){2, ShareLock})
 
-/* Wait for the inserts in flight, and keep new ones out. */
-extern void locks_block_inserts(Relation index);
-extern void locks_allow_inserts(Relation index);
+/* Waits for the inserts in flight, and keeps new ones out. */
+#define INSERT_LOCK_EXCLUSIVE ((IndexLock){2, ExclusiveLock})
 
-/* Held while a list's chain changes.  Lists with one number share a lock. */
-extern void locks_lock_list(Relation index, int list);
-extern void locks_unlock_list(Relation index, int list);
+/* Held while a list's pending entries change.  All generations share it. */
+#define LIST_LOCK(list) ((IndexLock){3, ExclusiveLock, list})
+
+extern void locks_acquire(Relation index, IndexLock lock);
+extern void locks_release(Relation index, IndexLock lock);
+
+/* Does this backend hold the lock?  For assertions. */
+extern bool locks_held(Relation index, IndexLock lock);
 
 #endif

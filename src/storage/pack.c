@@ -31,10 +31,7 @@ pack_begin(Generation *generation, const Model *model, uint64 count)
 {
 	Packer *packer = palloc0(sizeof(Packer));
 
-	if (count >= PG_UINT32_MAX)
-		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-						errmsg("a list of a batchivf index cannot hold more than %u entries",
-							   PG_UINT32_MAX)));
+	generation_check_list_size(count);
 	packer->generation = generation;
 	packer->model = model;
 	packer->count = (uint32) count;
@@ -54,6 +51,7 @@ pack_add(Packer *packer, const Entry *entry)
 	Chunk *block = &packer->block;
 	int slot = (int) (packer->added++ % BLOCK_ROWS);
 
+	Assert(packer->added <= packer->count);
 	chunk_row_ids(block, 0)[slot] = entry->row;
 	if (data->code_bytes > 0)
 		model_pack(packer->model, entry->code, block->blocks, slot);
@@ -125,6 +123,7 @@ copy_late_entries(Generation *generation, const Model *model, int list, uint32 s
 	bool paced = generation->store->paced;
 	ListView view;
 
+	Assert(locks_held(generation->store->index, LIST_LOCK(list)));
 	listview_open(generation, list, &view);
 	view.entry.packed_count = 0;
 	generation->store->paced = false; /* inserts are waiting */
@@ -150,6 +149,7 @@ pack_rewrite_list(Generation *generation, const Model *model, int list)
 	PageEdit edit;
 	uint64 pages;
 
+	Assert(locks_held(store->index, MAINTENANCE_LOCK));
 	listview_open(generation, list, &view);
 	listview_visit(&view, NULL, false, count_entry, live);
 	packer = pack_begin(generation, model, live[0] + live[1]);
@@ -161,11 +161,11 @@ pack_rewrite_list(Generation *generation, const Model *model, int list)
 								   Max(fresh.packed_count, 1));
 	fresh.pending_drift = view.entry.pending_drift;
 
-	locks_lock_list(store->index, list);
+	locks_acquire(store->index, LIST_LOCK(list));
 	fresh.pending = copy_late_entries(generation, model, list, view.entry.pending.count);
 	*generation_edit_list(generation, list, &edit) = fresh;
 	store_finish_edit(store, &edit);
-	locks_unlock_list(store->index, list);
+	locks_release(store->index, LIST_LOCK(list));
 
 	pages = (uint64) view.packed.pages + view.records.pages + view.vectors.pages;
 	listview_close(&view);

@@ -10,8 +10,7 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
-#include "kernels/convert.h"
-#include "storage/listview.h"
+#include "kernels/kernels.h"
 #include "storage/model_cache.h"
 #include "storage/reader.h"
 
@@ -33,6 +32,8 @@ typedef struct ReaderState
 	Generation generations[MAX_GENERATIONS];
 	GenerationView views[MAX_GENERATIONS];
 	ListView ***groups[MAX_GENERATIONS];
+	Generation unranked;
+	ListView unranked_list;
 	ListCursor cursor;
 	VectorRef cursor_list;
 	char *stored;	/* room for a vector that spans pages */
@@ -123,6 +124,16 @@ reader_start_list(Reader *reader, int generation, int list)
 	state->cursor_list = (((VectorRef) generation << LIST_BITS) + list) << PLACE_BITS;
 }
 
+void
+reader_start_unranked(Reader *reader, int list)
+{
+	ReaderState *state = reader->state;
+
+	reader->stale |= !generation_open(&state->store, UNRANKED_GENERATION, &state->unranked) ||
+					 !listview_open(&state->unranked, list, &state->unranked_list);
+	listview_start(&state->cursor, &state->unranked_list, NULL);
+}
+
 bool
 reader_next_chunk(Reader *reader, Chunk *chunk)
 {
@@ -148,7 +159,9 @@ reader_prefetch_list(Reader *reader, int generation, int list)
 		return;
 	if (view->generation->data.code_bytes > 0)
 		bytes = Min(bytes, view->vectors_start);
-	stream_read_ahead(store, &view->packed, 0, bytes);
+	for (uint32 i = 0; i < Min(stream_pages_for(view->packed.start + bytes), view->packed.pages);
+		 i++)
+		store_read_ahead(store, stream_block(&view->packed, i));
 	if (view->packed.pages > 0)
 		recent_prefetch(&store->recent, view->packed.first, 0, 0);
 	if (view->entry.pending.count > 0)
@@ -221,7 +234,7 @@ reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out)
 	for (int i = 0; i < count; i++)
 	{
 		memcpy(state->stored, stored + i * bytes, bytes);
-		convert_half_to_float((const uint16 *) state->stored, out + i * dims, dims);
+		kernels()->half_to_float((const uint16 *) state->stored, out + i * dims, dims);
 	}
 }
 
@@ -350,6 +363,7 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 				prefetch_vector(store, &ahead[prefetched % lengthof(ahead)], bytes, PREFETCH_BYTES);
 		}
 
+		Assert(i == 0 || refs[i] >= refs[i - 1]);
 		if (i == 0 || refs[i] != refs[i - 1])
 		{
 			const char *stored = fetch_vector(state, &held, &ahead[i % lengthof(ahead)], bytes);
@@ -361,45 +375,5 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 		visit(arg, i, vector);
 	}
 	let_go(&held);
-	reader->stale |= store->stale;
-}
-
-/* Returns false once the visitor has had enough. */
-static bool
-visit_row_ids(ListCursor *cursor, RowIdVisitor visit, void *arg)
-{
-	Chunk chunk;
-
-	while (listview_next_chunk(cursor, &chunk))
-	{
-		for (int i = 0; i < chunk.count; i++)
-		{
-			ItemPointer row = &chunk_row_ids(&chunk, i / BLOCK_ROWS)[i % BLOCK_ROWS];
-
-			if (ItemPointerIsValid(row) && !visit(arg, row))
-				return false;
-		}
-	}
-	return true;
-}
-
-void
-reader_visit_unranked(Reader *reader, RowIdVisitor visit, void *arg)
-{
-	Store *store = &reader->state->store;
-	Generation unranked;
-	ListCursor cursor = {0};
-	bool more = generation_open(store, UNRANKED_GENERATION, &unranked);
-
-	for (int list = 0; more && list < UNRANKED_LISTS; list++)
-	{
-		ListView view;
-
-		more = listview_open(&unranked, list, &view);
-		listview_start(&cursor, &view, NULL);
-		more = more && visit_row_ids(&cursor, visit, arg);
-		listview_close(&view);
-	}
-	listview_end(&cursor);
 	reader->stale |= store->stale;
 }

@@ -10,12 +10,8 @@
 #ifndef BATCHIVF_READER_H
 #define BATCHIVF_READER_H
 
-#include "storage/itemptr.h"
-#include "utils/relcache.h"
-
 #include "model/calibration.h"
-#include "model/cpu_cache.h"
-#include "model/model.h"
+#include "storage/listview.h"
 
 /*
  * Where an entry's vector lies; valid for one reader.  Within a chunk, entry i
@@ -41,32 +37,15 @@ typedef struct Reader
 	struct ReaderState *state;
 } Reader;
 
-/*
- * A private copy of consecutive entries of one list, valid until the next
- * reader_next_chunk.  Block b starts at blocks + b * block_stride with the
- * codes of its rows, as model_pack lays them out; BLOCK_ROWS row ids follow.
- * A dead or unused slot has an invalid row id.
- */
-typedef struct Chunk
-{
-	int count;	   /* entries, dead ones included */
-	uint8 *blocks; /* 64-byte aligned */
-	Size block_stride;
-	VectorRef first_vector;
-} Chunk;
-
-static inline ItemPointerData *
-chunk_row_ids(const Chunk *chunk, int block)
-{
-	return (ItemPointerData *) (chunk->blocks + (block + 1) * chunk->block_stride) - BLOCK_ROWS;
-}
-
 /* Lives in the current memory context; its models stay valid until that is reset or deleted. */
 extern Reader *reader_open(Relation index);
 
 /* Walk a list: its packed run, then its append chain.  One list at a time, any number of times. */
 extern void reader_start_list(Reader *reader, int generation, int list);
 extern bool reader_next_chunk(Reader *reader, Chunk *chunk);
+
+/* The same for one of the UNRANKED_LISTS, which hold only the ids of rows without a distance. */
+extern void reader_start_unranked(Reader *reader, int list);
 
 /* Announce that a list will be walked soon, so that the system can read ahead. */
 extern void reader_prefetch_list(Reader *reader, int generation, int list);
@@ -85,9 +64,5 @@ extern void reader_copy_vectors(Reader *reader, VectorRef first, int count, floa
 typedef void (*VectorVisitor)(void *arg, int position, const float *vector);
 extern void reader_visit_vectors(Reader *reader, const VectorRef *refs, int count,
 								 VectorVisitor visit, void *arg);
-
-/* Call "visit", with no lock held, for each row that has no distance, until it returns false. */
-typedef bool (*RowIdVisitor)(void *arg, ItemPointer row);
-extern void reader_visit_unranked(Reader *reader, RowIdVisitor visit, void *arg);
 
 #endif

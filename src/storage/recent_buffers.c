@@ -9,13 +9,13 @@
 
 #include "pgstat.h"
 #include "port/pg_bitutils.h"
-#include "storage/buf_internals.h"
 #include "storage/bufmgr.h"
 #include "utils/hsearch.h"
 #include "utils/rel.h"
 
 #include "compat.h"
 #include "model/cpu_cache.h"
+#include "storage/buffer_internals.h"
 #include "storage/recent_buffers.h"
 
 /* A slot for each shared buffer, within these bounds.  Only those in use are backed by memory. */
@@ -28,9 +28,6 @@
 
 /* How many pages are read ahead, whatever their hints say, after one was missing. */
 #define COLD_PAGES 64
-
-/* Below this usage count a page is pinned the ordinary way, which raises the count. */
-#define WARM_USAGE_COUNT 3
 
 typedef struct Slot
 {
@@ -134,12 +131,8 @@ recent_pin(RecentBuffers *recent, BlockNumber block)
 {
 	Relation relation = recent->relation;
 	Buffer buffer = remembered_buffer(recent, block);
-	uint32 state;
 
-	if (buffer == InvalidBuffer)
-		return InvalidBuffer;
-	state = pg_atomic_read_u32(&GetBufferDescriptor(buffer - 1)->state);
-	if (BUF_STATE_GET_USAGECOUNT(state) < WARM_USAGE_COUNT ||
+	if (buffer == InvalidBuffer || !buffer_is_warm(buffer) ||
 		!ReadRecentBuffer(RELATION_FILE(relation), MAIN_FORKNUM, block, buffer))
 		return InvalidBuffer;
 
@@ -237,7 +230,7 @@ recent_address(const RecentBuffers *recent, BlockNumber block)
 
 	if (buffer == InvalidBuffer)
 		return NULL;
-	__builtin_prefetch(GetBufferDescriptor(buffer - 1), 1);
+	buffer_prefetch_descriptor(buffer);
 	return BufferBlocks + (Size) (buffer - 1) * BLCKSZ;
 }
 

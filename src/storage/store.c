@@ -7,14 +7,11 @@
 #include "access/xloginsert.h"
 #include "commands/vacuum.h"
 #include "miscadmin.h"
-#include "port/pg_crc32c.h"
 #include "utils/rel.h"
 
 #include "compat.h"
 #include "model/model.h"
 #include "storage/store.h"
-
-#define UNRANKED_STAMP 1
 
 #define REINDEX_HINT errhint("Please REINDEX it.")
 
@@ -38,12 +35,7 @@ static uint32
 page_checksum(Page page)
 {
 	const Size start = offsetof(PageHead, kind);
-	pg_crc32c crc;
-
-	INIT_CRC32C(crc);
-	COMP_CRC32C(crc, (char *) page + start, ((PageHeader) page)->pd_lower - start);
-	FIN_CRC32C(crc);
-	return crc;
+	return checksum_of((char *) page + start, ((PageHeader) page)->pd_lower - start);
 }
 
 /* What is wrong with a locked page, or NULL. */
@@ -84,12 +76,6 @@ page_overwrite(Buffer buffer, const PageId *id, const char *payload, Size size, 
 		log_newpage_buffer(buffer, true);
 	END_CRIT_SECTION();
 	UnlockReleaseBuffer(buffer);
-}
-
-RunRef
-store_unranked_directory(void)
-{
-	return (RunRef){.stamp = UNRANKED_STAMP, .first = UNRANKED_BLOCK, .extent = 1};
 }
 
 static void
@@ -280,6 +266,7 @@ store_write(Store *store, const PageId *id, const char *payload, Size size)
 	Buffer buffer =
 		ReadBufferExtended(store->index, MAIN_FORKNUM, id->block, RBM_ZERO_AND_LOCK, NULL);
 
+	Assert(!store->optimistic && id->block > UNRANKED_BLOCK);
 	recent_remember(&store->recent, id->block, buffer, true);
 	page_overwrite(buffer, id, payload, size, RelationNeedsWAL(store->index));
 }

@@ -60,9 +60,6 @@ extern void store_create(Relation index, ForkNumber fork, const Meta *meta);
 extern void store_open(Store *store, Relation index);
 extern void store_refresh(Store *store);
 
-/* The directory of the unranked lists. */
-extern RunRef store_unranked_directory(void);
-
 /*
  * Pin and share-lock a page that has at least "needed" bytes of payload.
  * Returns InvalidBuffer if the store is stale.

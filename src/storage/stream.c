@@ -130,15 +130,6 @@ stream_read(Store *store, const Stream *stream, uint64 position, Size size, void
 	return !store->stale;
 }
 
-void
-stream_read_ahead(Store *store, const Stream *stream, uint64 position, uint64 size)
-{
-	uint64 end = Min(stream_pages_for(stream->start + position + size), stream->pages);
-
-	for (uint64 i = (stream->start + position) / PAYLOAD_BYTES; i < end; i++)
-		store_read_ahead(store, stream_block(stream, (uint32) i));
-}
-
 static void
 flush_page(RunWriter *writer, PageWriter *part)
 {

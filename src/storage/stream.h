@@ -68,7 +68,6 @@ extern void stream_close(Stream *stream);
 
 /* A chain of records must have been read up to "position" before. */
 extern bool stream_read(Store *store, const Stream *stream, uint64 position, Size size, void *out);
-extern void stream_read_ahead(Store *store, const Stream *stream, uint64 position, uint64 size);
 
 /* Writes a run in two parts that grow side by side. */
 typedef struct RunWriter RunWriter;

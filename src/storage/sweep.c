@@ -135,19 +135,20 @@ free_orphans(const Sweep *sweep)
 	pfree(blocks);
 }
 
-static PageCensus
+PageCensus
 sweep_pages(Store *store, bool reclaim)
 {
 	Sweep sweep = {.store = store};
 	int generations;
 
-	locks_block_inserts(store->index);
+	Assert(locks_held(store->index, MAINTENANCE_LOCK));
+	locks_acquire(store->index, INSERT_LOCK_EXCLUSIVE);
 	store_refresh(store);
 	sweep.census.total = RelationGetNumberOfBlocks(store->index);
 	sweep.free = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
 	sweep.used = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
 	freelist_visit(store, mark_free, &sweep);
-	locks_allow_inserts(store->index);
+	locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
 
 	mark(&sweep, sweep.used, META_BLOCK);
 	mark_blob(&sweep, &store->meta.sample);
@@ -162,16 +163,4 @@ sweep_pages(Store *store, bool reclaim)
 	pfree(sweep.free);
 	pfree(sweep.used);
 	return sweep.census;
-}
-
-PageCensus
-sweep_count(Store *store)
-{
-	return sweep_pages(store, false);
-}
-
-PageCensus
-sweep_reclaim(Store *store)
-{
-	return sweep_pages(store, true);
 }

@@ -17,10 +17,7 @@ typedef struct PageCensus
 	BlockNumber orphaned; /* neither free nor in use */
 } PageCensus;
 
-/* Changes nothing.  A page with two uses is damage. */
-extern PageCensus sweep_count(Store *store);
-
-/* The same, and then frees the orphans. */
-extern PageCensus sweep_reclaim(Store *store);
+/* Count the pages, and free the orphans if "reclaim" is set.  A page with two uses is damage. */
+extern PageCensus sweep_pages(Store *store, bool reclaim);
 
 #endif

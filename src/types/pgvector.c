@@ -12,16 +12,11 @@
 #include "utils/float.h"
 #include "utils/syscache.h"
 
-#include "kernels/convert.h"
+#include "kernels/kernels.h"
 #include "types/pgvector.h"
 #include "types/symbol.h"
 
 StaticAssertDecl(offsetof(PgVector, elements) == 8, "pgvector's elements follow 8 bytes");
-
-typedef struct Native
-{
-	FmgrInfo function;
-} Native;
 
 /* The arguments of the call in progress.  pgvector's distances call nothing that could reenter. */
 static PgVector left;
@@ -52,12 +47,13 @@ pgvector_kind(Oid type, VectorKind *kind)
 static void
 fill(PgVector *vector, VectorKind kind, const float *values, int dims)
 {
+	Assert(dims <= MAX_DIMENSIONS);
 	vector->dims = (int16) dims;
 	vector->unused = 0;
 	if (kind == KIND_HALFVEC)
 	{
 		SET_VARSIZE(vector, PGVECTOR_SIZE(dims, sizeof(uint16)));
-		convert_float_to_half(values, vector->elements.halves, dims);
+		float_to_half(values, vector->elements.halves, dims);
 	}
 	else
 	{
@@ -79,24 +75,14 @@ pgvector_make_array(Oid vector_type, const Vectors *value)
 	return makeArrayResult(array, CurrentMemoryContext);
 }
 
-Native *
-pgvector_prepare(Oid function)
+static double
+call(FmgrInfo *function)
 {
-	Native *native = palloc(sizeof(Native));
-
-	fmgr_info(function, &native->function);
-	return native;
+	return DatumGetFloat8(FunctionCall2(function, PointerGetDatum(&left), PointerGetDatum(&right)));
 }
 
 static double
-call(Native *native)
-{
-	return DatumGetFloat8(
-		FunctionCall2(&native->function, PointerGetDatum(&left), PointerGetDatum(&right)));
-}
-
-static double
-maxsim(Native *native, const Vectors *row, const Vectors *query)
+maxsim(FmgrInfo *function, const Vectors *row, const Vectors *query)
 {
 	int dims = row->dims;
 	double sum = 0;
@@ -110,7 +96,7 @@ maxsim(Native *native, const Vectors *row, const Vectors *query)
 		{
 			CHECK_FOR_INTERRUPTS();
 			fill(&left, KIND_VECTOR, row->values + (Size) r * dims, dims);
-			least = float8_min(least, call(native));
+			least = float8_min(least, call(function));
 		}
 		sum += least;
 	}
@@ -118,12 +104,12 @@ maxsim(Native *native, const Vectors *row, const Vectors *query)
 }
 
 double
-pgvector_distance(const Space *space, const Vectors *row, const Vectors *query)
+pgvector_distance(FmgrInfo *function, VectorKind kind, const Vectors *row, const Vectors *query)
 {
-	if (space->metric == METRIC_MAXSIM)
-		return maxsim(space->native, row, query);
+	if (kind == KIND_VECTOR_ARRAY)
+		return maxsim(function, row, query);
 
-	fill(&left, space->kind, row->values, row->dims);
-	fill(&right, space->kind, query->values, query->dims);
-	return call(space->native);
+	fill(&left, kind, row->values, row->dims);
+	fill(&right, kind, query->values, query->dims);
+	return call(function);
 }

@@ -5,7 +5,10 @@
 #ifndef BATCHIVF_PGVECTOR_H
 #define BATCHIVF_PGVECTOR_H
 
-#include "types/space.h"
+#include "fmgr.h"
+
+#include "kernels/distance.h"
+#include "types/vectors.h"
 
 /* Both vector and halfvec, as pgvector stores them.  It admits only finite elements. */
 typedef struct PgVector
@@ -28,8 +31,8 @@ extern bool pgvector_kind(Oid type, VectorKind *kind);
 /* A vector[] of the given values. */
 extern Datum pgvector_make_array(Oid vector_type, const Vectors *value);
 
-/* Prepare to call one of pgvector's distance functions; under maxsim, that of <#>. */
-extern struct Native *pgvector_prepare(Oid function);
-extern double pgvector_distance(const Space *space, const Vectors *row, const Vectors *query);
+/* Call one of pgvector's distance functions.  For vector[] it is that of <#>, and gives maxsim. */
+extern double pgvector_distance(FmgrInfo *function, VectorKind kind, const Vectors *row,
+								const Vectors *query);
 
 #endif

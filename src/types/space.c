@@ -17,6 +17,7 @@
 #include "utils/rel.h"
 
 #include "types/pgvector.h"
+#include "types/space.h"
 #include "types/symbol.h"
 
 #define METRIC_SLOTS (METRIC_MAXSIM + 1)
@@ -115,7 +116,10 @@ make_space(Oid type, VectorKind kind, Metric metric, Oid opno)
 	if (kind == KIND_VECTOR_ARRAY)
 		opno = find_operator(get_element_type(type), KIND_VECTOR, METRIC_IP);
 	if (kind != KIND_REAL_ARRAY)
-		space->native = pgvector_prepare(get_opcode(opno));
+	{
+		space->native = palloc(sizeof(FmgrInfo));
+		fmgr_info(get_opcode(opno), space->native);
+	}
 	return space;
 }
 
@@ -211,7 +215,7 @@ space_distance(const Space *space, const Vectors *row, const Vectors *query)
 {
 	Assert(row->dims == query->dims);
 	if (space->native != NULL)
-		return pgvector_distance(space, row, query);
+		return pgvector_distance(space->native, space->kind, row, query);
 	if (space->metric == METRIC_MAXSIM)
 		return maxsim(row, query);
 	return distance_between(space->metric, row->values, query->values, row->dims);

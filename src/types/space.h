@@ -10,30 +10,15 @@
 #include "utils/relcache.h"
 
 #include "kernels/distance.h"
-
-/* One value: a vector, or several under maxsim.  count is 0 for NULL. */
-typedef struct Vectors
-{
-	const float *values; /* count * dims finite elements */
-	int dims;
-	int count;
-} Vectors;
-
-typedef enum VectorKind
-{
-	KIND_REAL_ARRAY,
-	KIND_VECTOR,
-	KIND_HALFVEC,
-	KIND_VECTOR_ARRAY
-} VectorKind;
+#include "types/vectors.h"
 
 typedef struct Space
 {
 	Metric metric;
 	VectorKind kind;
-	Oid type;			   /* the column's base type */
-	Oid distance_op;	   /* type against type */
-	struct Native *native; /* how to call pgvector's function; NULL for real[] */
+	Oid type;		  /* the column's base type */
+	Oid distance_op;  /* type against type */
+	FmgrInfo *native; /* how to call pgvector's function; NULL for real[] */
 } Space;
 
 static inline bool

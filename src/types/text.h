@@ -10,7 +10,7 @@
 #include <stddef.h>
 
 #include "kernels/distance.h"
-#include "types/fault.h"
+#include "types/vectors.h"
 
 typedef struct TextReader
 {

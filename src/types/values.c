@@ -12,7 +12,7 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
-#include "kernels/convert.h"
+#include "kernels/kernels.h"
 #include "types/pgvector.h"
 #include "types/text.h"
 #include "types/values.h"
@@ -168,7 +168,7 @@ convert_fixed_width(ElementType type, const char *data, Size count, float *out)
 	switch (type)
 	{
 		case ELEMENT_FLOAT2:
-			convert_half_to_float((const uint16 *) data, out, count);
+			kernels()->half_to_float((const uint16 *) data, out, count);
 			break;
 		case ELEMENT_FLOAT8:
 			CONVERT(double);
@@ -258,7 +258,7 @@ read_numbers(Grid *grid, Size count, int query_index)
 	if (grid->type != ELEMENT_NUMERIC)
 		grid->data += count * element_widths[grid->type];
 
-	if (!convert_all_finite(values, count))
+	if (!kernels()->all_finite(values, count))
 		report_not_finite(values, grid->type, source, query_index);
 	return values;
 }
@@ -283,7 +283,7 @@ read_vectors(Grid *grid, int query_index, Vectors *out)
 		if (vector->dims != out->dims)
 			values_report(FAULT_RAGGED, query_index);
 		if (grid->type == ELEMENT_HALFVEC)
-			convert_half_to_float(vector->elements.halves, values, out->dims);
+			kernels()->half_to_float(vector->elements.halves, values, out->dims);
 		else
 			memcpy(values, vector->elements.floats, out->dims * sizeof(float));
 	}
@@ -348,9 +348,9 @@ values_round(const Space *space, int query_index, Vectors *query)
 	if (space->kind != KIND_HALFVEC || query->count == 0)
 		return;
 	rounded = allocate_floats(query->dims);
-	convert_float_to_half(query->values, halves, query->dims);
-	convert_half_to_float(halves, rounded, query->dims);
-	if (!convert_all_finite(rounded, query->dims))
+	float_to_half(query->values, halves, query->dims);
+	kernels()->half_to_float(halves, rounded, query->dims);
+	if (!kernels()->all_finite(rounded, query->dims))
 		values_report(FAULT_HALF_RANGE, query_index);
 	query->values = rounded;
 }

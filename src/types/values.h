@@ -7,7 +7,6 @@
 
 #include "utils/array.h"
 
-#include "types/fault.h"
 #include "types/npy.h"
 #include "types/space.h"
 

@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/convert.h"
 #include "kernels/distance.h"
 #include "kernels/kernels.h"
 #include "kernels/select.h"
@@ -247,22 +246,22 @@ test_halves(void)
 	float wide[5];
 	uint16_t back;
 
-	convert_half_to_float(known, wide, 5);
+	kernels()->half_to_float(known, wide, 5);
 	CHECK(wide[0] == 1 && wide[1] == -2 && wide[2] == 65504 && wide[3] == 0x1p-24f &&
 		  isinf(wide[4]));
 	for (uint16_t half = (uint16_t) size % 7; half < 0x7bff; half += 7)
 	{
 		uint16_t pair[2] = {half, half + 1};
 
-		convert_half_to_float(pair, wide, 2);
-		convert_float_to_half(wide, &back, 1);
+		kernels()->half_to_float(pair, wide, 2);
+		float_to_half(wide, &back, 1);
 		CHECK(back == half);
 		wide[0] = -(wide[0] + wide[1]) / 2;
-		convert_float_to_half(wide, &back, 1);
+		float_to_half(wide, &back, 1);
 		CHECK(back == (0x8000 | (half + half % 2)));
 	}
 	wide[0] = 65520;
-	convert_float_to_half(wide, &back, 1);
+	float_to_half(wide, &back, 1);
 	CHECK(back == 0x7c00);
 }
 

@@ -11,12 +11,18 @@
 #include "postgres.h"
 
 #include "port/pg_bitutils.h"
+#include "utils/memutils.h"
 
 #include "kernels/select.h"
-#include "model/choose.h"
-#include "model/coarse_quantizer.h"
 #include "model/codes.h"
 #include "model/products.h"
+
+#define SAMPLE_ROWS_FOR_A_LIST 64
+#define SAMPLE_ROWS_AT_LEAST 8192
+#define MOST_HELD_OUT 512
+
+/* Room for tiles and other small things, while training. */
+#define TRAINING_OVERHEAD ((Size) 3 * 1024 * 1024)
 
 #define SAMPLE_QUERIES 64
 StaticAssertDecl(SAMPLE_QUERIES <= MIN_TRAINING_ROWS / 4, "scouts are held-out rows");
@@ -101,8 +107,7 @@ find_neighbors(Workload *workload, const float *rows, int count)
 	bool inner_product = pretransform_is_ip(workload->model->transform);
 	int dims = workload->model->dims;
 	int at_once = queries_at_once(dims);
-	float *squares =
-		MemoryContextAllocHuge(CurrentMemoryContext, sizeof(float) * count * (at_once + 2));
+	float *squares = palloc_huge(sizeof(float) * count * (at_once + 2));
 	float *scratch = squares + count;
 	float *products = scratch + count;
 	int32 *positions = palloc(sizeof(int32) * (count + SELECT_SLACK));
@@ -279,7 +284,8 @@ cheapest(const Workload *workload)
 	return best;
 }
 
-Quantizer *
+/* The rows are transformed, and are overwritten.  The held-out rows are as given. */
+static Quantizer *
 choose_quantizer(const Model *model, const ModelSpec *spec, const float *held_out, float *rows,
 				 int count)
 {
@@ -294,4 +300,63 @@ choose_quantizer(const Model *model, const ModelSpec *spec, const float *held_ou
 		measure_workload(workload, held_out, rows, count);
 	take_directions(model, rows, used, NULL);
 	return open ? cheapest(workload) : train(workload, kind, PQ8_WIDTH);
+}
+
+/* The most lists, up to "lists", that a router can have. */
+static int
+allowed_lists(double lists, int dims)
+{
+	int most = (int) Min(MAX_LISTS, MaxAllocSize / 2 / (sizeof(float) * dims));
+	int count = (int) Max(1, Min(lists, most));
+
+	return count > ONE_LEVEL_LISTS ? count / KERNEL_ROWS * KERNEL_ROWS : count;
+}
+
+/* Short lists cost more to open than to scan; long ones are worth the routing that splits them. */
+int
+model_planned_lists(const ModelSpec *spec)
+{
+	double root = sqrt(spec->rows);
+	double lists = Min(Max(2 * root, Min(spec->rows / 256, 4 * root)), spec->rows / 128);
+
+	if (spec->lists > 0)
+		lists = Min(spec->lists, spec->rows / 8);
+	return allowed_lists(lists, spec->dims);
+}
+
+/* A list costs a row and a half while training, and needs two rows to train on. */
+int
+model_sample_size(const ModelSpec *spec, Size budget)
+{
+	Size row_bytes = sizeof(float) * spec->dims + 10 * sizeof(int32);
+	double room = (double) (budget - Min(budget, TRAINING_OVERHEAD)) / (double) row_bytes;
+	double lists = Min(model_planned_lists(spec), room / 3.5);
+	double wanted = Max(SAMPLE_ROWS_AT_LEAST, lists * SAMPLE_ROWS_FOR_A_LIST) + MOST_HELD_OUT;
+
+	return (int) Max(MIN_TRAINING_ROWS, Min(wanted, room - 1.5 * lists));
+}
+
+int
+model_held_out(const ModelSpec *spec, int sample_size)
+{
+	return Min(MOST_HELD_OUT, sample_size / 4);
+}
+
+Model *
+model_train(const ModelSpec *spec, float *sample, int sample_size)
+{
+	Model *model = model_untrained(spec->metric, spec->dims);
+	int held_out = model_held_out(spec, sample_size);
+	float *rows = sample + (Size) held_out * spec->dims;
+	int count = sample_size - held_out;
+
+	model->trained = true;
+	model->lists = allowed_lists(Min(model_planned_lists(spec), count / 2), spec->dims);
+	model->transform = pretransform_fit(spec->metric, spec->dims, rows, count);
+	for (Size i = 0; i < (Size) count; i++)
+		pretransform_row(model->transform, rows + i * spec->dims, rows + i * spec->dims);
+	model->coarse = coarse_train(rows, count, spec->dims, model->lists);
+	if (spec->quantizer != QUANTIZER_FLAT)
+		model_set_codec(model, choose_quantizer(model, spec, sample, rows, count));
+	return model;
 }

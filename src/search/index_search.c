@@ -47,12 +47,9 @@ search_generation(Batch *batch, int generation)
 {
 	RowFilter *filter = batch->filter;
 
-	batch->generation = generation;
-	batch->view = &batch->reader->generations[generation];
-	batch->params =
-		search_params_for(batch->view, &batch->request->options, filter->has_conditions);
-	probe_prepare(batch);
-	probe_first(batch);
+	probe_start(batch, generation,
+				search_params_for(&batch->reader->generations[generation], &batch->request->options,
+								  filter->has_conditions));
 	for (int q = 0; q < batch->query_count; q++)
 	{
 		rerank_prepare(batch, &batch->queries[q]);
@@ -93,6 +90,7 @@ collect_answers(const Batch *batch, Answer *answers)
 		{
 			const ResultRow *result = &query->results[i];
 
+			Assert(i < batch->request->options.k);
 			*neighbor++ = (Neighbor){result->distance, result->row, result->payload};
 		}
 		answer_sort(answer);
@@ -104,9 +102,7 @@ search_vectors(Batch *batch, Answer *answers)
 {
 	const SearchRequest *request = batch->request;
 
-	batch->queries =
-		MemoryContextAllocHuge(CurrentMemoryContext, sizeof(QueryState) * request->query_count);
-	batch->active = palloc(sizeof(int32) * request->query_count);
+	batch->queries = palloc_huge(sizeof(QueryState) * request->query_count);
 	for (int q = 0; q < request->query_count; q++)
 		if (space_has_distance(request->space, &request->queries[q]))
 			batch->queries[batch->query_count++] =
@@ -205,43 +201,30 @@ search_bytes_per_query(Relation index, const SearchOptions *options, const Vecto
 	return (Size) Min(Max(bytes, 1), (double) MaxAllocSize);
 }
 
-typedef struct UnrankedWalk
-{
-	MemoryContext caller;
-	RowSet *visited; /* a walk that starts again must not repeat them */
-	bool (*visit)(void *arg, ItemPointer row);
-	void *arg;
-	bool wants_more;
-} UnrankedWalk;
-
-static bool
-visit_unranked(void *arg, ItemPointer row)
-{
-	UnrankedWalk *walk = arg;
-
-	if (!rowset_contains(walk->visited, row))
-	{
-		MemoryContext outer = MemoryContextSwitchTo(walk->caller);
-
-		rowset_add(walk->visited, row);
-		walk->wants_more = walk->visit(walk->arg, row);
-		MemoryContextSwitchTo(outer);
-	}
-	return walk->wants_more;
-}
-
+/* A walk that meets a reused page starts again, and skips the rows that it has visited. */
 void
 search_unranked_rows(Relation index, bool (*visit)(void *arg, ItemPointer row), void *arg)
 {
-	UnrankedWalk walk = {
-		.caller = enter_search_context(), .visit = visit, .arg = arg, .wants_more = true};
+	MemoryContext caller = enter_search_context();
+	MemoryContext own = CurrentMemoryContext;
+	RowSet *visited = rowset_create(MaxAllocHugeSize);
+	bool more = true;
 	Reader *reader;
+	Chunk chunk;
 
-	walk.visited = rowset_create(MaxAllocHugeSize);
 	do
 	{
 		reader = reader_open(index);
-		reader_visit_unranked(reader, visit_unranked, &walk);
-	} while (reader->stale && walk.wants_more);
-	leave_search_context(walk.caller);
+		for (int list = 0; more && list < UNRANKED_LISTS; list++)
+		{
+			reader_start_unranked(reader, list);
+			MemoryContextSwitchTo(caller);
+			while (more && reader_next_chunk(reader, &chunk))
+				for (int i = 0; more && i < chunk.count; i++)
+					if (rowset_add_new(visited, chunk_row_id(&chunk, i)))
+						more = visit(arg, chunk_row_id(&chunk, i));
+			MemoryContextSwitchTo(own);
+		}
+	} while (more && reader->stale);
+	leave_search_context(caller);
 }
