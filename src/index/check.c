@@ -36,7 +36,7 @@ typedef struct Check
 	Generation generation;
 	bool with_vectors; /* every generation stores them */
 	int unranked_list; /* the one being read, or -1 */
-	uint64 live[2];	   /* in the list being read: packed, and in the chain */
+	uint64 live[2];	   /* in the list being read: packed, and pending */
 	RowKeys *entries;
 	RowKeys *rows;
 	MemoryContext row_context;

@@ -108,7 +108,7 @@ start_generation(Store *store, int dims)
 	locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
 }
 
-/* Returns inside the gate, with a store that can take the value. */
+/* Returns holding INSERT_LOCK_SHARED, with a store that can take the value. */
 static void
 open_for_value(Store *store, Relation index, Relation table, const Vectors *value)
 {

@@ -210,7 +210,7 @@ repack_generation(Job *job, int number)
 	return repacked;
 }
 
-/* A generation that is still being built keeps its chains. */
+/* A generation that is still being built keeps its pending lists. */
 static void
 repack(Job *job)
 {

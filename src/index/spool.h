@@ -2,6 +2,11 @@
  * spool.h
  *	  The entries that a build has read from the table: in memory while they
  *	  fit, and else in a BufFile.
+ *
+ * It is no tuplestore, which reads only in sequence and gives each tuple a
+ * header and an allocation.  In memory a spool is an array of fixed-size
+ * records, so distribute.c keeps an entry's number and looks its vector up,
+ * instead of holding or writing a second copy.
  */
 #ifndef BATCHIVF_SPOOL_H
 #define BATCHIVF_SPOOL_H

@@ -223,7 +223,7 @@ fill_and_attach(const Training *training, const Sample *held_out)
 	store_finish_edit(store, &edit);
 }
 
-/* Closing the gate waits out the inserts into the generation before. */
+/* INSERT_LOCK_EXCLUSIVE waits out the inserts into the generation before. */
 static void
 publish(Store *store, const GenerationData *data)
 {

@@ -81,8 +81,7 @@ panel_sums_of(const int16_t *panel, int pairs, const void *const *queries, const
 	store_both(&even, &odd, lanes, sums);
 }
 
-/* Indexes into four subvectors' tables, for rows 0 to 15 and 16 to 31: a 32-bit lane for each row.
- */
+/* Indexes into four subvectors' tables, 32 bits a row, for rows 0 to 15 and 16 to 31. */
 typedef struct Choices
 {
 	__m512i low;

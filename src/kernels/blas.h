@@ -9,8 +9,8 @@
 extern const char *blas_load(void);
 
 /*
- * out[i][j] = factor * (a[i] . b[j]).  The rounding depends on the shapes, so
- * a result may shortlist but never decide.  blas_load must have succeeded.
+ * out[i][j] = factor * (a[i] . b[j]).  The rounding depends on the shapes, so a result may
+ * bound a distance but never be one.  blas_load must have succeeded.
  */
 extern void blas_products(const float *a, int a_count, const float *b, int b_count, int dims,
 						  float factor, float *out);

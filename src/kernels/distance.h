@@ -23,7 +23,7 @@ typedef enum Metric
  */
 extern double distance_between(Metric metric, const float *a, const float *b, int dims);
 
-/* The sum, over the query's vectors, of the smallest negated inner product. */
+/* ColBERT's MaxSim, negated: the sum of each query vector's least negated product with a row's. */
 extern double distance_maxsim(const float *row, int row_count, const float *query, int query_count,
 							  int dims);
 

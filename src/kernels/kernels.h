@@ -32,7 +32,7 @@
 
 #define FOLD_STRIP 32
 
-/* How one query turns a row's sum into a score, and the highest score it wants. */
+/* One query in a kernel call: how its sums become scores, and the highest score it wants. */
 typedef struct Lane
 {
 	float step;
@@ -41,7 +41,7 @@ typedef struct Lane
 	float limit;
 } Lane;
 
-/* A row's part in its score. */
+/* Each row's own terms in its score: see model/codes.h. */
 typedef struct RowTerms
 {
 	float bias[KERNEL_ROWS];
@@ -68,8 +68,8 @@ typedef struct Kernels
 	void (*round_to_int16)(const float *in, float factor, int count, int16_t *out);
 
 	/*
-	 * sums[lane][row] = the inner product of a query and a row, which must fit
-	 * in 32 bits.  The panel is [pairs][KERNEL_ROWS][2].
+	 * sums[lane][row] = the inner product of a query and a row, which must fit in 32 bits.
+	 * A panel is a block of rows as [pairs of dimensions][KERNEL_ROWS][2].
 	 */
 	void (*panel_sums)(const int16_t *panel, int pairs, const void *const *queries, int lanes,
 					   int32_t *sums);
@@ -91,9 +91,9 @@ typedef struct Kernels
 						   float *scores, uint32_t *hits);
 
 	/*
-	 * Make a query's lookup table, and return what a step in it is worth.
-	 * Subvector s has dimensions starts[s] .. starts[s + 1] - 1, and the
-	 * codebook is [dimension][LOOKUP_ENTRIES].  scratch has a float for each entry.
+	 * Make a query's lookup table, and return the value of one unit in its entries.
+	 * Subvector s has dimensions starts[s] .. starts[s + 1] - 1, and the codebook is
+	 * [dimension][LOOKUP_ENTRIES].  scratch has a float for each entry.
 	 */
 	float (*lookup_table)(const float *query, const float *codebook, const int32_t *starts,
 						  int subvectors, float *scratch, uint8_t *table);
@@ -103,8 +103,9 @@ typedef struct Kernels
 							  const int32_t *starts, int subvectors, uint8_t *nearest);
 
 	/*
-	 * A point lies at sqrt(squares[i]) from a centre.  out[i] = its squared distance
-	 * to one at radii[i] from that centre, but no further, at the given angle.
+	 * The law of cosines.  A query lies at sqrt(squares[i]) from a centroid, and a row at
+	 * radii[i] (or as far as the query, if that is less), at an angle with the given
+	 * cosine.  out[i] = their squared distance.
 	 */
 	void (*cosine_rule)(const float *squares, const float *radii, float cosine, int count,
 						float *out);

@@ -3,8 +3,8 @@
  *	  Kernels that the compiler vectorises well from one source.
  *
  * Each instruction set's file defines KERNEL, includes this, adds the other
- * kernels and ends with KERNEL_TABLE.  Every order of summation is spelt out, and
- * the build forbids contraction, so the copies agree bit for bit.
+ * kernels and ends with KERNEL_TABLE.  Every order of summation is spelt out,
+ * and the build forbids contraction, so the copies agree bit for bit.
  */
 #ifndef BATCHIVF_PORTABLE_H
 #define BATCHIVF_PORTABLE_H
@@ -199,8 +199,9 @@ lookup_table(const float *query, const float *codebook, const int32_t *starts, i
 }
 
 /*
- * best[i] = the least squared distance to words i, i + 8, ... of one subvector.
- * Squares order as their bits do, so the word's number can ride in the low bits.
+ * best[i] = the least squared distance to codewords i, i + 8, ... of one subvector, with
+ * that codeword's number in its low 8 bits: floats that are not negative order as their
+ * bits do.
  */
 KERNEL_INLINE void
 nearest_in_columns(const float *row, const float *codebook, const size_t words, size_t first,

@@ -50,7 +50,7 @@ select_limit(const float *values, int count, int wanted, int spare)
 	else if (kernel->count_at_most(values, count, low) >= wanted)
 		return low;
 
-	/* Interpolation is quick on smooth data; halving the ordinals ends on any. */
+	/* Interpolate, which is quick on smooth data; then bisect the floats' bits, which must end. */
 	for (int step = 0; high_count > wanted + spare; step++)
 	{
 		float share = ((float) (wanted - low_count) + 0.5f * (float) spare) /
@@ -96,7 +96,7 @@ select_smallest(const float *values, int count, int wanted, float *scratch, int3
 	int ties;
 	int kept = 0;
 
-	/* The minima of columns are values too, so a limit that holds enough of them will do. */
+	/* Fold the values into columns: a limit that holds enough column minima holds enough values. */
 	if (count >= 3 * width)
 	{
 		kernel->fold_minima(values, count, width, scratch);

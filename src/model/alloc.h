@@ -1,9 +1,12 @@
 /*
  * alloc.h
- *	  Allocations that palloc alone does not make: huge, aligned and reused ones.
+ *	  Allocation beyond palloc: huge, aligned and reused memory, and contexts
+ *	  for the length of a call.
  */
 #ifndef BATCHIVF_ALLOC_H
 #define BATCHIVF_ALLOC_H
+
+#include "utils/memutils.h"
 
 #include "model/cpu_cache.h"
 
@@ -12,6 +15,13 @@
 /* The result cannot be freed on its own. */
 #define palloc_cache_aligned(size)                                                                 \
 	((void *) TYPEALIGN(CACHE_LINE, palloc_huge((size) + CACHE_LINE - 1)))
+
+/* Switch to a new child of the current context, and return the current one. */
+#define enter_new_context(name)                                                                    \
+	MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, name, ALLOCSET_DEFAULT_SIZES))
+
+/* Switch back to "outer", and delete the context that was current. */
+#define leave_context(outer) MemoryContextDelete(MemoryContextSwitchTo(outer))
 
 /* A working buffer that grows on demand.  It starts out zeroed. */
 typedef struct Scratch

@@ -1,6 +1,7 @@
 /*
  * calibration.h
- *	  What each recall costs on these rows, measured against exact answers.
+ *	  Measuring, against exact answers, how hard a search must work for each
+ *	  recall on these rows.
  */
 #ifndef BATCHIVF_CALIBRATION_H
 #define BATCHIVF_CALIBRATION_H
@@ -24,15 +25,14 @@ extern Calibrator *calibrator_begin(const Model *model, const float *held_out, c
 									int held_out_count, const float *queries, int query_count,
 									Size budget);
 
-/* Show it every row once, in any order, with what model_encode gave it; hundreds a call. */
+/* Give the calibrator each row once, in any order, with model_encode's results; hundreds a call. */
 extern void calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids,
 						   const int32 *lists, const uint8 *codes, const float *errors, int count);
 
 /* The stored form of the result.  Frees the calibrator. */
 extern char *calibrator_finish(Calibrator *calibrator, Size *size);
 
-/* Copies what it keeps; NULL on damage.  With size 0: a cautious one, for a model not yet measured.
- */
+/* Copy a stored calibration; NULL on damage.  Size 0 gives one that probes every list. */
 extern Calibration *calibration_load(const Model *model, const char *bytes, Size size);
 
 #endif

@@ -5,13 +5,11 @@
  */
 #include "postgres.h"
 
-#include "utils/memutils.h"
-
 #include "kernels/select.h"
 #include "model/codes.h"
 #include "model/fit.h"
 
-/* Recall at large k varies little between queries, so only some need to look deep. */
+/* Neighbours kept for a sample.  Recall at large k varies little, so few samples keep many. */
 #define SHALLOW_NEIGHBORS 128
 #define DEEP_NEIGHBORS 1200
 #define DEEP_SAMPLES 80
@@ -24,7 +22,7 @@
 /* What rounding a row may add to its score, as a share of the squares involved. */
 #define ROUNDING_SLACK 1e-4f
 
-/* What a trial needs while it gathers sightings. */
+/* A sample query's state while the rows stream past. */
 typedef struct SampleScan
 {
 	uint64 own_row;
@@ -40,17 +38,17 @@ struct Calibrator
 	int count;
 	SampleQuery *samples;
 	SampleScan *scans;
-	float *queries; /* in the model's frame */
+	float *queries; /* transformed */
 	Int16Vector *points;
 
 	double *list_squares;
 	double *list_sizes;
 	float *radii;
 
-	/* The rows that are passing. */
+	/* The tile: the rows that are being compared with the samples now. */
 	MemoryContext tile_context;
 	int tile_rows;
-	float *tile; /* in the model's frame */
+	float *tile; /* transformed */
 	const uint64 *ids;
 	const int32 *lists;
 	uint8 *blocks[TILE_BLOCKS];
@@ -130,9 +128,7 @@ Calibrator *
 calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, int held_out_count,
 				 const float *queries, int query_count, Size budget)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf calibration", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
+	MemoryContext caller = enter_new_context("batchivf calibration");
 	Calibrator *calibrator = palloc0(sizeof(Calibrator));
 	Size each = (Size) 14 * model->dims + (Size) 20 * 1024;
 	int most = (int) Min(MAX_CALIBRATION_QUERIES, budget / each / (query_count > 0 ? 2 : 1));
@@ -141,7 +137,7 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 	held_out_count = Min(held_out_count, Max(most, FEWEST_SAMPLES));
 	query_count = Min(query_count, Max(most, FEWEST_SAMPLES));
 	count = held_out_count + query_count;
-	calibrator->context = context;
+	calibrator->context = CurrentMemoryContext;
 	calibrator->model = model;
 	calibrator->samples = palloc(sizeof(SampleQuery) * count);
 	calibrator->scans = palloc(sizeof(SampleScan) * count);
@@ -155,7 +151,7 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 	return calibrator;
 }
 
-/* Keep only the nearest of a trial's sightings. */
+/* Keep only a sample's nearest neighbours, and lower its limit to the furthest of them. */
 static void
 trim_neighbors(Calibrator *calibrator, int t)
 {
@@ -202,8 +198,8 @@ estimate_block(const Calibrator *calibrator, int t, int block, float *estimates)
 }
 
 /*
- * Takes a trial's rounded scores for the tile's rows.  Until the lists are
- * scored, an estimate lacks its list's part, and an error is a scale.
+ * Collect sample t's neighbours in the tile, given its int16 scores.  Their estimates lack
+ * the list's score, and their errors hold only the row's scale, until complete_sample.
  */
 static void
 collect_neighbors(void *arg, int t, float *scores, const int32 *unused, int count)
@@ -240,7 +236,7 @@ collect_neighbors(void *arg, int t, float *scores, const int32 *unused, int coun
 	}
 }
 
-/* A router's integer product, with the rows as its centroids, is twice as fast as one of floats. */
+/* Score a tile as if its rows were centroids: the int16 product is twice as fast as sgemm. */
 static void
 scan_tile(Calibrator *calibrator, const float *rows, const uint8 *codes, int count)
 {
@@ -319,7 +315,7 @@ complete_sample(void *arg, int t, float *scores, const int32 *lists, int count)
 	}
 }
 
-/* A list with few rows, or none yet, leans on the typical radius. */
+/* Each list's radius.  The median counts as one more row, for lists with few or none. */
 static float *
 list_radii(const Calibrator *calibrator)
 {

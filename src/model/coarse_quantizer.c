@@ -18,7 +18,7 @@
 /* Five standard errors of a rounded product, as a share of the two lengths. */
 #define ROUNDING_ERROR 5e-5f
 
-/* Points are routed this many at a time, so that their scores stay in cache. */
+/* Points are scored this many at a time, so that their scores stay in cache. */
 #define ONE_LEVEL_BATCH 32
 #define TWO_LEVEL_BATCH 128
 
@@ -314,7 +314,7 @@ score_two_levels(const CoarseQuantizer *coarse, const Int16Vector *points, int c
 	pfree(choice.positions);
 }
 
-/* A region's centre says little of its largest product, so products take one level. */
+/* Inner products always score every list: a region's centre says little of its largest product. */
 void
 coarse_score(const CoarseQuantizer *coarse, const Int16Vector *points, int count,
 			 bool inner_product, int enough, ListScoreVisitor visit, void *arg)
@@ -331,7 +331,7 @@ coarse_score(const CoarseQuantizer *coarse, const Int16Vector *points, int count
 typedef struct NearestLists
 {
 	int wanted;
-	int32 *lists; /* for the first point being routed */
+	int32 *lists; /* for the first point being scored */
 	float *scratch;
 	int32 *positions;
 } NearestLists;

@@ -1,22 +1,23 @@
 /*
  * coarse_quantizer.h
- *	  The centroids, and a vector's distances to them.
+ *	  The inverted file's centroids (Jegou, Douze and Schmid, 2011), and a
+ *	  vector's distances to them.
  *
- * Centroids and vectors are rounded to 16-bit integers.  That doubles the
- * speed of a matrix product, and makes a vector's scores the same in any batch
- * and on any processor.
+ * Centroids and vectors are rounded to 16-bit integers.  That doubles the speed
+ * of a matrix product, and makes a vector's scores the same in any batch and on
+ * any processor.
  */
 #ifndef BATCHIVF_COARSE_QUANTIZER_H
 #define BATCHIVF_COARSE_QUANTIZER_H
 
 #include "model/blob.h"
 
-/* Beyond this many lists, a router has two levels, and a multiple of KERNEL_ROWS lists. */
+/* With more lists than this there are two levels, and the lists are a multiple of KERNEL_ROWS. */
 #define ONE_LEVEL_LISTS 4096
 
 typedef struct CoarseQuantizer CoarseQuantizer;
 
-/* A vector in the model's frame, rounded: element i is about whole[i] * unit. */
+/* A transformed vector, rounded: its element i is about elements[i] * unit. */
 typedef struct Int16Vector
 {
 	int16 *elements; /* int16_vector_bytes long */
@@ -33,9 +34,8 @@ int16_vector_bytes(int dims)
 extern Int16Vector int16_vector_from(const float *vector, int dims, int16 *elements);
 
 /*
- * A two-level router also takes, for each KERNEL_ROWS centroids, the centre of
- * the region that they cover.  Without those it has one level, and above
- * ONE_LEVEL_LISTS cannot be saved.
+ * For two levels, "regions" has the centre of the region of each KERNEL_ROWS centroids.
+ * With NULL there is one level, which above ONE_LEVEL_LISTS cannot be saved.
  */
 extern CoarseQuantizer *coarse_create(const float *centroids, int lists, int dims,
 									  const float *regions);
@@ -48,10 +48,10 @@ extern CoarseQuantizer *coarse_train(const float *rows, int count, int dims, int
 extern void coarse_centroid(const CoarseQuantizer *coarse, int list, float *out);
 
 /*
- * Give each point's scores to "visit", in order: squared distances or negated
- * products, never above the true ones.  A two-level router scores only the
- * nearest regions, with at least "enough" lists.  Score i is that of lists[i],
- * ascending, or of list i if "lists" is NULL.  The visitor may overwrite them.
+ * Give each point's scores to "visit", in order: squared distances or negated products,
+ * never above the true ones.  With two levels only the nearest regions are scored, with at
+ * least "enough" lists.  Score i is that of lists[i], ascending, or of list i if "lists"
+ * is NULL.  The visitor may overwrite them.
  */
 typedef void (*ListScoreVisitor)(void *arg, int point, float *scores, const int32 *lists,
 								 int count);
@@ -59,8 +59,8 @@ extern void coarse_score(const CoarseQuantizer *coarse, const Int16Vector *point
 						 bool inner_product, int enough, ListScoreVisitor visit, void *arg);
 
 /*
- * The "wanted" lists nearest to each row, which is in the model's frame; they
- * go to lists[row][wanted], ascending.  Row i is rows[members[i]], if there are members.
+ * The "wanted" lists nearest to each transformed row go to lists[row][wanted], ascending.
+ * Row i is rows[members[i]], if there are members.
  */
 extern void coarse_nearest(const CoarseQuantizer *coarse, const float *rows, const int32 *members,
 						   int count, int wanted, int32 *lists);

@@ -1,6 +1,6 @@
 /*
  * codebook.c
- *	  Training a product quantizer: its subvectors, and the words of each.
+ *	  Training a product quantizer: its subvectors, and the codewords of each.
  */
 #include "postgres.h"
 
@@ -11,7 +11,7 @@
 #include "kernels/kernels.h"
 #include "model/quantizer.h"
 
-/* The early passes only bring the words near their places, so they see a share of the rows. */
+/* The early passes only bring the codewords near their places, so they see a share of the rows. */
 #define PASSES 8
 #define ROUGH_PASSES 6
 #define ROUGH_SHARE 4
@@ -68,7 +68,7 @@ choose_subvectors(Quantizer *codec, const double *spreads, int subvectors, doubl
 	codec->starts[subvectors] = codec->starts[subvectors + 1] = dims;
 }
 
-/* One pass of Lloyd's algorithm in every subvector.  A word that nothing chose moves to a row. */
+/* One pass of Lloyd's algorithm in every subvector.  An unused codeword moves onto a row. */
 static void
 improve_words(Quantizer *codec, const float *directions, int count, int pass)
 {
@@ -117,7 +117,7 @@ codebook_train(Quantizer *codec, const float *directions, int count, int subvect
 	pfree(spreads);
 	codec->codebook = palloc_cache_aligned(sizeof(float) * codec->dims * codec->ops->words);
 
-	/* Pass 0 only seeds the words. */
+	/* Pass 0 only seeds the codewords. */
 	for (int pass = 0; pass <= PASSES; pass++)
 	{
 		int part = pass > ROUGH_PASSES ? count : count / ROUGH_SHARE;

@@ -16,7 +16,7 @@ StaticAssertDecl(sizeof(RowTerms) == (Size) BLOCK_ROWS * TERMS_BYTES, "RowTerms 
 
 #define ENCODE_BATCH 128
 
-/* A code that misses its direction by more than this says little, and must not be magnified. */
+/* The least cosine counted between a residual and its code, so that a bad code is not magnified. */
 #define LEAST_COSINE 0.2f
 
 typedef struct Workspace
@@ -95,7 +95,7 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 			code = codes + (Size) (first + i) * model->code_bytes;
 			encode_direction(model, row, (float) length, &work, code);
 
-			/* With the lowest of scores, a row that cannot be estimated is always reranked. */
+			/* A row too far out to estimate gets the lowest bias, so it is always reranked. */
 			if (!estimable[i])
 				*(float *) code = -INFINITY;
 		}

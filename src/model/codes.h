@@ -11,7 +11,8 @@
  *
  * so one table for each query serves every list.  For inner products the bias
  * is 0 and the estimate is -<q, c> - scale * <q, u>.  A row's score is this
- * estimate less a margin of some standard errors.
+ * estimate less a margin of some standard errors.  The estimator is RaBitQ's
+ * (Gao and Long, 2024), applied here to every quantizer.
  */
 #ifndef BATCHIVF_CODES_H
 #define BATCHIVF_CODES_H
@@ -76,8 +77,7 @@ codes_score(const Model *model, const uint8 *block, const void *opened, const vo
 	return kernel->score_sums(sums, (const RowTerms *) block, lane, lanes, scores, hits);
 }
 
-/* Replace a row, in the model's frame, by its residual's direction; returns the residual's length.
- */
+/* Replace a transformed row by its residual's direction; returns the residual's length. */
 extern double codes_direction(const Model *model, float *row, int list, float *centroid);
 
 #endif

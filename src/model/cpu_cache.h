@@ -1,6 +1,6 @@
 /*
  * cpu_cache.h
- *	  Working with the processor's cache: alignment and prefetching.
+ *	  Prefetching into the processor's cache.
  */
 #ifndef BATCHIVF_CPU_CACHE_H
 #define BATCHIVF_CPU_CACHE_H
@@ -8,8 +8,8 @@
 #define CACHE_LINE 64
 
 /*
- * Locking a buffer waits for every earlier prefetch to find its address, so
- * those of this many visits are made together, and their page walks overlap.
+ * How many pages are prefetched together.  Locking a buffer waits until earlier prefetches
+ * have translated their addresses, so it pays to overlap those translations.
  */
 #define PREFETCH_BURST 16
 

@@ -1,9 +1,11 @@
 /*
  * fit.c
- *	  From sample queries and their true neighbours to a table of efforts.
+ *	  From sample queries and their true neighbours to operating points.
  *
- * No search is run.  For each true neighbour we work out the least value of a
- * parameter that would have found it, and take a quantile of those.
+ * No search is run.  A true neighbour's "need" is the least value of a
+ * parameter that would have found it, and the parameter becomes a quantile of
+ * the needs.  The constants here are judgements; tests check the recall that
+ * results.
  */
 #include "postgres.h"
 
@@ -19,22 +21,25 @@
 #define ESTIMATES_SHARE 0.25
 
 /*
- * The reach is fitted as if the first probes missed this many times too much.
- * It then has real work to do on the sample, and so holds under filters.
+ * The pruning cosine is fitted as if the first probes missed this many times too many
+ * neighbours.  Otherwise they would find nearly all, and leave nothing to fit it on.
  */
 #define FIRST_PROBES_SLACK 2.5
 
-/* Standard errors by which the sample must beat the target: for its own luck, and a batch's. */
+/*
+ * Standard errors by which the sample must beat the target, for sampling error in it and a
+ * batch.
+ */
 #define CONFIDENCE 3.0
 
-/* However sure the sample is, this share of the misses is spared for the luck of a batch. */
+/* At least this share of the allowed misses is held back for the sampling error of a batch. */
 #define SPARE_MISSES 0.15
 
 #define LEAST_MARGIN 0.5f
 #define LEAST_HEADROOM 0.3f
 #define MOST_HEADROOM 4.0f
 
-/* What the k nearest neighbours of each trial need; trial t has values[starts[t] ..]. */
+/* The needs of each sample's k nearest neighbours; sample t has values[starts[t] ..]. */
 typedef struct Needs
 {
 	float *values;
@@ -51,7 +56,7 @@ typedef struct Fit
 
 typedef void (*NeedsOfSample)(const Fit *fit, const SampleQuery *sample, int k, float *values);
 
-/* Returns the number of values. */
+/* Fill fit->needs for one parameter, and return how many there are. */
 static int
 gather_needs(Fit *fit, const SampleSet *set, int k, NeedsOfSample needs_of)
 {
@@ -83,7 +88,7 @@ quantile(const Needs *needs, double missed)
 	return fmaxf(0, select_nth(needs->values, total, total - (int) (Max(missed, 0) * total)));
 }
 
-/* The same, allowing for the error of a sample whose trials differ as these do. */
+/* A quantile that allows for sampling error, estimated from how the samples' misses differ. */
 static float
 cautious_quantile(const Needs *needs, double missed)
 {
@@ -112,7 +117,7 @@ probes_needed(const Fit *fit, const SampleQuery *sample, int k, float *values)
 		values[i] = (float) sample->neighbors[i].list_rank + 1;
 }
 
-/* A neighbour is lost if its score puts it behind the first row that is not one. */
+/* The margin that keeps each neighbour's score below the key of the (k + 1)-th row. */
 static void
 margins_needed(const Fit *fit, const SampleQuery *sample, int k, float *values)
 {
@@ -138,7 +143,11 @@ key_after_first_probes(const SampleQuery *sample, int k, float probes)
 	return sample->neighbors[i].key;
 }
 
-/* A list that comes soon after the first probes is judged by what those found. */
+/*
+ * The pruning cosine that gets each neighbour's list probed: 0 within the first probes.
+ * Up to three times as many, it must beat the k-th key that those found; then the true
+ * one.
+ */
 static void
 cosines_needed(const Fit *fit, const SampleQuery *sample, int k, float *values)
 {
@@ -174,7 +183,7 @@ least_sufficient(Fit *fit, const SampleSet *set, int k, double missed, NeedsOfSa
 	return gather_needs(fit, set, k, needs_of) > 0 ? cautious_quantile(&fit->needs, missed) : 0;
 }
 
-/* How many rows score within the k-th key, for all but the worst few trials. */
+/* How many rows have a score below the k-th key, for all but the worst few samples. */
 static float
 depth_for(Fit *fit, const SampleSet *set, int k)
 {
@@ -192,14 +201,13 @@ depth_for(Fit *fit, const SampleSet *set, int k)
 			within += sample->neighbors[i].estimate - fit->margin * sample->neighbors[i].error <=
 					  sample->neighbors[Min(k, sample->count) - 1].key;
 
-		/* Nearly all that were seen means more that were not. */
+		/* If nearly all the neighbours kept are within, then more that were not kept are too. */
 		depths[count++] = (float) (within > sample->count * 0.8 ? within * 3 : within);
 	}
 	return count > 0 ? select_nth(depths, count, count - count / 64) : 0;
 }
 
-/* The least headroom that leaves fewer than k ceilings below the k-th key, for nearly every trial.
- */
+/* The least headroom that leaves fewer than k upper bounds below the k-th key in 98% of samples. */
 static float
 headroom_for(Fit *fit, const SampleSet *set, int k)
 {
@@ -225,7 +233,7 @@ headroom_for(Fit *fit, const SampleSet *set, int k)
 	return fminf(fmaxf(headroom, 0) + LEAST_HEADROOM, MOST_HEADROOM);
 }
 
-/* Few neighbours make a noisy quantile, so small values of k borrow from 10. */
+/* The margin for k.  Few neighbours make a noisy quantile, so it is at least that for k = 10. */
 static float
 margin_needed(Fit *fit, const SampleSet *set, int k, double missed)
 {
@@ -237,8 +245,8 @@ margin_needed(Fit *fit, const SampleSet *set, int k, double missed)
 }
 
 /*
- * A filter that keeps rows at random makes k look larger.  One that is tied to
- * position can also leave nothing in the first probes.
+ * A pruning cosine that also holds under filters.  One that keeps rows at random acts as a
+ * larger k; one that goes with position can also leave nothing in the first probes.
  */
 static float
 pruning_cosine_for(Fit *fit, const SampleSet *set, int level, double missed)

@@ -1,6 +1,6 @@
 /*
  * fit.h
- *	  From sample queries and their true neighbours to a table of efforts.
+ *	  From sample queries and their true neighbours to operating points.
  */
 #ifndef BATCHIVF_FIT_H
 #define BATCHIVF_FIT_H
@@ -22,7 +22,7 @@ typedef struct SampleQuery
 {
 	TrueNeighbor *neighbors; /* nearest first */
 	int count;
-	bool deep; /* whether it looked for enough neighbours to serve every k */
+	bool deep; /* whether it kept enough neighbours to serve every k */
 } SampleQuery;
 
 typedef struct SampleSet
@@ -31,7 +31,7 @@ typedef struct SampleSet
 	int count;
 } SampleSet;
 
-/* Fill in efforts that meet each recall on each of the sets. */
+/* Fill in operating points that meet each recall on each of the sets. */
 extern void fit_operating_points(const Model *model, const SampleSet *sets, int set_count,
 								 Calibration *calibration);
 

@@ -1,18 +1,18 @@
 /*
  * kmeans.c
- *	  Choosing the centroids.
+ *	  Choosing the centroids, by hierarchical k-means (Nister and Stewenius,
+ *	  2006) on two levels.
  *
  * The rows are split into a few dozen regions, and each region into lists in
  * proportion to its rows.  That is cheap and gives lists of like size.  A few
- * passes over all the rows then mend the seams between regions.  Centroids move
- * little by then, so a row is compared only with those that began nearest to it.
+ * passes over all the rows then correct the borders between regions.  Centroids
+ * move little by then, so a row is compared only with those that began nearest.
  */
 #include "postgres.h"
 
 #include <math.h>
 
 #include "miscadmin.h"
-#include "utils/memutils.h"
 
 #include "kernels/kernels.h"
 #include "model/coarse_quantizer.h"
@@ -38,18 +38,15 @@ member_row(const Subset *subset, int i)
 	return subset->rows + (Size) subset->members[i] * subset->dims;
 }
 
-/* The router is flat, even if the finished one will have two levels. */
+/* Compare each row with every centroid, even if the finished quantizer will have two levels. */
 static void
 assign_to_nearest(Subset *subset, const float *centroids, int k)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf router", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
+	MemoryContext caller = enter_new_context("batchivf k-means step");
 
 	coarse_nearest(coarse_create(centroids, k, subset->dims, NULL), subset->rows, subset->members,
 				   subset->count, 1, subset->clusters);
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(context);
+	leave_context(caller);
 }
 
 /* Give each empty cluster one row of a cluster that is larger than average. */
@@ -99,7 +96,7 @@ move_to_means(Subset *subset, float *centroids, int k, bool refill)
 	pfree(sizes);
 }
 
-/* Lloyd's algorithm, from the first k rows. */
+/* Lloyd's algorithm (1982), seeded with the first k rows. */
 static void
 cluster(Subset *subset, float *centroids, int k)
 {
@@ -113,7 +110,7 @@ cluster(Subset *subset, float *centroids, int k)
 	}
 }
 
-/* One share for each region with rows, then each further one to the most crowded. */
+/* Divide lists, or blocks of them, among regions: one each, then each next to the most crowded. */
 static int32 *
 share_out(const Subset *all, int regions, int shares)
 {
@@ -139,7 +136,7 @@ share_out(const Subset *all, int regions, int shares)
 	return given;
 }
 
-/* Fills in the centroids and, for a two-level router, the region of each block of them. */
+/* Fill in the centroids and, for two levels, the centre of each block's region. */
 static void
 cluster_by_region(Subset *all, int lists, float *centroids, float *block_regions)
 {
@@ -173,7 +170,7 @@ cluster_by_region(Subset *all, int lists, float *centroids, float *block_regions
 	}
 }
 
-/* A row's own cluster competes too, since an empty one may have been given the row. */
+/* Move each row to the nearest of its nearby centroids, unless its present one is nearer. */
 static void
 assign_among_nearby(Subset *all, const int32 *nearby, int nearby_count, const float *centroids)
 {

@@ -34,7 +34,6 @@ model_set_codec(Model *model, Quantizer *codec)
 {
 	model->quantizer = codec->kind;
 	model->codec = codec;
-	model->subvectors = codec->subvectors;
 	model->code_bytes = TERMS_BYTES + (int) TYPEALIGN(4, codec->code_bytes);
 }
 

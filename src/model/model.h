@@ -16,7 +16,7 @@
 /* Codes are scanned in blocks of this many rows. */
 #define BLOCK_ROWS 32
 
-/* What a row keeps beside its code: bias and scale. */
+/* The bias and scale at the start of each code: see codes.h. */
 #define TERMS_BYTES ((int) (2 * sizeof(float)))
 
 #define MAX_LISTS 65536
@@ -43,10 +43,9 @@ typedef struct Model
 	bool trained;			 /* if not: one list, flat */
 	QuantizerKind quantizer; /* never auto */
 	int lists;
-	int subvectors;
 	int code_bytes; /* a row's code, a multiple of 4; 0 for flat */
 
-	/* NULL if untrained; the last also if flat. */
+	/* All are NULL if untrained, and the codec also if flat. */
 	PreTransform *transform;
 	CoarseQuantizer *coarse;
 	Quantizer *codec;

@@ -27,7 +27,7 @@ blend(OperatingPoint a, OperatingPoint b, double share)
 							a.depth + t * (b.depth - a.depth)};
 }
 
-/* Linear in the logarithm of the share of neighbours missed. */
+/* Interpolate between calibrated recalls, in the logarithm of the share of neighbours missed. */
 static OperatingPoint
 point_for_recall(const OperatingPoint *row, double recall)
 {
@@ -42,14 +42,14 @@ point_for_recall(const OperatingPoint *row, double recall)
 	if (share <= 1)
 		return blend(row[r], row[r + 1], share);
 
-	/* Beyond what a sample can show, be generous. */
+	/* Above the highest calibrated recall, extrapolate generously; the powers are a judgement. */
 	point = row[r + 1];
 	return (OperatingPoint){
 		point.probes * (float) (share * share), point.pruning_cosine * (float) sqrt(share),
 		point.margin * (float) share, point.headroom, point.depth * (float) (share * share)};
 }
 
-/* Linear in the logarithm of k; past the table, the work grows as k does. */
+/* Interpolate in the logarithm of k; above the largest k, the work grows with k. */
 OperatingPoint
 operating_point_for(const Calibration *calibration, double k, double recall)
 {

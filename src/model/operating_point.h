@@ -1,11 +1,12 @@
 /*
  * operating_point.h
- *	  How hard a search must work for a recall, and the table that says so.
+ *	  The search parameters that give a recall at some k, and their table.
  *
- * A search probes the nearest lists, as many as the recall needs when every
- * row counts.  It then probes any other list that could, at a plausible angle,
- * hold a row nearer than the k-th found.  That second rule is what holds recall
- * when a filter pushes the k-th row away.
+ * A search probes the nearest lists, as many as the recall needs when every row
+ * counts.  It then probes any other list that could hold a row nearer than the
+ * k-th found, if the angle at the centroid between query and row has at most
+ * the pruning cosine.  That holds recall when a filter pushes the k-th row
+ * away.
  */
 #ifndef BATCHIVF_OPERATING_POINT_H
 #define BATCHIVF_OPERATING_POINT_H
@@ -15,7 +16,7 @@
 typedef struct OperatingPoint
 {
 	float probes;		  /* lists that are probed in any case */
-	float pruning_cosine; /* the cosine of the plausible angle */
+	float pruning_cosine; /* the higher, the more lists are probed */
 	float margin;		  /* standard errors taken off each estimate */
 	float headroom;		  /* standard errors by which the k-th key may exceed the k-th estimate */
 	float depth;		  /* enough candidates for nearly every query */
@@ -36,14 +37,14 @@ struct Calibration
 
 extern OperatingPoint operating_point_for(const Calibration *calibration, double k, double recall);
 
-/* With nothing to go by: every list, and a wide margin. */
+/* For a model that has not been calibrated: every list, and a wide margin. */
 extern OperatingPoint operating_point_default(const Model *model, int k);
 
-/* Each list's bound: its nearest plausible row's key.  "scores" are the router's. */
+/* Each list's bound: the lowest key in it under the pruning cosine, given its centroid's score. */
 extern void list_bounds(const Model *model, const float *scores, const float *radii,
 						float pruning_cosine, int count, float *bounds);
 
-/* The inverse: the least reach that brings a list's bound down to a key is (top - key) * rate. */
+/* The least pruning cosine that brings a list's bound down to a key is (top - key) * rate. */
 typedef struct BoundSlope
 {
 	float top;

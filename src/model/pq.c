@@ -1,11 +1,12 @@
 /*
  * pq.c
- *	  Product quantizers: a word of a trained codebook for each subvector.
+ *	  Product quantization (Jegou, Douze and Schmid, 2011): each subvector is
+ *	  coded as the nearest codeword of a trained codebook.
  *
- * With 16 words (pq4), a query's products with a subvector's words fit in a
- * register, and a byte shuffle looks up 32 rows at once.  With 256 (pq8) they
- * do not, so a block is decoded once and multiplied with all its queries, and
- * no query needs a table of its own.
+ * With 16 codewords (pq4), a query's products with them fit in a register, and
+ * a byte shuffle looks up 32 rows at once: "fast scan" (Andre, Kermarrec and Le
+ * Scouarnec, 2015).  With 256 (pq8) they do not, so a block is decoded once and
+ * multiplied with all its queries.
  */
 #include "postgres.h"
 
@@ -15,7 +16,7 @@
 #include "model/coarse_quantizer.h"
 #include "model/quantizer.h"
 
-/* pq8's words as integers.  A decoded vector's product with a Point fits in 32 bits. */
+/* The unit of pq8's integer codewords: a product with an Int16Vector then fits in 32 bits. */
 #define WORD_UNIT (1.0f / 8192)
 
 static void
@@ -67,7 +68,7 @@ const QuantizerOps pq4_ops = {
 	.make_table = pq4_make_table,
 };
 
-/* Two dimensions of a subvector, or its last one and a zero, in each of its words. */
+/* Two dimensions of a subvector, or its last one and a zero, in each of its codewords. */
 typedef struct WordPair
 {
 	int subvector;

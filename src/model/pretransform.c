@@ -1,6 +1,6 @@
 /*
  * pretransform.c
- *	  The coordinates that a model works in.
+ *	  Fitting and applying the pre-transform.
  */
 #include "postgres.h"
 
@@ -10,10 +10,10 @@
 #include "kernels/select.h"
 #include "model/pretransform.h"
 
-/* Products of vectors this long are still far from overflow. */
+/* The longest that a transformed vector may be: products of such are still far from overflow. */
 #define LONGEST 1e12
 
-/* A row this many times longer than nine in ten has no say in the frame. */
+/* A row this many times longer than the 90th percentile is left out of the fit. */
 #define OUTLIER_RATIO 1000
 
 double
@@ -105,7 +105,7 @@ pretransform_row(const PreTransform *transform, const float *row, float *out)
 	return false;
 }
 
-/* An inner product ranks alike for any length of query, and any shift of the rows. */
+/* Under inner product a query is only normalised: that, and centring the rows, keep the order. */
 bool
 pretransform_query(const PreTransform *transform, const float *query, float *out, KeyMap *map)
 {

@@ -1,7 +1,7 @@
 /*
  * pretransform.h
- *	  The coordinates that a model works in: rows centred on their mean and
- *	  scaled to a length of about 1, and under cosine normalised first.
+ *	  The transform applied before any quantizer: rows are centred on their mean
+ *	  and scaled to a length of about 1; under cosine, normalised first.
  *
  * Estimates are then accurate wherever the data lies, and cosine is L2.
  */
@@ -20,7 +20,7 @@ typedef struct PreTransform
 	float *center;
 } PreTransform;
 
-/* Turns a query's true distances into keys, which are what scores estimate. */
+/* Turns a query's true distances into keys: distances after the transform, as scores are. */
 typedef struct KeyMap
 {
 	bool square;
@@ -28,7 +28,7 @@ typedef struct KeyMap
 	double factor;
 } KeyMap;
 
-/* Order is kept. */
+/* A greater distance never has a lower key. */
 static inline double
 key_of(const KeyMap *map, double distance)
 {
@@ -45,8 +45,8 @@ pretransform_is_ip(const PreTransform *transform)
 extern PreTransform *pretransform_fit(Metric metric, int dims, const float *rows, int count);
 
 /*
- * These return false for a vector so far out that it had to be pulled in;
- * estimates then say nothing about it.  A row may be converted in place.
+ * Transform a vector; a row may be transformed in place.  These return false for one so
+ * far out that it had to be clamped, so that estimates say nothing about it.
  */
 extern bool pretransform_row(const PreTransform *transform, const float *row, float *out);
 extern bool pretransform_query(const PreTransform *transform, const float *query, float *out,

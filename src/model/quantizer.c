@@ -29,7 +29,7 @@ quantizer_name(QuantizerKind kind)
 	return (Size) kind < lengthof(kinds) ? kinds[kind].name : "unknown";
 }
 
-/* How far the part of a decoded vector that is off its direction moves a product with another. */
+/* The standard error of an estimated product, measured between pairs of training directions. */
 static float
 measure_error(const Quantizer *codec, const float *directions, int count)
 {

@@ -5,6 +5,9 @@
  * A quantizer codes a direction: that of a row's residual from its centroid.
  * It decodes to a vector that points about the same way, of any length, and it
  * computes a query's inner products with a block of decoded vectors.
+ *
+ * A new one needs a QuantizerKind, a QuantizerOps, a row of "kinds" in
+ * quantizer.c, and its name among the index options in index/options.c.
  */
 #ifndef BATCHIVF_QUANTIZER_H
 #define BATCHIVF_QUANTIZER_H
@@ -36,7 +39,7 @@ typedef struct QueryTable
 /* "scratch" is quantizer_scratch_bytes long; a quantizer may leave out what it does not need. */
 typedef struct QuantizerOps
 {
-	/* The codebook's size for each dimension, if it is trained. */
+	/* Codewords for each subvector; 0 if there is no codebook to train. */
 	int words;
 
 	/* Work out the rest of the Quantizer from its stored part. */
@@ -63,9 +66,9 @@ struct Quantizer
 	int32 *starts;	 /* each subvector's first dimension, then dims twice */
 	float *codebook; /* [dimension][word] */
 
-	/* Prepared. */
+	/* Derived by ops->prepare. */
 	int code_bytes;
-	int pairs; /* the kernel's argument */
+	int pairs; /* of subvectors for lookup_sums, of dimensions for panel_sums */
 	Size table_bytes;
 	void *prepared;
 };

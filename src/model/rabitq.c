@@ -1,12 +1,12 @@
 /*
  * rabitq.c
- *	  RaBitQ: the signs of a randomly rotated direction, a bit for each
- *	  dimension.  It needs no training.
+ *	  RaBitQ (Gao and Long, 2024): the signs of a randomly rotated direction, a
+ *	  bit for each dimension.  It needs no training.
  *
- * Four signs are one of 16 fixed words, so after the rotation this is pq4.
- * The rotation is part of the stored format.  It is a few rounds of: flip
- * signs from a fixed sequence, mix the largest power-of-two run of dimensions at one end
- * with a Hadamard transform, and mix the two halves of the vector.
+ * Four signs are one of 16 fixed codewords, so after the rotation this is pq4.
+ * The rotation is part of the stored format.  It is a few rounds of: flip signs
+ * from a fixed sequence, mix the largest power-of-two run of dimensions at one
+ * end with a Hadamard transform, and mix the two halves of the vector.
  */
 #include "postgres.h"
 

@@ -11,7 +11,7 @@
 #include "model/coarse_quantizer.h"
 #include "model/quantizer.h"
 
-/* What a step is worth; it gives a typical decoded vector a length near 1. */
+/* The value of one unit of a code; it gives a typical decoded vector a length near 1. */
 static float
 step_for(int dims)
 {

@@ -1,17 +1,16 @@
 /*
- * choose.c
- *	  Training the quantizer that was asked for, or the one that will search fastest.
+ * training.c
+ *	  Training a model: how many lists it gets, and which quantizer.
  *
- * Short codes scan faster, but their errors put more rows in doubt, and each
- * of those must be reranked.  A few held-out rows stand in for queries: their
- * neighbours show how many rows a search will scan, and how many lie within a
- * candidate's error of the tenth.  The costs are constants, not timings, so
- * that the same table always gives the same index.
+ * Under "auto" the quantizer is the one that will search fastest.  Short codes
+ * scan faster, but their errors leave more rows to rerank.  A few held-out rows
+ * stand in for queries: their neighbours show how many rows a search will scan,
+ * and how many lie within a quantizer's error of the tenth.  The costs are
+ * constants, not timings, so that the same table always gives the same index.
  */
 #include "postgres.h"
 
 #include "port/pg_bitutils.h"
-#include "utils/memutils.h"
 
 #include "kernels/select.h"
 #include "model/codes.h"
@@ -30,10 +29,13 @@ StaticAssertDecl(SAMPLE_QUERIES <= MIN_TRAINING_ROWS / 4, "scouts are held-out r
 #define NEIGHBORS 256
 #define TYPICAL_K 10
 
-/* Rows within this many standard errors of the k-th are reranked. */
+/* A typical calibrated margin, by judgement: the standard errors within which rows are reranked. */
 #define RERANK_MARGIN 2.2f
 
-/* Nanoseconds on a current core, in a large batch. */
+/*
+ * Nanoseconds in a large batch, set by judgement.  The scan and rerank costs are within a
+ * factor of two of those measured under "Where the time goes" in docs/benchmarks.md.
+ */
 #define ROW_COST 1.0
 #define LOOKUP_COST 0.032 /* for a byte of code */
 #define PANEL_COST 0.04	  /* for a pair of dimensions */
@@ -42,7 +44,7 @@ StaticAssertDecl(SAMPLE_QUERIES <= MIN_TRAINING_ROWS / 4, "scouts are held-out r
 #define RERANK_DIMENSION_COST 0.6
 #define TABLE_RERANK_FACTOR 6
 
-/* Finer codes than the usual must leave the index this small, vectors aside, as a share of them. */
+/* Size limits for finer codes: the index without its vectors, as a share of their size. */
 #define LARGEST_BESIDE_VECTORS 0.27
 #define LARGEST_ALONE 0.37
 #define ROW_ID_BYTES 6
@@ -65,14 +67,14 @@ typedef struct Workload
 {
 	const Model *model;
 	const ModelSpec *spec;
-	float *queries; /* as queries */
+	float *queries; /* transformed */
 	int neighbors;
 	float keys[SAMPLE_QUERIES][NEIGHBORS];
 	int32 lists[SAMPLE_QUERIES][TYPICAL_K];
 	float ranks[SAMPLE_QUERIES * TYPICAL_K];
 	double rows_scanned;
 
-	/* The directions of the residuals of the training rows, and of the scouts. */
+	/* The directions of the residuals of the training rows, and of the sample queries. */
 	const float *directions;
 	int direction_count;
 	float *query_directions;
@@ -94,7 +96,7 @@ note_neighbors(Workload *workload, int query, const float *rows, const float *ke
 					  &workload->lists[query][i]);
 }
 
-/* Their keys take at most an eighth of the sample's memory, unless its rows are very short. */
+/* So few queries that their keys take an eighth of the sample's memory, unless rows are short. */
 static int
 queries_at_once(int dims)
 {
@@ -190,7 +192,7 @@ measure_workload(Workload *workload, const float *held_out, const float *rows, i
 	pfree(rounded);
 }
 
-/* A scout's own residual stands for those of its neighbours. */
+/* The mean number of rows that a query would rerank; its own residual stands for theirs. */
 static double
 rows_to_rerank(const Workload *workload, const Quantizer *codec)
 {
@@ -234,7 +236,7 @@ search_cost(const Workload *workload, const Quantizer *codec)
 		   rows_to_rerank(workload, codec) * rerank;
 }
 
-/* A list wastes half a page and half a block. */
+/* Would the index be within its size limit?  A list wastes half a page and half a block. */
 static bool
 is_small_enough(const Workload *workload, const Quantizer *codec)
 {
@@ -254,7 +256,7 @@ train(const Workload *workload, QuantizerKind kind, double width)
 						   workload->model->dims, workload->spec->subvectors, width);
 }
 
-/* Coarser codes are tried while they pay; failing those, finer ones, which must pay well. */
+/* Try coarser codes while each saves 5%; if none does, finer ones, which must save 20%. */
 static Quantizer *
 cheapest(const Workload *workload)
 {
@@ -302,7 +304,7 @@ choose_quantizer(const Model *model, const ModelSpec *spec, const float *held_ou
 	return open ? cheapest(workload) : train(workload, kind, PQ8_WIDTH);
 }
 
-/* The most lists, up to "lists", that a router can have. */
+/* The most lists, up to "lists", that a coarse quantizer can have. */
 static int
 allowed_lists(double lists, int dims)
 {
@@ -312,7 +314,7 @@ allowed_lists(double lists, int dims)
 	return count > ONE_LEVEL_LISTS ? count / KERNEL_ROWS * KERNEL_ROWS : count;
 }
 
-/* Short lists cost more to open than to scan; long ones are worth the routing that splits them. */
+/* From 2 to 4 times the root of the rows, by judgement: opening a short list outweighs its scan. */
 int
 model_planned_lists(const ModelSpec *spec)
 {
@@ -324,7 +326,7 @@ model_planned_lists(const ModelSpec *spec)
 	return allowed_lists(lists, spec->dims);
 }
 
-/* A list costs a row and a half while training, and needs two rows to train on. */
+/* In training, a list takes the memory of a row and a half, and needs two rows to train on. */
 int
 model_sample_size(const ModelSpec *spec, Size budget)
 {

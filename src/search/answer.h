@@ -8,7 +8,7 @@
 #include "search/keep_heap.h"
 #include "search/search.h"
 
-/* An answer in the making, from rows that are sure to count. */
+/* The nearest rows so far, among rows that are known to pass the filter. */
 typedef struct Nearest
 {
 	Answer answer;
@@ -22,7 +22,7 @@ distance_in_range(const SearchOptions *options, double distance)
 	return distance >= options->min_distance && distance <= options->max_distance;
 }
 
-/* May lower the limit, which starts as max_distance. */
+/* Add a row.  This may lower the limit, which starts as max_distance. */
 extern void nearest_add(Nearest *nearest, int64 k, Neighbor neighbor);
 
 /* Sort the answer and cut it to k rows. */

@@ -2,16 +2,16 @@
  * batch.h
  *	  The state of a search of an index, shared by the engine's parts.
  *
- * A query goes through waves.  In each, probe.c picks some lists, scan.c scores
- * their rows into the query's pool, and rerank.c reranks and fetches until the
- * best k rows so far are known.  A round takes every unfinished query one scan
- * further, reading each list once.
+ * A query goes through probe sets.  probe.c picks a set's lists, scan.c scores
+ * their rows and keeps the best as candidates, and rerank.c takes true
+ * distances and fetches until the best k rows so far are known.  A round takes
+ * every unfinished query one scan further, reading each list once.
  *
  * Why a batch equals its queries, and a mask changes nothing: a row's score
  * depends on the query alone.  Its key is its true distance, or its score if
- * that is higher.  A wave yields exactly the k lowest keys among the rows that
- * pass; as no key is below its score, rows can be pruned by score in any order
- * without loss.  The next wave's lists follow from that result.
+ * that is higher.  A probe set yields exactly the k lowest keys among the rows
+ * that pass; as no key is below its score, rows can be pruned by score in any
+ * order without loss.  The next probe set follows from that result.
  */
 #ifndef BATCHIVF_BATCH_H
 #define BATCHIVF_BATCH_H
@@ -27,20 +27,20 @@
 /* The options, as they apply to one generation. */
 typedef struct SearchParams
 {
-	bool every_list; /* one wave of all the lists, with no routing */
+	bool every_list; /* probe all the lists at once, without the coarse quantizer */
 	bool flat;		 /* score from the stored vectors, not from codes */
 	bool rerank_all; /* rerank every row that is scanned */
 	int first_probes;
 	int max_probes;
-	bool adaptive; /* probe by reach; otherwise widen only to fill k */
+	bool adaptive; /* add lists by the pruning cosine; otherwise only to fill k */
 	float pruning_cosine;
 	bool assume_visible; /* every row is expected to pass, until a query sees otherwise */
 	float margin;
 	float far_margin; /* for rows far from the query, whose distances crowd together */
-	float headroom;	  /* standard errors from an estimate to its ceiling; 0 for no ceilings */
+	float headroom;	  /* standard errors from an estimate to its upper bound; 0 for none */
 	bool prune;		  /* scores bound keys; otherwise they only order the candidates */
-	int64 budget;	  /* how many of a wave's best passing rows may be reranked */
-	int64 keep;		  /* how many candidates a pool should hold at first */
+	int64 budget;	  /* how many of a probe set's best passing rows may be reranked */
+	int64 keep;		  /* how many candidates a query should keep at first */
 } SearchParams;
 
 typedef struct Probe
@@ -61,7 +61,7 @@ typedef struct ResultRow
 	float score; /* the candidate's; once ranked, a float just above the key */
 } ResultRow;
 
-/* One query vector.  What reranking reads comes first, then what scanning does. */
+/* One query vector.  Fields that reranking reads share cache lines, then those of scanning. */
 typedef struct QueryState
 {
 	ResultRow *results; /* between scans, the best rows: fetched, and in order */
@@ -80,7 +80,7 @@ typedef struct QueryState
 	Probe *probe_set;
 	int probe_count;
 	int probed;
-	uint8 *seen;	/* a bit for each list that has been in a wave */
+	uint8 *seen;	/* a bit for each list that has been probed */
 	Probe *reserve; /* the unprobed lists with the lowest bounds */
 	float *bounds;
 	int reserve_count;
@@ -90,7 +90,7 @@ typedef struct QueryState
 	/* rerank.c */
 	int result_count;
 	int result_capacity;
-	int admitted; /* candidates taken from the pool */
+	int admitted; /* candidates that have become results */
 	int64 budget;
 	float cutoff;		 /* the score at which a budget ran out */
 	bool assume_visible; /* until it has fetched its first winners */
@@ -128,27 +128,27 @@ extern SearchParams search_params_for(const GenerationView *view, const SearchOp
 /* Start on a generation: make every query active, and give it its first probe set. */
 extern void probe_start(Batch *batch, int generation, SearchParams params);
 
-/* Give these queries their next wave, which is empty if they are done. */
+/* Give these queries their next probe set, which is empty if they are done. */
 extern void probe_next(Batch *batch, const int32 *queries, int count);
 
-/* From now on, probe as a filtered search would. */
+/* Stop assuming that rows are visible: from now on, probe as a filtered search would. */
 extern void probe_as_filtered(const Batch *batch, QueryState *query);
 
 /* scan.c */
 
-/* Score the rows of the active queries' waves into their pools, leaving out rows known to fail. */
+/* Scan the active queries' probe sets for candidates, leaving out rows that are known to fail. */
 extern void scan_probe_sets(Batch *batch, const RowSet *mask, const RowSet *refused);
 
 /* rerank.c */
 
-/* Start a query on the generation, or on a new wave in it. */
+/* Start a query on the generation, or on a new probe set in it. */
 extern void rerank_prepare(Batch *batch, QueryState *query);
 extern void rerank_start_probe_set(Batch *batch, QueryState *query);
 
-/* Use up the active queries' pools. */
+/* Turn the active queries' candidates into their best k results. */
 extern void rerank_candidates(Batch *batch);
 
-/* If rows beyond the pool's horizon could matter, set it up for them and return true. */
+/* If rows beyond the candidates' window could matter, move the window on and return true. */
 extern bool rerank_needs_rescan(Batch *batch, QueryState *query);
 
 /* row_filter.c */
@@ -162,7 +162,7 @@ typedef void (*ValueVisitor)(void *arg, const Task *task, const Vectors *value);
 extern void row_filter_fetch_each(const Batch *batch, TaskList *list, ValueVisitor visit,
 								  void *arg);
 
-/* Call this before each task, to announce the rows of those a little way ahead. */
+/* Call this before each task, to prefetch the table rows of the tasks a little way ahead. */
 extern void row_filter_prefetch(const Batch *batch, const TaskList *list, int at);
 
 #endif

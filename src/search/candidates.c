@@ -16,7 +16,7 @@
 #define FIRST_CAPACITY 256
 #define LEAST_ROOM 32
 
-/* Up to this many, counting the lower scores of each is the quickest sort. */
+/* Up to this many rows (a judgement), sort by counting the lower scores of each. */
 #define SORT_BY_COUNTING 384
 
 static inline int
@@ -165,7 +165,7 @@ candidates_grow_or_shrink(Candidates *candidates)
 						   candidates->count + Max(candidates->count / 2, LEAST_ROOM))));
 }
 
-/* Equal scores have one rank, and fill the places from there in the order of their rows. */
+/* Rows with equal scores have one rank, and take the places from there in order of row id. */
 static void
 sort_by_counting(Candidates *candidates)
 {
@@ -195,7 +195,7 @@ candidates_sort(Candidates *candidates)
 	else
 		sort_by_comparing(candidates);
 
-	/* The limit lets in ties with the horizon that lie beyond it. */
+	/* Drop rows that tie with the window's end on score, but lie beyond it by row id. */
 	while (candidates->has_end && candidates->count > 0 &&
 		   compare_sort_keys(sort_key_at(candidates, candidates->order[candidates->count - 1]),
 							 candidates->window_end) > 0)

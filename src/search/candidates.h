@@ -1,15 +1,14 @@
 /*
  * candidates.h
- *	  The best-scoring candidates that a scan has met for one query.
+ *	  The best-scoring rows that a scan has met for one query.
  *
- * Candidates are ordered by score, then row id.  A pool holds a window of that
- * order: all that lie after its floor and up to its horizon.  When it is full
- * it brings the horizon in.  Nothing is lost, since the same lists can be
- * scanned again for the next window.
+ * Rows are ordered by score, then row id, and only a window of that order is
+ * kept: all rows after window_start and up to window_end.  When memory runs out
+ * the end moves in.  Nothing is lost, since the same lists can be scanned again
+ * for the next window.
  *
- * Each candidate also has a ceiling, which its key will probably be under.  A
- * pool that is told how many rows are wanted brings its horizon in to that
- * many ceilings, and so stays as small as each query allows.
+ * Each row also has an upper bound, which its key is probably under.  If k rows
+ * are wanted, the window ends at the k-th lowest upper bound.
  */
 #ifndef BATCHIVF_CANDIDATES_H
 #define BATCHIVF_CANDIDATES_H
@@ -36,19 +35,19 @@ typedef struct Candidates
 	float *upper_bounds;
 	Candidate *rows;
 	int count;
-	int full;	 /* the count at which it must make room */
-	float limit; /* the highest score that it takes */
+	int full;	 /* the count at which room must be made */
+	float limit; /* the highest score that is taken */
 	bool has_start;
 	bool has_end;
-	int keep;	/* it drops none of the best so many for lack of room */
-	int wanted; /* 0 to ignore the ceilings */
+	int keep;	/* the best so many are never dropped for lack of room */
+	int wanted; /* k, or 0 to ignore the upper bounds */
 	int capacity;
 	SortKey window_start;
 	SortKey window_end;
 	int32 *order; /* positions of the candidates in order, after candidates_sort */
 } Candidates;
 
-/* Empty the pool, for new lists or for the window after its horizon. */
+/* Drop all rows, and start the first window or the one after the last. */
 extern void candidates_start(Candidates *candidates, int keep, int wanted, float limit);
 extern void candidates_continue(Candidates *candidates, int keep, float limit);
 
@@ -68,7 +67,7 @@ candidates_add(Candidates *candidates, float score, float upper_bound, VectorRef
 
 extern void candidates_grow_or_shrink(Candidates *candidates);
 
-/* May lower the limit. */
+/* Grow, or drop the worst rows and lower the limit. */
 static inline void
 candidates_make_room(Candidates *candidates)
 {

@@ -8,10 +8,10 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "utils/memutils.h"
 
 #include "kernels/kernels.h"
 #include "kernels/select.h"
+#include "model/alloc.h"
 #include "search/answer.h"
 #include "search/lower_bounds.h"
 
@@ -46,14 +46,12 @@ struct ExactSearch
 ExactSearch *
 exact_begin(const SearchRequest *request, ExactAccept accept, void *arg)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf exact", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
+	MemoryContext caller = enter_new_context("batchivf exact");
 	ExactSearch *exact = palloc(sizeof(ExactSearch));
 	Size total = 0;
 
 	request_keep_heap(request);
-	*exact = (ExactSearch){caller, context, request, accept, arg};
+	*exact = (ExactSearch){caller, CurrentMemoryContext, request, accept, arg};
 	for (int q = 0; q < request->query_count; q++)
 		total += request->queries[q].count;
 	exact->nearest = palloc(sizeof(Nearest) * request->query_count);
@@ -116,7 +114,7 @@ consider_between(ExactSearch *exact, int query, const float *bounds, const float
 	}
 }
 
-/* A query with no k-th row yet takes the likeliest rows first, which rule out most of the rest. */
+/* Offer a query a tile.  If it lacks k rows, the lowest bounds go first, to rule out the rest. */
 static void
 consider_rows(ExactSearch *exact, int query, const float *bounds)
 {

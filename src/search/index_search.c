@@ -1,10 +1,8 @@
 /*
- * search.c
- *	  The engine's entry points, and the loop of rounds.
+ * index_search.c
+ *	  Searching an index: the entry points, and the loop of rounds.
  */
 #include "postgres.h"
-
-#include "utils/memutils.h"
 
 #include "search/maxsim.h"
 
@@ -57,7 +55,10 @@ search_generation(Batch *batch, int generation)
 	}
 	for (bool assume_visible = batch->params.assume_visible;; assume_visible = false)
 	{
-		/* A trusting query must meet the dead rows itself, whatever others have learnt. */
+		/*
+		 * A query that assumes visibility counts the dead rows in its first scan.  Leaving
+		 * out those that other queries found would make its answer depend on the batch.
+		 */
 		scan_probe_sets(batch, assume_visible ? NULL : filter->mask,
 						assume_visible ? NULL : filter->refused);
 		rerank_candidates(batch);
@@ -118,19 +119,13 @@ search_vectors(Batch *batch, Answer *answers)
 	return true;
 }
 
-/* The first block holds all that a single query needs. */
+/* The context's first block holds all that a single query needs. */
 static MemoryContext
 enter_search_context(void)
 {
 	return MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "batchivf search", 0,
 													   (Size) 32 * 1024,
 													   ALLOCSET_DEFAULT_MAXSIZE / 8));
-}
-
-static void
-leave_search_context(MemoryContext caller)
-{
-	MemoryContextDelete(MemoryContextSwitchTo(caller));
 }
 
 Answer *
@@ -153,11 +148,12 @@ search_index(Relation index, const SearchRequest *request, RowFilter *filter)
 															   : search_vectors(&batch, answers);
 		}
 		stale = batch.reader->stale;
-		leave_search_context(batch.caller);
+		leave_context(batch.caller);
 	} while (stale && finished);
 	return finished ? answers : NULL;
 }
 
+/* A query's memory in one generation.  The factors are judgements from the sizes of its arrays. */
 static double
 bytes_in_generation(const GenerationView *view, const SearchOptions *options, int dims, double rows)
 {
@@ -196,7 +192,7 @@ search_bytes_per_query(Relation index, const SearchOptions *options, const Vecto
 						 ? maxsim_bytes_per_query(view, options, query)
 						 : bytes_in_generation(view, options, query->dims, rows);
 		}
-		leave_search_context(caller);
+		leave_context(caller);
 	}
 	return (Size) Min(Max(bytes, 1), (double) MaxAllocSize);
 }
@@ -226,5 +222,5 @@ search_unranked_rows(Relation index, bool (*visit)(void *arg, ItemPointer row), 
 			MemoryContextSwitchTo(own);
 		}
 	} while (more && reader->stale);
-	leave_search_context(caller);
+	leave_context(caller);
 }

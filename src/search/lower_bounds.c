@@ -17,7 +17,7 @@
 #define TILE_FLOATS (512 * 1024)
 #define TILE_QUERIES 512
 
-/* With fewer queries than this, a product costs more than their true distances. */
+/* With fewer queries than this (a judgement), a product costs more than their true distances. */
 #define FEWEST_QUERIES 4
 
 /* Squared lengths outside this range may overflow or underflow in a product. */

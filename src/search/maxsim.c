@@ -1,18 +1,16 @@
 /*
  * maxsim.c
- *	  Searching an index whose rows have several vectors each.
+ *	  Searching an index whose rows have several vectors each, by ColBERT's
+ *	  MaxSim (Khattab and Zaharia, 2020).
  *
- * Rows are nominated by their vectors and then reranked from the table, in
- * order, until a stretch beyond the last winner has brought nothing and the
- * distances seen so far predict few more.  A query that runs out of nominees
- * first is nominated for again, more widely, and in the end compared with
- * every row.  So the search checks its own order of merit, and works harder
- * when that is poor or a filter is strict.
+ * Candidates come from the scan that every search uses.  Their gains bound no
+ * distance, so rerank.c's stopping rule cannot serve.  Instead they are
+ * reranked in order of gain until some beyond the last winner have brought
+ * nothing, and the distances so far predict few more.  A query that runs out of
+ * candidates searches again more widely, and in the end is compared with every
+ * row.  The constants here are judgements; tests check the recall that results.
  */
 #include "postgres.h"
-
-#include "miscadmin.h"
-#include "utils/memutils.h"
 
 #include "search/maxsim.h"
 
@@ -35,7 +33,7 @@ typedef struct MaxsimQuery
 	int64 passed;
 	int64 vectors; /* in the rows reranked */
 	DistanceFit fit;
-	Nearest nearest; /* a neighbour's payload points to its place among the nominees */
+	Nearest nearest; /* a neighbour's payload points to its place among the candidates */
 } MaxsimQuery;
 
 typedef struct Maxsim
@@ -83,7 +81,7 @@ is_short(const Maxsim *maxsim, const MaxsimQuery *state)
 		   maxsim->options->max_distance == INFINITY;
 }
 
-/* Rows yet to come are taken to pass the filter, and to have vectors, as those so far did. */
+/* How many candidates the fit says to examine, if later rows are like those so far. */
 static int
 predicted_depth(const Maxsim *maxsim, const MaxsimQuery *state)
 {
@@ -99,7 +97,7 @@ predicted_depth(const Maxsim *maxsim, const MaxsimQuery *state)
 							  misses * SHARE_OF_MISSES * state->examined / reranked);
 }
 
-/* How many of its nominees a query should have examined, given what it has found; or HOPELESS. */
+/* How many candidates a query should have examined, given its results; or NEEDS_WIDER_SEARCH. */
 static double
 wanted_depth(const Maxsim *maxsim, const MaxsimQuery *state)
 {
@@ -122,7 +120,7 @@ wanted_depth(const Maxsim *maxsim, const MaxsimQuery *state)
 	if (wanted > state->examined)
 		return ceil(wanted);
 
-	/* If the rows not met look too good as well, wider nominations are the cheaper way on. */
+	/* If rows that are not candidates look likely to win too, a wider search is cheaper. */
 	predicted = predicted_depth(maxsim, state);
 	if (predicted > state->candidates.count && state->examined >= 2 * wanted)
 		return NEEDS_WIDER_SEARCH;
@@ -154,7 +152,7 @@ passes(const Batch *batch, int number, ItemPointer row)
 		   row_filter_accept(batch, number, row, NULL);
 }
 
-/* Examine nominees in steps, until each query has seen enough or has no more. */
+/* Rerank candidates in steps, until each query has seen enough or has no more. */
 static void
 rerank_in_steps(Maxsim *maxsim, int count)
 {
@@ -224,8 +222,7 @@ static void
 run_group(Maxsim *maxsim, const int32 *numbers, int count, SearchWidth width, Answer *answers,
 		  int32 *undecided, int *undecided_count)
 {
-	MemoryContext outer = MemoryContextSwitchTo(
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf maxsim", ALLOCSET_DEFAULT_SIZES));
+	MemoryContext outer = enter_new_context("batchivf maxsim");
 	CandidateRows *candidates = palloc(sizeof(CandidateRows) * count);
 	bool all_lists = maxsim->options->probes >= most_lists(maxsim->batch->reader);
 
@@ -242,7 +239,7 @@ run_group(Maxsim *maxsim, const int32 *numbers, int count, SearchWidth width, An
 		if (!is_decided(maxsim, state, all_lists))
 			undecided[(*undecided_count)++] = state->number;
 	}
-	MemoryContextDelete(MemoryContextSwitchTo(outer));
+	leave_context(outer);
 }
 
 /* Take as many queries at a time as fit in memory.  Returns how many are left in "numbers". */

@@ -21,21 +21,21 @@ typedef struct SearchWidth
 	int widening; /* multiplies the probes */
 } SearchWidth;
 
-/* The rows that a query's vectors met, as row numbers, the most promising first. */
+/* The rows that a query's vectors met, as row numbers, by descending gain. */
 typedef struct CandidateRows
 {
 	uint64 *rows;
-	float *gains; /* how promising; a row that was not met has 0 */
+	float *gains; /* see maxsim_candidates.c; a row that was not met has 0 */
 	int count;
 } CandidateRows;
 
-/* The filter plays no part, so the result is the same with a mask or without. */
+/* Find some queries' candidates.  The filter plays no part, so a mask cannot change them. */
 extern void maxsim_generate_candidates(const Batch *batch, const int32 *numbers, int count,
 									   SearchWidth width, CandidateRows *candidates);
 
 /* maxsim_termination.c */
 
-/* How the true distances of the nominees examined so far go with their credits.  Starts zeroed. */
+/* A regression of the true distances of the candidates so far on their gains.  Starts zeroed. */
 typedef struct DistanceFit
 {
 	double count;
@@ -49,9 +49,9 @@ typedef struct DistanceFit
 extern void distance_fit_add(DistanceFit *fit, double gain, double distance);
 
 /*
- * How many nominees must be examined so that, among the rest and the rows not
- * met, at most "allowed" are expected within a distance.  If no number will
- * do, the result exceeds their count.
+ * How many candidates must be examined so that, among the rest and the rows not met, at
+ * most "allowed" are expected within a distance.  If no number will do, the result exceeds
+ * their count.
  */
 extern int distance_fit_depth(const DistanceFit *fit, const CandidateRows *candidates,
 							  double unmet_rows, double distance, double allowed);

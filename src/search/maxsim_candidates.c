@@ -1,21 +1,21 @@
 /*
  * maxsim_candidates.c
- *	  Ordering the rows that are worth a true maxsim distance.
+ *	  Candidate generation: the rows that are worth a true maxsim distance.
  *
  * Every vector of every query goes through one shared scan and keeps its best
- * entries.  A row is credited with how far its best entry beats the last one
- * kept, summed over the query's vectors.
+ * entries.  The last one kept stands in for the rows that it missed, as in XTR
+ * (Lee et al., 2023).  So a row's gain is how far its best entry beats that
+ * one, summed over the query's vectors.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "utils/memutils.h"
 
 #include "search/maxsim.h"
 
 typedef struct CandidateSearch
 {
-	Batch batch; /* with a Query for each vector, numbered by its query's place in the poll */
+	Batch batch; /* a QueryState for each vector, numbered by its query's place here */
 	SearchWidth width;
 	TaskList *hits; /* for each query: row, vector and estimated distance */
 	float *floors;	/* for each vector: the distance of the last entry kept */
@@ -76,7 +76,10 @@ scan_generation(CandidateSearch *search, int generation)
 	}
 }
 
-/* The sort is stable, so a vector's hits on a row are together, the best first. */
+/*
+ * Order a query's rows by gain.  A stable sort keeps a vector's hits on a row together,
+ * best first.
+ */
 static CandidateRows
 rank_rows(const CandidateSearch *search, TaskList *hits, MemoryContext context)
 {
@@ -117,13 +120,11 @@ void
 maxsim_generate_candidates(const Batch *batch, const int32 *numbers, int count, SearchWidth width,
 						   CandidateRows *candidates)
 {
-	MemoryContext caller = CurrentMemoryContext;
+	MemoryContext caller = enter_new_context("batchivf maxsim candidates");
 	CandidateSearch search = {.batch = {.request = batch->request, .reader = batch->reader},
 							  .width = width};
 	Size total = 0;
 
-	MemoryContextSwitchTo(
-		AllocSetContextCreate(caller, "batchivf maxsim candidates", ALLOCSET_DEFAULT_SIZES));
 	for (int i = 0; i < count; i++)
 		total += batch->request->queries[numbers[i]].count;
 	search.batch.queries = palloc_huge(sizeof(QueryState) * total);
@@ -148,5 +149,5 @@ maxsim_generate_candidates(const Batch *batch, const int32 *numbers, int count, 
 		scan_generation(&search, g);
 	for (int i = 0; i < count; i++)
 		candidates[i] = rank_rows(&search, &search.hits[i], caller);
-	MemoryContextDelete(MemoryContextSwitchTo(caller));
+	leave_context(caller);
 }

@@ -1,9 +1,9 @@
 /*
  * maxsim_termination.c
- *	  Predicting how many near rows a maxsim search has yet to meet.
+ *	  Early termination: how many near rows a maxsim search has yet to meet.
  *
- * True distances are fitted by a straight line in the credit, with normal
- * errors, for each query from its own reranked rows.
+ * Each query fits its reranked rows' true distances by a straight line in their
+ * gains, with normal errors.  The sums are updated as by Welford (1962).
  */
 #include "postgres.h"
 
@@ -30,7 +30,7 @@ distance_fit_add(DistanceFit *fit, double gain, double distance)
 
 typedef struct Line
 {
-	double gap_at_zero; /* how far beyond the distance a row without credit is expected */
+	double gap_at_zero; /* how far beyond the distance a row without gain is expected */
 	double slope;
 	double error;
 } Line;

@@ -1,6 +1,7 @@
 /*
  * params.c
- *	  From a caller's options and an index's calibration to what a search does.
+ *	  From a caller's options and an index's calibration to search parameters.
+ *	  The constants and factors here are judgements.
  */
 #include "postgres.h"
 
@@ -12,7 +13,7 @@
 /* With a fixed number of probes, reranking should lose next to nothing. */
 #define RECALL_OF_FIXED_PROBES 0.98
 
-/* What a range holds is unknown; it is searched as if for this many rows, and more surely. */
+/* A range search is calibrated as if k were this, since the rows in range are unknown. */
 #define K_OF_A_RANGE 100
 
 static double
@@ -21,7 +22,7 @@ target_recall(const SearchOptions *options)
 	return options->probes > 0 ? RECALL_OF_FIXED_PROBES : Min(options->recall, HIGHEST_RECALL);
 }
 
-/* About the standard errors beyond which lie a quarter of the allowed misses. */
+/* Roughly the normal quantile, in standard errors, for a quarter of the allowed misses. */
 static float
 normal_margin(double recall)
 {
@@ -38,7 +39,7 @@ point_for_options(const Calibration *calibration, const SearchOptions *options)
 	if (options->max_distance == INFINITY)
 		return operating_point_for(calibration, (double) options->k, recall);
 
-	/* The range may hold just one row. */
+	/* A range may hold very few rows, so halve the misses and satisfy a small k too. */
 	recall = (1 + recall) / 2;
 	point = operating_point_for(
 		calibration, options->k == SEARCH_ALL_ROWS ? K_OF_A_RANGE : (double) options->k, recall);
@@ -68,8 +69,8 @@ plan_probes(SearchParams *params, int lists, const SearchOptions *options, Opera
 }
 
 /*
- * A pool that overflows costs another scan.  Fixed probes promise one read of
- * each list, so they get a budget that the pool is sure to cover.
+ * Candidates that overflow cost another scan.  Fixed probes promise one read of each list,
+ * so they get a budget that the candidates kept are sure to cover.
  */
 static void
 plan_reranking(SearchParams *params, const SearchOptions *options, OperatingPoint point)

@@ -1,27 +1,28 @@
 /*
  * probe.c
- *	  Choosing the lists of each wave.
+ *	  Choosing the lists of each probe set.
  *
- * The first wave is the nearest lists.  Routing also sets aside a reserve of
- * the lists with the lowest bounds, and the next wave is those of them whose
- * bound the k-th row so far has not beaten.  A query that wants more than its
- * reserve is routed again, for a larger one.
+ * The first set is the nearest lists.  The unprobed lists with the lowest
+ * bounds are kept as a reserve, and the next set is those of them whose bound
+ * the k-th row so far has not beaten.  A query that wants more than its reserve
+ * has the lists scored again, for a larger one.  The constants here are
+ * judgements.
  */
 #include "postgres.h"
 
 #include "kernels/select.h"
 #include "search/batch.h"
 
-/* A two-level router scores at least this many lists for a first wave, and so many a probe. */
+/* With two levels, the first probe set is chosen among so many lists, or so many a probe. */
 #define LISTS_TO_CHOOSE_AMONG 3072
 #define LISTS_FOR_A_PROBE 32
 
 #define LARGEST_RESERVE 512
 
-/* When every row counts, the first probes suffice, and the reach only catches odd queries. */
+/* With no filter the first probes give the recall, and a lower cosine catches only outliers. */
 #define ASSUME_VISIBLE_COSINE_SHARE 0.7f
 
-/* Queries are made ready and routed this many at a time, while they are in cache. */
+/* Queries have their lists scored this many at a time, while they are in cache. */
 #define COARSE_GROUP 128
 
 typedef struct ListChoice
@@ -92,7 +93,7 @@ add_probe(Batch *batch, QueryState *query, Probe probe)
 	batch->request->stats->lists_probed++;
 }
 
-/* Room for a wave, which later waves reuse, and for a reserve. */
+/* Make room for a probe set, which later ones reuse, and for a reserve. */
 static void
 allocate_probes(QueryState *query, int first, int reserve)
 {
@@ -137,7 +138,7 @@ compute_bounds(const ListChoice *choice, float pruning_cosine, const float *scor
 	list_bounds(view->model, scores, radii, pruning_cosine, count, choice->bounds);
 }
 
-/* Lists that are not to be chosen have an infinite bound. */
+/* Make the lists with the lowest bounds the reserve.  Those already probed have infinite ones. */
 static void
 fill_reserve(const ListChoice *choice, QueryState *query, const float *scores, const int32 *lists,
 			 int count, int wanted)
@@ -180,7 +181,7 @@ take_list_scores(void *arg, int point, float *scores, const int32 *lists, int co
 		choice->bounds[at] = INFINITY;
 	}
 
-	/* After the first time, all the lists are scored. */
+	/* For later probe sets every list is scored, so positions are list numbers. */
 	for (int list = 0; !choice->first && list < count; list++)
 		if (query->seen[list / 8] & 1 << list % 8)
 			choice->bounds[list] = INFINITY;
@@ -262,7 +263,7 @@ highest_bound(const Batch *batch, const QueryState *query)
 	return query->rerank_all ? INFINITY : key_of(&query->list_keys, furthest);
 }
 
-/* The limit only falls, so what is left of the reserve will never be wanted. */
+/* Probe the reserve's lists within the limit.  It only falls, so the rest will never be wanted. */
 static void
 draw_reserve(Batch *batch, QueryState *query, double limit)
 {

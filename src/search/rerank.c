@@ -1,14 +1,15 @@
 /*
  * rerank.c
- *	  From each query's pool of candidates to its best k rows.
+ *	  From each query's candidates to its best k rows.
  *
  * Candidates are admitted in order, a few at a time, and reranked, until the
- * next one's score is above the k-th key.  Rows are assumed to pass until
- * then, and only the winners are fetched; if one is refused, admission goes
- * on.  A budget counts passing rows, so when it runs out all that were
- * admitted are checked.
+ * next one's score is above the k-th key, as in RaBitQ's reranking by error
+ * bound.  Rows are assumed to pass until then, and only the winners are
+ * fetched; if one is refused, admission goes on.  A budget counts passing rows,
+ * so when it runs out all that were admitted are checked.
  *
  * The queries take their steps together, so that pages are visited in order.
+ * The constants here are judgements.
  */
 #include "postgres.h"
 
@@ -25,7 +26,7 @@
 
 #define BYTES_FOR_A_CANDIDATE 128
 #define WINDOW_GROWTH 4
-#define DEAD_ROWS_MATTER 6 /* from one in this many */
+#define DEAD_ROWS_MATTER 6 /* from one dead row in this many, probe as under a filter */
 
 /* A query that has needed this many times its first probes is looking far away. */
 #define FAR_PROBES 4
@@ -82,7 +83,7 @@ score_limit(const Batch *batch, const QueryState *query)
 	return query->results[query->result_count - 1].score;
 }
 
-/* A pool's size never changes an answer, only how often lists are scanned for it. */
+/* How many candidates memory allows a query.  Fewer mean more scans, never another answer. */
 static int
 affordable_keep(const Batch *batch, int64 wanted)
 {
@@ -94,7 +95,7 @@ affordable_keep(const Batch *batch, int64 wanted)
 	return (int) Min(Min(wanted, Max(most, 256)), PG_INT32_MAX / 8);
 }
 
-/* Rows found in other generations take part with their true distances. */
+/* Results from an earlier generation stay, with keys made anew from their true distances. */
 void
 rerank_prepare(Batch *batch, QueryState *query)
 {
@@ -118,7 +119,7 @@ rerank_start_probe_set(Batch *batch, QueryState *query)
 	const SearchParams *params = &batch->params;
 	bool widened = !params->adaptive && query->probed > params->first_probes;
 
-	/* Fixed probes are widened for so few rows that all of them can be reranked. */
+	/* Fixed probes are exceeded only when few rows pass, so rerank those without pruning. */
 	query->prune = params->prune && !(widened && params->budget != NO_BUDGET);
 	query->margin = query->probed > FAR_PROBES * (params->first_probes + 2) ? params->far_margin
 																			: params->margin;
@@ -154,8 +155,9 @@ discard(QueryState *query, ResultRow *result)
 }
 
 /*
- * Drop what no longer counts, and return a score just above the k-th key,
- * were all the rest to pass.  *missing is how many rows short of k it is.
+ * Drop the results that no longer count, and return a score just above the k-th key,
+ * supposing that all the rest pass the filter.  *missing is how many rows short of k the
+ * query is.
  */
 static float
 provisional_limit(Reranker *reranker, QueryState *query, int64 *missing)
@@ -281,7 +283,7 @@ rank_winners(const Batch *batch, QueryState *query, float limit)
 	return (int) Min(front, batch->request->options.k);
 }
 
-/* Queue a task for each of the first findings that lacks a flag; false if none does. */
+/* Queue a task for each of the first results that lacks a flag; false if none does. */
 static bool
 queue_lacking(TaskList *list, const QueryState *query, int q, int count, uint8 flag)
 {
@@ -293,7 +295,7 @@ queue_lacking(TaskList *list, const QueryState *query, int q, int count, uint8 f
 	return list->count > before;
 }
 
-/* Is the budget all that may stand between the query and a candidate that matters? */
+/* Could a candidate that matters be left out only because the budget has run out? */
 static bool
 budget_matters(const QueryState *query, float limit)
 {
@@ -328,7 +330,7 @@ review_visibility(const Batch *batch, QueryState *query)
 	query->assume_visible = false;
 }
 
-/* Queue the query's next tasks, or return false if its pool is used up. */
+/* Queue the query's next tasks, or return false if it is done with its candidates. */
 static bool
 plan_step(Reranker *reranker, int q)
 {
@@ -351,7 +353,7 @@ plan_step(Reranker *reranker, int q)
 		return true;
 	query->result_count = winners;
 
-	/* It found nothing to fetch, and later scans leave out rows that others found dead. */
+	/* It fetched nothing, so it cannot know how many rows are dead: assume many. */
 	if (query->assume_visible)
 		probe_as_filtered(reranker->batch, query);
 	query->assume_visible = false;
@@ -360,7 +362,7 @@ plan_step(Reranker *reranker, int q)
 	return false;
 }
 
-/* Tasks come in page order, which is no order at all for the queries' own memory. */
+/* Prefetch the results that tasks will touch: page order scatters them over the queries' memory. */
 static inline void
 prefetch_results(const Batch *batch, const TaskList *list, int at)
 {

@@ -84,18 +84,12 @@ rowset_add(RowSet *set, ItemPointer row)
 	return true;
 }
 
-static inline bool
-contains(const RowSet *set, const ItemPointerData *row)
+bool
+rowset_contains(const RowSet *set, const ItemPointerData *row)
 {
 	Patch *patch = patches_lookup(set->patches, key_for(row));
 
 	return patch != NULL && (patch->bits & bit_for(row)) != 0;
-}
-
-bool
-rowset_contains(const RowSet *set, ItemPointer row)
-{
-	return contains(set, row);
 }
 
 /* An invalid row id is never added, so it is never found. */
@@ -105,7 +99,7 @@ rowset_contains_each(const RowSet *set, const ItemPointerData *rows, int count)
 	uint32 bits = 0;
 
 	for (int i = 0; i < count; i++)
-		bits |= (uint32) contains(set, &rows[i]) << i;
+		bits |= (uint32) rowset_contains(set, &rows[i]) << i;
 	return bits;
 }
 

@@ -16,7 +16,7 @@ extern void rowset_free(RowSet *set);
 /* Returns false, and adds nothing, if the set would outgrow its memory. */
 extern bool rowset_add(RowSet *set, ItemPointer row);
 
-extern bool rowset_contains(const RowSet *set, ItemPointer row);
+extern bool rowset_contains(const RowSet *set, const ItemPointerData *row);
 
 /* Add a row to a set that has no limit on its memory; false if it is invalid or already there. */
 static inline bool

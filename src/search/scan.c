@@ -46,7 +46,7 @@ end_of_list(const TaskList *probes, int at)
 	return at;
 }
 
-/* Ready the codes of the list whose tasks start here, and the state of its first queries. */
+/* Prefetch the codes of the list whose tasks start here, and the state of its first queries. */
 static void
 look_ahead(Scanner *scanner, int at)
 {

@@ -9,17 +9,17 @@
 
 #include "search/scanner.h"
 
-/* Moving a row to another block costs about as much as scoring this many blocks. */
+/* Moving a row to another block costs about as much as scoring this many blocks: a judgement. */
 #define MOVE_COST 5
 
 typedef struct CodedScan
 {
 	const Model *model;
 
-	/* For each member. */
+	/* For each query that probes the list. */
 	Lane *lanes;
 	const void **tables;
-	float *headroom; /* from a row's score to its ceiling, for a scale of 1 */
+	float *headroom; /* from a row's score to its upper bound, for a scale of 1 */
 
 	/* For each block of the chunk, and for each row once they are packed together. */
 	Scratch room;
@@ -104,7 +104,10 @@ pack_wanted_rows(CodedScan *scan, const Chunk *chunk, int blocks)
 	return blocks;
 }
 
-/* Work out which rows to score; returns the number of blocks. */
+/*
+ * Choose a chunk's rows to score, and pack them if a mask leaves few; returns the blocks
+ * to scan.
+ */
 static int
 choose_rows(const Scanner *scanner, CodedScan *scan, const Chunk *chunk)
 {
@@ -181,7 +184,7 @@ tables_from(const Scanner *scanner, const CodedScan *scan, int first)
 	return tables;
 }
 
-/* A few queries' lookup tables stay in the first-level cache while the blocks pass. */
+/* Under lookup_sums: a few queries' tables stay in the first-level cache while the blocks pass. */
 static void
 score_by_tables(Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int blocks)
 {
@@ -204,7 +207,7 @@ score_by_tables(Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int
 	}
 }
 
-/* A decoded block stays in the first-level cache while the queries pass. */
+/* Under panel_sums: a decoded block stays in the first-level cache while the queries pass. */
 static void
 score_by_panels(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int blocks)
 {

@@ -2,8 +2,8 @@
  * scan_flat.c
  *	  Scoring a list's rows from their stored vectors.
  *
- * The score is the true key, rounded down.  The shortlist only decides for
- * which pairs it is computed, since its own figures vary with the batch.
+ * The score is the true key, rounded down.  Lower bounds only decide for which
+ * pairs it is computed, since their rounding varies with the batch.
  */
 #include "postgres.h"
 

@@ -8,7 +8,7 @@
 
 #include "search/batch.h"
 
-/* A list is being read, for some of the queries. */
+/* The scan of one list at a time; its members are the queries that probe that list. */
 typedef struct Scanner
 {
 	Batch *batch;

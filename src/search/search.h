@@ -57,7 +57,7 @@ typedef struct RowFilter
 	/* Whether anything but visibility decides. */
 	bool has_conditions;
 
-	/* Whether the verdict on a row can differ between queries. */
+	/* Whether a row can pass for one query and fail for another. */
 	bool per_query;
 
 	/* Optional: rows outside this set are known to fail for every query. */

@@ -14,7 +14,7 @@
 /* The metapage's estimate of the entries moves in steps, so that few inserts write there. */
 #define ESTIMATE_STEP 32
 
-/* The end of one of a chain's two streams. */
+/* The end of one of a pending list's two streams. */
 typedef struct Tail
 {
 	PageKind kind;
@@ -66,7 +66,7 @@ add_page(Store *store, Tail *tail, const char *data, Size size)
 	tail->block = id.block;
 }
 
-/* Leaves the numbers of the first "room" pages that it wrote to in "blocks". */
+/* Append bytes to a stream.  "blocks" gets the numbers of the first "room" pages written to. */
 static void
 extend_stream(Store *store, Tail *tail, const char *data, Size size, BlockNumber *blocks, int room)
 {
@@ -150,7 +150,7 @@ append_to_list(Generation *generation, int list, const Entry *entry, double drif
 	store_finish_edit(store, &edit);
 	locks_release(store->index, LIST_LOCK(list));
 
-	/* Staggered by list, so that many short chains add up to the right amount too. */
+	/* Each list raises the estimate at a different count, so that many short ones add up too. */
 	if ((pending.count + list) % ESTIMATE_STEP == 0)
 		raise_estimate(generation);
 }

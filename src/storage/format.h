@@ -36,7 +36,7 @@ typedef struct PageHead
 	uint32 kind;
 	uint64 stamp;	  /* names the stream; never used twice */
 	uint32 sequence;  /* the page's place in the stream */
-	BlockNumber next; /* only in a chain of records */
+	BlockNumber next; /* only in a pending list's records */
 	char reserved[16];
 } PageHead;
 
@@ -67,7 +67,7 @@ typedef struct PendingList
 	BlockNumber vector_tail;
 } PendingList;
 
-/* An entry in a chain.  Its code follows the block numbers. */
+/* An entry in a pending list.  Its code follows the block numbers. */
 typedef struct PendingRecord
 {
 	ItemPointerData row;
@@ -83,7 +83,7 @@ typedef struct ListEntry
 	uint32 packed_count;
 	uint32 packed_dead; /* both counts of the dead are lower bounds */
 	uint32 pending_dead;
-	uint32 repacked;	 /* nonzero once entries have moved from the chain to the run */
+	uint32 repacked;	 /* nonzero once pending entries have moved to the run */
 	float4 packed_drift; /* mean squared distance to the centroid, over that at training */
 	float4 pending_drift;
 } ListEntry;

@@ -10,13 +10,13 @@
 
 typedef void (*BlockVisitor)(void *arg, BlockNumber block);
 
-/* The caller is inside the gate or holds the maintenance lock.  A crash orphans the pages. */
+/* Take new pages, under INSERT_LOCK_SHARED or MAINTENANCE_LOCK.  A crash orphans them. */
 extern void freelist_take(Store *store, uint32 count, BlockNumber *blocks);
 
 /* Add up to FREE_LIST_CAPACITY + 1 unreachable pages, given in descending order. */
 extern void freelist_give(Store *store, const BlockNumber *blocks, uint32 count);
 
-/* Visit every free page.  The gate must be closed, and store->meta fresh. */
+/* Visit every free page.  Needs INSERT_LOCK_EXCLUSIVE, and a fresh store->meta. */
 extern void freelist_visit(Store *store, BlockVisitor visit, void *arg);
 
 #endif

@@ -24,7 +24,7 @@ typedef struct Generation
 /* Describe the model's generation, and write its empty directory.  Nothing refers to it yet. */
 extern GenerationData generation_create(Store *store, const Model *model);
 
-/* Leave the index with no generation and this length.  Needs the maintenance lock, gate closed. */
+/* Drop every generation, and set the length.  Needs MAINTENANCE_LOCK and INSERT_LOCK_EXCLUSIVE. */
 extern void generation_drop_all(Store *store, uint32 dims);
 
 /* Open a generation of store->meta.  Like the next, returns false if the store is stale. */

@@ -4,8 +4,6 @@
  */
 #include "postgres.h"
 
-#include "utils/memutils.h"
-
 #include "storage/listview.h"
 #include "storage/locks.h"
 
@@ -77,7 +75,7 @@ note_vector_pages(ListView *view, uint32 number, const PendingRecord *record)
 		view->vectors.blocks[page] = record->blocks[page - first];
 }
 
-/* Give records of the chain the layout of a packed run. */
+/* Read pending records into a chunk, in the layout of a packed run. */
 static bool
 read_pending(ListCursor *cursor, Chunk *chunk)
 {
@@ -142,79 +140,50 @@ listview_next_chunk(ListCursor *cursor, Chunk *chunk)
 	return read;
 }
 
-typedef struct Visit
-{
-	ListView *view;
-	const Model *model;
-	EntryVisitor visit;
-	void *arg;
-	uint8 *code;   /* NULL if not wanted */
-	char *vectors; /* likewise; a block's worth */
-} Visit;
-
+/* Before each block of a visit: let a vacuum sleep, then read the block's vectors, if any. */
 static bool
-visit_block(const Visit *visit, const Chunk *chunk, int block)
+read_vectors(const ListView *view, uint64 place, Size bytes, char *out)
 {
-	const Generation *generation = visit->view->generation;
-	Size vector_bytes = generation->data.vector_bytes;
-	int count = Min(BLOCK_ROWS, chunk->count - block * BLOCK_ROWS);
-	uint64 first = chunk->first_vector + (uint64) block * BLOCK_ROWS;
+	uint64 position;
+	const Stream *stream = listview_find_vector(view, place, &position);
 
-	if (visit->vectors != NULL)
-	{
-		uint64 position;
-		const Stream *stream = listview_find_vector(visit->view, first, &position);
-
-		if (!stream_read(generation->store, stream, position, count * vector_bytes, visit->vectors))
-			return false;
-	}
-	for (int slot = 0; slot < count; slot++)
-	{
-		Entry entry = {
-			.place = first + slot, .row = chunk_row_ids(chunk, block)[slot], .code = visit->code};
-
-		if (!ItemPointerIsValid(&entry.row))
-			continue;
-		if (visit->code != NULL)
-			model_unpack(visit->model, chunk->blocks + block * chunk->block_stride, slot,
-						 visit->code);
-		if (visit->vectors != NULL)
-			entry.vector = visit->vectors + slot * vector_bytes;
-		visit->visit(visit->arg, &entry);
-	}
-	store_pause(generation->store);
-	return true;
+	store_pause(view->generation->store);
+	return stream_read(view->generation->store, stream, position, bytes, out);
 }
 
 bool
-listview_visit(ListView *view, const Model *model, bool with_vectors, EntryVisitor visitor,
-			   void *arg)
+listview_visit(ListView *view, const Model *model, bool with_vectors, EntryVisitor visit, void *arg)
 {
-	const Generation *generation = view->generation;
-	Visit visit = {.view = view, .model = model, .visit = visitor, .arg = arg};
-	ListCursor cursor = {0};
+	Store *store = view->generation->store;
+	Size code_bytes = model != NULL ? view->generation->data.code_bytes : 0;
+	Size vector_bytes = with_vectors ? view->generation->data.vector_bytes : 0;
+	char *vectors = palloc(BLOCK_ROWS * vector_bytes + code_bytes);
+	uint8 *code = code_bytes > 0 ? (uint8 *) vectors + BLOCK_ROWS * vector_bytes : NULL;
+	ListCursor cursor = {.view = view, .model = model};
 	Chunk chunk;
 
-	if (model != NULL && generation->data.code_bytes > 0)
-		visit.code = palloc(generation->data.code_bytes);
-	if (with_vectors && generation->data.vector_bytes > 0)
-		visit.vectors = palloc(BLOCK_ROWS * (Size) generation->data.vector_bytes);
-
-	listview_start(&cursor, view, model);
 	while (listview_next_chunk(&cursor, &chunk))
 	{
-		for (int block = 0; block * BLOCK_ROWS < chunk.count; block++)
+		for (int i = 0; i < chunk.count; i++)
 		{
-			if (!visit_block(&visit, &chunk, block))
+			int slot = i % BLOCK_ROWS;
+			Entry entry = {chunk.first_vector + i, *chunk_row_id(&chunk, i), code,
+						   vector_bytes > 0 ? vectors + slot * vector_bytes : NULL};
+
+			if (slot == 0 &&
+				!read_vectors(view, entry.place, Min(BLOCK_ROWS, chunk.count - i) * vector_bytes,
+							  vectors))
 				break;
+			if (!ItemPointerIsValid(&entry.row))
+				continue;
+			if (code != NULL)
+				model_unpack(model, chunk.blocks + i / BLOCK_ROWS * chunk.block_stride, slot, code);
+			visit(arg, &entry);
 		}
 	}
 	listview_end(&cursor);
-	if (visit.code != NULL)
-		pfree(visit.code);
-	if (visit.vectors != NULL)
-		pfree(visit.vectors);
-	return !generation->store->stale;
+	pfree(vectors);
+	return !store->stale;
 }
 
 bool

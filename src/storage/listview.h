@@ -1,6 +1,7 @@
 /*
  * listview.h
- *	  Reading one list as it was at one moment: its packed run, then its chain.
+ *	  Reading one list as it was at one moment: its packed run, then its pending
+ *	  entries.
  *
  * The functions that return bool return false if the store is stale.
  */
@@ -9,7 +10,7 @@
 
 #include "storage/generation.h"
 
-/* An entry's place in its list: its number in the run, or in the chain plus this flag. */
+/* An entry's place in its list: its number in the run, or among the pending plus this flag. */
 #define PLACE_PENDING (UINT64CONST(1) << 32)
 #define PLACE_BITS 33
 
@@ -25,7 +26,7 @@ typedef struct ListView
 
 /*
  * A private copy of consecutive entries of one list, valid until the next
- * reader_next_chunk.  Block b starts at blocks + b * block_stride with the
+ * chunk is read.  Block b starts at blocks + b * block_stride with the
  * codes of its rows, as model_pack lays them out; BLOCK_ROWS row ids follow.
  * A dead or unused slot has an invalid row id.
  */
@@ -47,11 +48,11 @@ chunk_row_ids(const Chunk *chunk, int block)
 #define chunk_row_id(chunk, entry)                                                                 \
 	(&chunk_row_ids(chunk, (entry) / BLOCK_ROWS)[(entry) % BLOCK_ROWS])
 
-/* A walk over lists in chunks, whose first_vector is a place. */
+/* A walk over lists, a chunk at a time. */
 typedef struct ListCursor
 {
 	ListView *view;
-	const Model *model; /* NULL if the codes of the chain are not wanted */
+	const Model *model; /* NULL if pending entries' codes are not wanted */
 	uint64 place;
 	Scratch blocks;
 	Scratch records;

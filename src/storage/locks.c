@@ -22,7 +22,7 @@ lock_tag(Relation index, IndexLock lock)
 	return tag;
 }
 
-/* Maintenance can run an index's expression, which must not start it again. */
+/* Taking a lock twice is an error: an index's expression could call maintenance from within it. */
 void
 locks_acquire(Relation index, IndexLock lock)
 {

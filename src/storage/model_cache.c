@@ -12,7 +12,6 @@
 #include "catalog/pg_class.h"
 #include "lib/ilist.h"
 #include "utils/inval.h"
-#include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
@@ -62,7 +61,7 @@ lease(CacheEntry *entry)
 	return entry->value;
 }
 
-/* The catalog cannot be read here, and most invalidations change nothing that matters. */
+/* An invalidation only marks entries: the catalog cannot be read here, and most change nothing. */
 static void
 suspect_relation(Datum arg, Oid relation)
 {

@@ -18,7 +18,7 @@ struct Packer
 	Chunk block;
 };
 
-/* Entries that reached a chain while its list was being repacked. */
+/* Entries that were inserted while their list was being repacked. */
 typedef struct LateEntries
 {
 	Generation *generation;
@@ -93,7 +93,7 @@ pack_attach(Packer *packer, int list)
 	store_finish_edit(generation->store, &edit);
 }
 
-/* arg counts the entries of the run, then those of the chain. */
+/* arg counts the packed entries, then the pending ones. */
 static void
 count_entry(void *arg, const Entry *entry)
 {
@@ -115,7 +115,7 @@ copy_late_entry(void *arg, const Entry *entry)
 		append_to_pending(late->generation, &late->pending, entry);
 }
 
-/* A new chain of the entries after the first "seen".  The caller holds the list's lock. */
+/* A new pending list of the entries after the first "seen".  The caller holds the list's lock. */
 static PendingList
 copy_late_entries(Generation *generation, const Model *model, int list, uint32 seen)
 {
@@ -135,8 +135,9 @@ copy_late_entries(Generation *generation, const Model *model, int list, uint32 s
 }
 
 /*
- * The new run and chain are written off to the side, and one record on the
- * directory swaps both in.  A crash before it orphans them; after it, the old.
+ * The new run and pending list are written aside, and one record on the directory swaps
+ * both in.  A crash before that record orphans the new pages; a crash after it, the old
+ * ones.
  */
 uint64
 pack_rewrite_list(Generation *generation, const Model *model, int list)

@@ -13,12 +13,12 @@ typedef struct Packer Packer;
 extern Packer *pack_begin(Generation *generation, const Model *model, uint64 count);
 extern void pack_add(Packer *packer, const Entry *entry);
 
-/* Make the run that of a list which readers do not see yet. */
+/* Finish the run, and give it to a list of a generation that readers do not see yet. */
 extern void pack_attach(Packer *packer, int list);
 
 /*
- * Replace a list's run and chain by one run of their live entries, while
- * inserts and searches go on.  Returns about how many pages that orphans.
+ * Replace a list's run and pending entries by one run of the live ones, while inserts and
+ * searches go on.  Returns about how many pages that orphans.
  */
 extern uint64 pack_rewrite_list(Generation *generation, const Model *model, int list);
 

@@ -8,7 +8,6 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "utils/memutils.h"
 
 #include "kernels/kernels.h"
 #include "storage/model_cache.h"
@@ -246,7 +245,7 @@ let_go(HeldPage *held)
 	held->buffer = InvalidBuffer;
 }
 
-/* The bytes at a spot, on a page that stays locked; NULL if the store is stale. */
+/* The bytes at an offset in a page, which stays locked; NULL if the store is stale. */
 static inline const char *
 hold(Store *store, HeldPage *held, const PageOffset *spot, Size size)
 {

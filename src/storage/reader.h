@@ -21,7 +21,7 @@ typedef uint64 VectorRef;
 
 typedef struct GenerationView
 {
-	const Model *model;				/* the backend's one prepared copy */
+	const Model *model;				/* the backend's one cached copy */
 	const Calibration *calibration; /* NULL only if untrained */
 	bool has_vectors;				/* always true for a flat model */
 	double entries;					/* an estimate */
@@ -40,7 +40,7 @@ typedef struct Reader
 /* Lives in the current memory context; its models stay valid until that is reset or deleted. */
 extern Reader *reader_open(Relation index);
 
-/* Walk a list: its packed run, then its append chain.  One list at a time, any number of times. */
+/* Walk a list: its packed run, then its pending entries.  One at a time, any number of times. */
 extern void reader_start_list(Reader *reader, int generation, int list);
 extern bool reader_next_chunk(Reader *reader, Chunk *chunk);
 
@@ -50,7 +50,7 @@ extern void reader_start_unranked(Reader *reader, int list);
 /* Announce that a list will be walked soon, so that the system can read ahead. */
 extern void reader_prefetch_list(Reader *reader, int generation, int list);
 
-/* Says where the first of a list's codes probably lie in shared buffers. */
+/* Fill a queue with where the first of a list's codes probably lie in shared buffers. */
 extern void reader_queue_prefetch(Reader *reader, int generation, int list, PrefetchQueue *queue);
 
 /* Copy out the vectors of "count" consecutive entries of one chunk. */

@@ -2,7 +2,7 @@
  * recent_buffers.c
  *	  The backend's direct-mapped table from block to buffer.
  *
- * Relations get consecutive stretches of it, so none displaces another's hints
+ * Relations get consecutive ranges of its slots, so none displaces another's
  * until the table is full.
  */
 #include "postgres.h"
@@ -22,11 +22,11 @@
 #define MIN_SLOTS (1U << 18)
 #define MAX_SLOTS (1U << 23)
 
-/* Dropped relations keep their stretches, so all are forgotten when there are this many. */
+/* Dropped relations keep their ranges, so all are forgotten when there are this many. */
 #define MAX_RANGES 16384
 #define SPARE_SLOTS 64
 
-/* How many pages are read ahead, whatever their hints say, after one was missing. */
+/* After a page was missing, this many are read ahead even if they are remembered. */
 #define COLD_PAGES 64
 
 typedef struct Slot
@@ -90,7 +90,7 @@ recent_init(RecentBuffers *recent, Relation relation)
 	*recent = (RecentBuffers){.relation = relation, .start = range->start, .length = range->length};
 }
 
-/* A relation that has outgrown its stretch starts again in a new one. */
+/* A relation that has outgrown its range of slots starts again in a new one. */
 static void
 make_room_for(RecentBuffers *recent, BlockNumber block)
 {
@@ -125,7 +125,10 @@ remembered_buffer(const RecentBuffers *recent, BlockNumber block)
 	return (Buffer) slot->buffer;
 }
 
-/* ReadRecentBuffer neither protects a page from eviction nor counts for the relation. */
+/*
+ * ReadRecentBuffer may not raise the usage count, so a buffer that could be evicted is
+ * left to ReadBuffer.
+ */
 Buffer
 recent_pin(RecentBuffers *recent, BlockNumber block)
 {
@@ -165,7 +168,7 @@ recent_remember(RecentBuffers *recent, BlockNumber block, Buffer buffer, bool ve
 	slot->verified = verified;
 }
 
-/* A block's buffer is written as it is if the page is vetted, and negated if not. */
+/* Export a count, then each block's buffer: negated unless its checksum is verified. */
 void
 recent_export(Relation relation, int most, StringInfo out)
 {

@@ -3,8 +3,9 @@
  *	  Pinning pages without the buffer mapping table, and prefetching them into
  *	  the processor's cache.  Works for the main fork of any relation.
  *
- * Each backend remembers, in a table of fixed size, which buffer a block was
- * last seen in.  A wrong hint costs time and nothing else.
+ * Each backend remembers which buffer a block was last seen in, for
+ * PostgreSQL's ReadRecentBuffer, which checks it.  So an outdated slot costs
+ * only time.
  */
 #ifndef BATCHIVF_RECENT_BUFFERS_H
 #define BATCHIVF_RECENT_BUFFERS_H
@@ -17,7 +18,7 @@
 typedef struct RecentBuffers
 {
 	Relation relation;
-	uint32 start; /* of its stretch of the table */
+	uint32 start; /* of the relation's range of slots */
 	uint32 length;
 	int cold; /* above 0 for a while after a page was not where it was expected */
 } RecentBuffers;
@@ -30,10 +31,10 @@ extern void recent_init(RecentBuffers *recent, Relation relation);
  */
 extern Buffer recent_pin(RecentBuffers *recent, BlockNumber block);
 
-/* Was the page remembered in this buffer, as examined? */
+/* Was the page remembered in this buffer, with its checksum verified? */
 extern bool recent_is_verified(const RecentBuffers *recent, BlockNumber block, Buffer buffer);
 
-/* Note where a pinned page is, and whether the caller has examined its contents. */
+/* Note where a pinned page is, and whether the caller has verified its checksum. */
 extern void recent_remember(RecentBuffers *recent, BlockNumber block, Buffer buffer, bool verified);
 
 /* Pass what is known of the first blocks to another process.  Importing returns what follows. */
@@ -49,11 +50,11 @@ extern bool recent_may_be_missing(const RecentBuffers *recent, BlockNumber block
 /* Where the page probably is, for prefetching alone, or NULL.  Prefetches its descriptor. */
 extern const char *recent_address(const RecentBuffers *recent, BlockNumber block);
 
-/* Shortly before: fetch the buffer's descriptor, the page's header and a range of the page. */
+/* Shortly before a page is used: prefetch its descriptor, its header and a range of it. */
 extern void recent_prefetch(const RecentBuffers *recent, BlockNumber block, Size offset,
 							Size length);
 
-/* After that: fetch the start of the item whose line pointer is at an offset. */
+/* After recent_prefetch: prefetch the start of the item whose line pointer is at an offset. */
 extern void recent_prefetch_item(const RecentBuffers *recent, BlockNumber block, Size offset);
 
 #endif

@@ -5,7 +5,6 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "utils/memutils.h"
 
 #include "storage/freelist.h"
 #include "storage/stream.h"
@@ -22,8 +21,8 @@ typedef struct PageWriter
 } PageWriter;
 
 /*
- * The start of the back part shares a page with the end of the front part, so
- * it waits in "seam" until the front is complete.
+ * The start of the back part shares a page with the end of the front part, so it waits in
+ * "boundary" until the front is complete.
  */
 struct RunWriter
 {
@@ -58,7 +57,7 @@ stream_open_run(Store *store, const RunRef *run, PageKind kind, Stream *stream)
 	*stream = (Stream){.kind = kind, .pages = pages, .stamp = run->stamp, .first = run->first};
 	if (run->extent & RUN_SCATTERED)
 	{
-		/* Each page of the table names many more pages than it takes to read on. */
+		/* The table of blocks is read through itself: each of its pages names the next. */
 		stream->blocks = allocate_blocks(store, pages);
 		stream->blocks[0] = run->first;
 		stream_read(store, stream, 0, pages * sizeof(BlockNumber), stream->blocks);
@@ -84,7 +83,7 @@ stream_close(Stream *stream)
 	stream->pages = 0;
 }
 
-/* Ready the pages that follow one being read, of which "bytes" more are wanted. */
+/* Prefetch the pages that follow one being read, of which "bytes" more are wanted. */
 static void
 look_ahead(Store *store, const Stream *stream, uint32 sequence, Size bytes)
 {

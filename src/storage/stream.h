@@ -66,7 +66,7 @@ extern void stream_open_pending(Store *store, uint64 stamp, PageKind kind, uint6
 								Stream *stream);
 extern void stream_close(Stream *stream);
 
-/* A chain of records must have been read up to "position" before. */
+/* Pending records are linked, so their stream must have been read up to "position" before. */
 extern bool stream_read(Store *store, const Stream *stream, uint64 position, Size size, void *out);
 
 /* Writes a run in two parts that grow side by side. */

@@ -2,13 +2,11 @@
  * sweep.c
  *	  Mark and sweep over the index's pages.
  *
- * With the gate closed, each page is in use, free or orphaned.  Inserts that
- * come later take only pages that were free then or lie beyond the end of the
- * file as it was, so marking can go on beside them.
+ * While inserts are locked out, each page is in use, free or orphaned.  Inserts
+ * that come later take only pages that were free then or lie beyond the end of
+ * the file as it was, so marking can go on beside them.
  */
 #include "postgres.h"
-
-#include "utils/memutils.h"
 
 #include "storage/freelist.h"
 #include "storage/listview.h"

@@ -22,7 +22,7 @@ StaticAssertDecl(offsetof(PgVector, elements) == 8, "pgvector's elements follow 
 static PgVector left;
 static PgVector right;
 
-/* Names can be imitated, but only a superuser can make a type whose input function is in C. */
+/* A type is known by its C input function, which unlike a name only a superuser can imitate. */
 bool
 pgvector_kind(Oid type, VectorKind *kind)
 {

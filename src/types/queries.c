@@ -17,7 +17,7 @@
 
 #define EXCERPT_BYTES 20
 
-/* Is it a batch, as against one query? */
+/* Is an array of this depth a batch, and not one query?  A deeper one is an error. */
 static bool
 is_batch(const Space *space, int depth)
 {

@@ -91,7 +91,7 @@ read_plain_decimal(const char *p, double *value)
 	return p;
 }
 
-/* Is it so near halfway between two floats that its own error could decide the rounding? */
+/* Is a parsed double so near halfway between two floats that its error could decide which? */
 static bool
 near_float_midpoint(double value)
 {

@@ -29,7 +29,7 @@ typedef struct TextQuery
 	int dims;
 } TextQuery;
 
-/* At least as many as the text holds numbers. */
+/* An upper bound on how many numbers the text holds. */
 extern size_t text_max_numbers(const char *text);
 
 /* A query is one vector, or several if "multivector" is set. */

@@ -1,6 +1,6 @@
 /*
  * values.c
- *	  Turns datums into floats, and words what is wrong with them.
+ *	  Turns datums into floats, and raises the errors for invalid ones.
  */
 #include "postgres.h"
 
@@ -289,7 +289,7 @@ read_vectors(Grid *grid, int query_index, Vectors *out)
 	}
 }
 
-/* Pass the null bits of the next elements.  False if they are all NULL, and that is allowed. */
+/* Skip the next elements' null bits.  False for a query that is all NULL; other NULLs raise. */
 static bool
 pass_nulls(Grid *grid, Size count, int query_index)
 {
