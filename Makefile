@@ -4,7 +4,7 @@
 EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" batchivf.control)
 
 DEV_GOALS = demo bench test test-all test-arm test-clients test-upgrade stress sanitize fuzz lint format \
-	psql dist deb
+	differential psql dist deb
 
 ifneq ($(filter $(DEV_GOALS),$(MAKECMDGOALS)),)
 include tools/dev.mk

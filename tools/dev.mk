@@ -40,6 +40,10 @@ sanitize:
 test-upgrade:
 	$(run) test tools.suite upgrade -- --revision $(or $(REV),HEAD) $(ARGS)
 
+differential:
+	$(run) test tools.differential $(if $(COUNT),--count $(COUNT)) $(if $(SEED),--seed $(SEED)) \
+		$(if $(REV),--revision $(REV)) $(if $(ONLY),--only $(ONLY)) $(ARGS)
+
 test-arm:
 	$(run) arm tools.standalone arm
 

@@ -1,0 +1,222 @@
+"""The clauses that statements are made of.  To add one, add a line.
+
+Each symbol has alternatives, with their weights.  In a template, <name> is another symbol, <1..9> a
+number, and <point> and <distance> a vector and a distance from the data; any of these constants may
+become a parameter.  The other names come from the shape, and an alternative is skipped where one
+is missing:
+
+    <t>  the searched table        <q>  the outer row
+    <d>  the distance              <g>  the outer row, where a guard lets only live ones through
+    <vector_type>  the type of the column
+"""
+
+GRAMMAR: dict[str, dict[str, float]] = {
+    "table": {
+        "items": 20,
+        "shown": 2,
+        "guarded": 0.5,
+        "(SELECT * FROM items WHERE id <> <0..30>)": 1,
+        "(SELECT * FROM items WHERE live UNION ALL SELECT * FROM items WHERE NOT live)": 0.5,
+    },
+    # Outer rows, with distinct ids and the columns of `items`.
+    "outer_rows": {
+        "(SELECT * FROM queries WHERE <few>)": 8,
+        "(SELECT * FROM items WHERE <few>)": 5,
+        "(SELECT * FROM queries WHERE <few> ORDER BY id DESC)": 1,
+        "(SELECT * FROM queries ORDER BY price, id LIMIT <0..5>)": 1,
+        "(SELECT * FROM queries WHERE <few> AND random() < 2)": 0.3,
+        "(WITH c AS MATERIALIZED (SELECT * FROM queries WHERE <few>) SELECT * FROM c)": 1,
+        "(SELECT o.* FROM (VALUES (<0..9>), (<10..19>), (<20..39>)) w (id) JOIN queries o"
+        " USING (id))": 1,
+        "(SELECT o.* FROM (SELECT * FROM queries WHERE <few>) o JOIN users u USING (id)"
+        " WHERE u.tenant < 3)": 1,
+        "(SELECT * FROM queries WHERE id < 2 UNION ALL SELECT * FROM items WHERE id IN (4, 5))": 1,
+        "(SELECT id + 200 * n AS id, tenant, doc, price, live, code, txt, v"
+        " FROM queries, generate_series(0, 2) n WHERE id IN (<0..9>, <0..39>))": 1,
+        "(SELECT w.id, tenant, doc, price, live, code, txt, v FROM generate_series(0, 3) w (id)"
+        " LEFT JOIN queries o ON o.id = w.id AND o.id <> <0..3>)": 0.5,
+    },
+    "few": {
+        "id IN (<0..39>, <0..39>)": 6,
+        "id IN (<0..9>, <0..19>, <0..39>)": 3,
+        "id < <1..6>": 3,
+        "id % 10 = <0..9> AND id < 40": 2,
+        "id = <0..45>": 1,
+        "id < <9..30>": 0.6,
+    },
+    "very_few": {"id IN (<0..39>, <0..39>)": 4, "id = <0..39>": 2, "id < <1..5>": 1},
+    "vector": {
+        "<point>": 3,
+        "(SELECT v FROM queries WHERE id = <0..40>)": 1,
+        "<q>.v": 40,
+        "(SELECT o.v FROM queries o WHERE o.id = <q>.id)": 3,
+        "(SELECT <q>.v)": 1,
+        "coalesce(<q>.v, <point>)": 1,
+        "CASE WHEN <q>.live THEN <q>.txt::<vector_type> ELSE <q>.v END": 2,
+        "CASE WHEN <q>.id IN (SELECT id FROM users WHERE live) THEN <q>.v ELSE <point> END": 1,
+        "<g>.txt::<vector_type>": 60,
+        "(SELECT <g>.txt::<vector_type>)": 5,
+    },
+    "tenant": {
+        "<0..5>": 3,
+        "opaque(<0..5>)": 0.3,
+        "current_setting('trial.tenant')::int": 0.3,
+        "(SELECT tenant FROM users WHERE id = <0..210>)": 1,
+        "<q>.tenant": 6,
+        "<q>.id % 3": 1,
+        "opaque(<q>.tenant)": 0.3,
+        "(SELECT tenant FROM users WHERE users.id = <q>.id)": 5,
+        "(SELECT min(tenant) FROM users WHERE users.id BETWEEN <q>.id AND <q>.id + 1)": 1,
+        "(SELECT <tenant>)": 1,
+        "<g>.code::int": 8,
+        "(SELECT 3 / <g>.live::int)": 3,
+    },
+    "price": {
+        "<0..999>": 3,
+        "<0..30>": 1,
+        "(SELECT price FROM queries WHERE id = <0..39>)": 1,
+        "<q>.price": 4,
+        "(SELECT o.price FROM queries o WHERE o.id = <q>.id)": 2,
+        "<tenant> * 150": 1,
+        "600 / <g>.live::int": 5,
+    },
+    "condition": {
+        "<t>.live": 6,
+        "NOT <t>.live": 1,
+        "<t>.tenant = <tenant>": 10,
+        "<t>.tenant <> <tenant>": 2,
+        "<t>.tenant IN (<tenant>, <tenant>)": 1,
+        "<t>.tenant IS NOT DISTINCT FROM <tenant>": 0.5,
+        "<t>.price < <price>": 3,
+        "<t>.price >= <price>": 2,
+        "<t>.id % <2..40> = 1": 1,
+        "<t>.id < <0..60>": 1,
+        "<t>.v IS NOT NULL": 1,
+        "<t>.txt LIKE 'p%'": 0.5,
+        "<t>.id <> <q>.id": 8,
+        "<t>.id > <q>.id": 1,
+        "<t>.doc <> <q>.doc": 1,
+        "<t>.live = <q>.live": 1,
+        "<t>.id BETWEEN <q>.id AND <q>.id + <0..40>": 1.5,
+        "<t>.price BETWEEN <q>.price - <0..50> AND <q>.price": 1,
+        "(<condition> OR <condition>)": 2,
+        "NOT (<condition>)": 1,
+        "CASE WHEN <t>.id % 2 = 0 THEN <condition> ELSE <t>.live END": 0.5,
+        "(<d> < <radius> OR <t>.live)": 0.5,
+        "random() < 2": 0.3,
+        "<guard>": 1,
+        "<subquery_condition>": 8,
+        "<protected_condition>": 2,
+    },
+    "broad_condition": {"<t>.live": 2, "<t>.price < <300..999>": 1, "<t>.id % <2..9> > 0": 1},
+    "subquery_condition": {
+        "<t>.tenant IN (SELECT tenant FROM users WHERE id < <0..5>)": 1,
+        "<t>.doc IN (SELECT id FROM docs WHERE owner < <0..99>)": 2,
+        "<t>.doc = ANY (ARRAY(SELECT id FROM docs WHERE owner % 6 = <tenant>))": 2,
+        "<t>.doc NOT IN (SELECT id FROM docs WHERE owner % 6 = <tenant>)": 2,
+        "(<t>.id < 0 OR <t>.doc IN (SELECT id FROM docs WHERE owner % 6 = <tenant>))": 1,
+        "EXISTS (SELECT FROM docs WHERE docs.id = <t>.doc AND docs.live)": 1,
+        "EXISTS (SELECT FROM docs WHERE docs.id = <t>.doc AND owner = <0..99>)": 1,
+        "EXISTS (SELECT FROM docs WHERE docs.id = <t>.doc AND owner % 6 = <tenant>)": 2,
+        "NOT EXISTS (SELECT FROM docs WHERE docs.id = <t>.doc AND owner % 6 = <tenant>)": 2,
+        "NOT EXISTS (SELECT FROM users WHERE users.id = <t>.id + <q>.id AND users.live)": 1,
+        "(SELECT owner FROM docs WHERE docs.id = <t>.doc) > <tenant> * 15": 0.3,
+    },
+    # Each fails on some row, unless its first part is tested first.
+    "protected_condition": {
+        "(<t>.live AND <t>.code::int > 1)": 2,
+        "(<t>.tenant <> 0 AND 10 / <t>.tenant > 2)": 1,
+        "(<t>.tenant <> <q>.tenant AND 10 / (<t>.tenant - <q>.tenant) > 2)": 1,
+        "CASE WHEN <t>.live THEN <t>.code::int <> <tenant> END": 1,
+        "CASE WHEN <q>.live THEN <t>.tenant <> <q>.code::int ELSE true END": 1,
+        "CASE WHEN <q>.live THEN <t>.tenant <> (SELECT <q>.code::int) ELSE true END": 1,
+    },
+    # True only if the outer row is live.
+    "guard": {
+        "<q>.live": 2,
+        "<q>.txt <> 'pending'": 1,
+        "<q>.id IN (SELECT id FROM users WHERE live)": 2,
+        "EXISTS (SELECT FROM users WHERE users.id = <q>.id AND users.live)": 2,
+        "NOT EXISTS (SELECT WHERE <q>.id % 5 >= 3)": 1,
+        "(SELECT live FROM users WHERE users.id = <q>.id)": 1,
+        "opaque(<q>.id) % 5 < 3": 1,
+    },
+    "join": {
+        "JOIN docs j ON j.id = <t>.doc AND j.live": 1,
+        "JOIN docs j ON j.id = <t>.doc AND j.owner = <0..99>": 2,
+        "JOIN docs j ON j.id = <t>.doc AND j.owner < <0..99>": 1,
+        "JOIN docs j ON j.id = <t>.doc AND j.owner % 6 = <tenant>": 2,
+        "JOIN docs j ON j.id = <t>.doc JOIN users k ON k.id = j.owner AND k.tenant = <tenant>": 1,
+        "LEFT JOIN docs j ON j.id = <t>.doc AND j.live": 1,
+        # These two repeat rows.
+        "JOIN users j ON j.tenant = <t>.tenant AND j.id < <1..8>": 1,
+        "LEFT JOIN users j ON j.tenant = <t>.tenant AND j.id < 5": 0.5,
+    },
+    "radius": {
+        "<distance>": 8,
+        "(SELECT <distance>)": 1,
+        "<distance> + <q>.id % 3 * 0.01": 2,
+        "(SELECT <distance> + tenant * 0.01 FROM users WHERE users.id = <q>.id)": 1,
+        "<distance> / <g>.live::int": 4,
+    },
+    "upper_bound": {
+        "<d> < <radius>": 4,
+        "<d> <= <radius>": 3,
+        "<radius> > (<d>)": 1,
+        "(<d>) BETWEEN <radius> AND <radius>": 1,
+        "NOT (<d> >= <radius>)": 0.5,
+        "<d> < 'Infinity'": 0.2,
+        "<d> <= 'NaN'": 0.2,
+        "1 - (<d>) > 1 - (<radius>)": 2,
+        "1 - (<d>) >= 1 - (<radius>)": 2,
+        "(<d>) * 100 <= (<radius>) * 100": 1,
+        "-(<d>) >= -(<radius>)": 1,
+        "(<d>) * -1 > -(<radius>)": 0.5,
+        "(1 - (<d>)) / 2 >= (1 - (<radius>)) / 2": 0.5,
+        "1 / (1.001 + (<d>)) >= 1 / (1.001 + (<radius>))": 1,
+        "(<d>)::real <= (<radius>)::real": 0.5,
+        "round((<d>) * 10) <= round((<radius>) * 10)": 0.5,
+        "abs(<d>) <= abs(<radius>)": 0.3,
+        "(<d>) * <-1..1> <= <radius>": 0.5,
+    },
+    "lower_bound": {
+        "<d> > <radius>": 3,
+        "<d> >= <radius>": 3,
+        "<d> > 0": 1,
+        "<d> >= 'NaN'": 0.2,
+        "1 - (<d>) < 1 - (<radius>)": 1,
+        "-(<d>) <= -(<radius>)": 1,
+    },
+    "count": {
+        "<1..12>": 20,
+        "1": 3,
+        "<13..120>": 1.5,
+        "<0..1>": 0.3,
+        "<600..4000>": 0.15,
+        "(SELECT count(*) FROM users WHERE id < <1..9>)": 0.5,
+        "<q>.id % 4": 1.5,
+        "(SELECT coalesce(max(tenant), 0) + 1 FROM users WHERE users.id = <q>.id)": 1,
+    },
+    # What is shown as the row's id.  It must tell rows apart.
+    "id": {"<t>.id": 4, "<t>.id * 1000 + <t>.price": 1, "<t>.id * 10 + length(<t>.code)": 0.5},
+    # Most of these grow as the distance falls; the last two do not always.
+    "similarity": {
+        "1 - (<d>)": 5,
+        "-(<d>)": 1,
+        "(<d>) * -1": 1,
+        "(1 - (<d>)) * 100": 1,
+        "1 - (<d>) / 2": 1,
+        "round(10 - (<d>) * 10)": 0.5,
+        "1 / (1.001 + (<d>))": 1,
+        "(<d>) * <-1..1>": 0.5,
+    },
+    "remoteness": {"(<d>) * 100": 1, "(<d>) + 1": 1, "(<d>) / 2": 1, "(<d>)::real::float8": 1},
+    # Made in the statement's own transaction, before it.
+    "write": {
+        "DELETE FROM items WHERE id < 60 AND id % 3 = 1": 1,
+        "UPDATE items SET v = point(id + 1000000) WHERE id < 12": 1,
+        "UPDATE items SET price = 999 - price WHERE id < 20": 1,
+        "INSERT INTO items (id, tenant, doc, price, live, code, txt, v)"
+        " SELECT id + 200000, tenant, doc, price, live, code, txt, v FROM queries WHERE id < 9": 1,
+    },
+}
