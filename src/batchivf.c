@@ -6,6 +6,7 @@
 
 #include "compat.h"
 #include "index/options.h"
+#include "kernels/kernels.h"
 #include "planner/hooks.h"
 #include "planner/settings.h"
 
@@ -17,4 +18,5 @@ _PG_init(void)
 	options_register();
 	settings_register();
 	hooks_install();
+	elog(DEBUG1, "batchivf uses its %s kernels", kernels()->name);
 }

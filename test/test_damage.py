@@ -34,6 +34,15 @@ def change_stamp(page):
     page[32] ^= 1
 
 
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc ^ 0xFFFFFFFF
+
+
 @contextmanager
 def damaged_copy(cluster, database, path, damage):
     """A copy of the database, whose index file is changed before any of it is in memory."""
@@ -115,6 +124,19 @@ def test_vacuum_freezes_a_table_whose_index_is_damaged(cluster, database, path):
         conn.execute("DELETE FROM items WHERE id < 500")
         with reported():
             conn.execute("VACUUM items")
+
+
+def test_a_model_or_calibration_that_was_written_wrong(cluster, database, path, vectors):
+    """The page's checksum is right, so only the blob's own can tell."""
+
+    def change_and_seal(page):
+        end = struct.unpack_from("H", page, 12)[0]
+        page[end - 8] ^= 1
+        struct.pack_into("I", page, 24, crc32c(page[28:end]))
+
+    copy = damaged_copy(cluster, database, path, in_last_page_of("blob", change_and_seal))
+    with copy as conn, reported("(?s)is damaged(?!.*wrong checksum)"):
+        search(conn, vectors[:1])
 
 
 def test_a_damaged_free_list(cluster, database, path, vectors):

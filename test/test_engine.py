@@ -15,6 +15,7 @@ from engine_support import (
     plain_sql,
     search,
 )
+from indexes import debug_messages
 
 from tools.vectors import clustered, copy_rows
 
@@ -133,6 +134,9 @@ def test_wide_rows_find_themselves_on_every_instruction_set(
     rows = clustered(rng, 600, dimensions, clusters=5)
     server = make_cluster()
     quantizers = ["pq4", "rabitq", "sq8", "pq8"] if dimensions < 3000 else ["pq4", "rabitq"]
+    way = {"k": 3, "refine": 2}
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    available = ["scalar", "avx2"] if {"avx2", "fma", "f16c"} <= flags else ["scalar"]
     with server.connect() as conn:
         load(conn, rows)
     for quantizer in quantizers:
@@ -141,9 +145,14 @@ def test_wide_rows_find_themselves_on_every_instruction_set(
             monkeypatch.setenv("BATCHIVF_ISA", instructions)
             server.restart()
             with server.connect() as conn:
+                loaded = debug_messages(conn, "LOAD 'batchivf'")
+                if instructions in available:
+                    assert f"batchivf uses its {instructions} kernels" in loaded
                 if instructions == "best":
                     create_index(conn, quantizer=quantizer)
-                answers.append(search(conn, rows[:25], k=3, refine=2))
+                seen = counters(conn, rows[:25], **way)
+                assert (seen["Quantizer"], seen["Rows Reranked"]) == (quantizer, 25 * 6)
+                answers.append(search(conn, rows[:25], **way))
         assert answers[0] == answers[1] == answers[2]
         assert [answer[0] for answer in answers[0]] == [(i, 0) for i in range(25)]
 

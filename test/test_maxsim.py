@@ -66,3 +66,15 @@ def test_an_untrained_index_is_exact(conn, rng):
     load(conn, data[:40])
     create_index(conn, "maxsim")
     assert search(conn, data[40:]) == plain_sql(conn, data[40:], "maxsim")
+
+
+def test_the_operands_do_not_commute(conn, rng):
+    data = texts(rng, 1001, 4)
+    rows, query = data[:1000], data[1000]
+    load(conn, rows)
+    create_index(conn, "maxsim")
+    conn.execute("SET enable_seqscan = off")
+    backwards = np.argsort(maxsim(query[None], rows)[:, 0])[:10].tolist()
+    assert backwards != np.argsort(maxsim(rows, query[None])[0])[:10].tolist()
+    found = conn.execute("SELECT id FROM items ORDER BY %s <@#> v LIMIT 10", [query])
+    assert [row[0] for row in found] == backwards

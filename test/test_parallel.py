@@ -285,3 +285,10 @@ def test_cancelling(conn, connect, items, victim):
     assert "timeout" not in str(error.value)
     assert other.execute(WORKERS).fetchall() == []
     assert_same_with_workers(conn, call())
+
+
+def test_null_parameters_reach_the_workers_as_nulls(conn, items):
+    conn.execute("UPDATE queries SET tenant = NULL WHERE id % 2 = 0")
+    for condition in ("price >= q.tenant", "price >= coalesce((SELECT max(NULL::int)), 500)"):
+        found = assert_same_with_workers(conn, join(condition))
+        assert len(found) == len(without_index(conn, join(condition)))

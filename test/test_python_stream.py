@@ -176,3 +176,19 @@ def test_replicas_share_the_work(make_cluster, make_standby, rng):
     for server in (primary, standby):
         assert "batchivf_search" in server.log()
         assert "batchivf_prewarm" in server.log()
+
+
+def test_a_dsn_with_several_hosts_stays_on_the_snapshots_host(make_cluster, make_standby, rng):
+    primary = make_cluster()
+    with primary.connect() as conn:
+        queries, expected = load(conn, rng)
+    standby = make_standby(primary)
+    standby.wait_for_replay(primary)
+    either = psycopg.conninfo.make_conninfo(
+        primary.dsn(), host=f"{primary.host},{standby.host}", port=f"{primary.port},{standby.port}"
+    )
+    primary.stop()
+    with open_search(either) as session, standby.connect() as conn:
+        primary.start()
+        terminate(conn, backends(conn)[1:])
+        assert pairs(session.map_batches(queries)) == expected

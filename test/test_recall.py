@@ -97,13 +97,26 @@ def test_most_rows_deleted_and_not_vacuumed(conn, rng):
     assert recall(search(conn, queries, filter_strategy="recheck"), truth) >= 0.95
 
 
-def test_queries_unlike_the_rows_after_calibration(conn, rng):
+@pytest.mark.parametrize(("metric", "length"), [("l2", 0.25), ("ip", 1)])
+def test_queries_unlike_the_rows_after_calibration(conn, rng, metric, length):
     rows = curved(rng, ROWS, 64)
-    queries = rng.standard_normal((1000, 64), np.float32)
+    sample, queries = np.split(length * rng.standard_normal((2000, 64), np.float32), 2)
     load(conn, rows)
-    create_index(conn, "ip")
-    conn.execute("SELECT batchivf_calibrate('items_idx', %s)", [queries[:500]])
-    assert recall(search(conn, queries[500:]), distances(rows, queries[500:], "ip")) >= 0.95
+    create_index(conn, metric)
+    truth = distances(rows, queries, metric)
+    before = recall(search(conn, queries), truth)
+    conn.execute("SELECT batchivf_calibrate('items_idx', %s)", [sample])
+    after = recall(search(conn, queries), truth)
+    assert after >= 0.95
+    assert 1 - after < (1 - before) / 2, "the sample must be what finds the neighbours"
+
+
+def test_k_beyond_the_largest_that_is_calibrated(conn, rng):
+    rows, queries = np.split(curved(rng, 80_020, 32, intrinsic=24), [80_000])
+    load(conn, rows)
+    create_index(conn)
+    answers = search(conn, queries, k=3000, filter_strategy="recheck")
+    assert recall(answers, distances(rows, queries), 3000) >= 0.95
 
 
 @pytest.mark.parametrize("metric", METRICS)

@@ -104,7 +104,12 @@ def test_kills_lose_nothing(make_cluster, rng, scale, store_vectors):
         workload = Workload(conn, rng, f"lists = 4, store_vectors = {store_vectors}")
     orphans = 0
 
-    for aimed in [False, True, False, True, False] * scale:
+    def aims():
+        """Even an aimed kill may fall between two steps, so go on until one has not."""
+        yield from [False, True, False, True, False] * scale
+        yield from itertools.takewhile(lambda _: orphans == 0, [True] * 10)
+
+    for aimed in aims():
         repacking = partial(scalar, cluster.connect(), REPACKING)
         writers = workload.writers(cluster, 8, slow_vacuum=aimed)
         with repeating(*writers, ends_with=psycopg.OperationalError) as done:
@@ -116,12 +121,13 @@ def test_kills_lose_nothing(make_cluster, rng, scale, store_vectors):
             cluster.kill()
         with cluster.start().connect() as conn:
             orphans += workload.verify(conn)[2]
-    assert orphans > 0 or scale == 1, "no kill interrupted anything"
+    assert orphans > 0, "no kill interrupted anything"
 
     with cluster.connect() as conn:
         conn.execute(VACUUM)
         conn.execute(OPTIMIZE)
-        total, free, _ = workload.verify(conn)
+        total, free, orphaned = workload.verify(conn)
+        assert orphaned == 0
         conn.execute("REINDEX INDEX items_idx")
         assert total - free <= check(conn)[0] + 4  # Each list's last page may differ.
 

@@ -445,3 +445,11 @@ def test_a_stopped_shard_is_named(conn, empty, servers, queries):
     finally:
         servers[1].start()
     assert search(conn, queries) == expected
+
+
+def test_a_volatile_value_is_drawn_for_each_row(conn, queries):
+    found = search(conn, queries[:1], "items", filtered("random() * 1000 < price", f"k => {ROWS}"))
+    for part in range(3):
+        prices = f"SELECT price, id = ANY (%s) FROM whole WHERE part = {part} ORDER BY 1, 2"
+        passed = [row[1] for row in conn.execute(prices, [[row[3] for row in found]])]
+        assert passed != sorted(passed), "one draw would split the rows at one price"

@@ -127,3 +127,10 @@ def test_three_schemas_and_lookalikes(server, conn):
         assert index_used(conn, query)
         assert conn.execute(query).fetchall() == [(7,)]
     assert not index_used(conn, "SELECT id FROM items ORDER BY a <-> '{7,7}' LIMIT 1")
+
+
+@pytest.mark.parametrize(("version", "length_bytes", "length"), [(1, 2, 310), (2, 4, 65_588)])
+def test_npy_with_a_long_header(search, version, length_bytes, length):
+    header = b"{'descr': '<f4', 'fortran_order': False, 'shape': (2, 5)}".ljust(length)
+    start = b"\x93NUMPY" + bytes([version, 0]) + length.to_bytes(length_bytes, "little")
+    assert search(start + header + GOOD.tobytes()) == search(GOOD)
