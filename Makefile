@@ -3,7 +3,7 @@
 
 EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" batchivf.control)
 
-DEV_GOALS = demo bench test test-all test-arm test-clients test-upgrade stress sanitize fuzz lint format \
+DEV_GOALS = demo bench test test-all test-arm test-clients stress sanitize fuzz lint format \
 	differential psql dist deb
 
 ifneq ($(filter $(DEV_GOALS),$(MAKECMDGOALS)),)
@@ -15,7 +15,7 @@ PG_CONFIG ?= pg_config
 MODULE_big = batchivf
 OBJS = $(patsubst %.c,%.o,$(sort $(wildcard src/*.c src/*/*.c)))
 EXTENSION = $(basename $(wildcard *.control))
-DATA_built = $(EXTENSION:%=%--$(EXTVERSION).sql)
+DATA = $(wildcard src/sql/*.sql)
 
 # Fused multiply-adds would make distances differ between instruction sets.
 PG_CFLAGS = -std=gnu11 -O3 -fno-math-errno -ffp-contract=off -fvisibility=hidden \
@@ -54,11 +54,6 @@ ifeq ($(shell command -v $(firstword $(CC))),)
 CC = cc
 override CFLAGS := $(filter-out -Wmissing-variable-declarations,$(CFLAGS))
 endif
-
-batchivf--$(EXTVERSION).sql: $(sort $(wildcard src/sql/*.sql))
-batchivf_pgvector--$(EXTVERSION).sql: $(sort $(wildcard src/sql/pgvector/*.sql))
-$(DATA_built):
-	awk 'FNR == 1 && NR > 1 { print "" } { print }' $(sort $^) /dev/null >$@
 
 $(UNIT_TESTS): %: %.o $(filter src/kernels/%,$(OBJS))
 	$(CC) $(CFLAGS) -o $@ $^ $(SHLIB_LINK)

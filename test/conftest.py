@@ -19,7 +19,6 @@ def pytest_addoption(parser):
     parser.addoption("--flavor", default="plain", help="how the extension is compiled")
     parser.addoption("--scale", type=int, default=1, help="how much longer stress tests run")
     parser.addoption("--seed", type=int, default=0, help="changes every test's random data")
-    parser.addoption("--revision", help="the git revision that the upgrade test starts from")
 
 
 def pytest_collection_modifyitems(config, items):

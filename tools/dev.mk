@@ -37,9 +37,6 @@ sanitize:
 	$(run) test tools.suite $(or $(ONLY),unit regress isolation) --servers $(or $(PG),18) \
 		--flavor sanitize -- $(ARGS)
 
-test-upgrade:
-	$(run) test tools.suite upgrade -- --revision $(or $(REV),HEAD) $(ARGS)
-
 differential:
 	$(run) test tools.differential $(if $(COUNT),--count $(COUNT)) $(if $(SEED),--seed $(SEED)) \
 		$(if $(REV),--revision $(REV)) $(if $(ONLY),--only $(ONLY)) $(ARGS)

@@ -144,7 +144,7 @@ class Server:
             if link.is_symlink() and not link.exists():
                 link.unlink()
                 # What was made from a deleted file is out of date, though make cannot tell.
-                for product in [*self.build_dir.glob("*.sql"), *self.build_dir.glob("*.so")]:
+                for product in self.build_dir.glob("*.so"):
                     product.unlink()
         for pattern in BUILD_INPUTS:
             for path in self.source.glob(pattern):

@@ -2,7 +2,7 @@
  * format.h
  *	  Everything that is written to disk.  docs/storage.md explains it.
  *
- * Any change here needs a new FORMAT_VERSION.
+ * Any change here needs a new FORMAT_VERSION, and every released version must stay readable.
  */
 #ifndef BATCHIVF_FORMAT_H
 #define BATCHIVF_FORMAT_H

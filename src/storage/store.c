@@ -13,8 +13,6 @@
 #include "model/model.h"
 #include "storage/store.h"
 
-#define REINDEX_HINT errhint("Please REINDEX it.")
-
 static const PageId meta_id = {.block = META_BLOCK, .kind = PAGE_META};
 
 void
@@ -28,7 +26,7 @@ store_damaged(Relation index, const char *detail, ...)
 	va_end(args);
 	ereport(ERROR, (errcode(ERRCODE_INDEX_CORRUPTED),
 					errmsg("index \"%s\" is damaged", RelationGetRelationName(index)),
-					errdetail_internal("%s", text), REINDEX_HINT));
+					errdetail_internal("%s", text), errhint("Please REINDEX it.")));
 }
 
 static uint32
@@ -121,14 +119,15 @@ lock_meta(Store *store, int mode)
 	}
 	LockBuffer(buffer, mode);
 	meta = (const Meta *) page_payload(BufferGetPage(buffer));
-	if (meta->magic != FORMAT_MAGIC)
+	if (meta->magic != FORMAT_MAGIC || meta->version == 0)
 		store_damaged(index, "Its first block is not a batchivf metapage.");
-	if (meta->version != FORMAT_VERSION)
+	if (meta->version > FORMAT_VERSION)
 		ereport(ERROR, (errcode(ERRCODE_INDEX_CORRUPTED),
 						errmsg("index \"%s\" has format version %u, but this library reads only "
-							   "version %d",
+							   "up to version %d",
 							   RelationGetRelationName(index), meta->version, FORMAT_VERSION),
-						REINDEX_HINT));
+						errhint("Install the later release of batchivf that wrote it, or REINDEX "
+								"to stay with this one.")));
 
 	problem = page_problem(BufferGetPage(buffer), &meta_id, sizeof(Meta), true);
 	if (problem == NULL &&

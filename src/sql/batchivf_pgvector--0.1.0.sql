@@ -1,3 +1,11 @@
+\echo Use "CREATE EXTENSION batchivf_pgvector CASCADE" to load this file. \quit
+
+-- The three extensions may be in three schemas.  From here to the script's end, a bare name is
+-- pgvector's, and nothing in the other two schemas can stand in for it.
+SELECT pg_catalog.set_config(
+    'search_path', pg_catalog.format('%s, pg_temp', extnamespace::pg_catalog.regnamespace), true)
+FROM pg_catalog.pg_extension WHERE extname OPERATOR(pg_catalog.=) 'vector';
+
 -- MaxSim on vector[], and the operators between pgvector's types and arrays.
 
 CREATE FUNCTION @extschema@.batchivf_maxsim_distance(vector[], vector[]) RETURNS float8
@@ -52,3 +60,33 @@ BEGIN
     END LOOP;
 END
 $do$;
+
+-- The operator classes on pgvector's types, over pgvector's own operators.
+
+CREATE OPERATOR CLASS @extschema@.vector_l2_ops FOR TYPE vector USING batchivf AS
+    OPERATOR 1 <-> (vector, vector) FOR ORDER BY pg_catalog.float_ops,
+    FUNCTION 1 l2_distance(vector, vector);
+
+CREATE OPERATOR CLASS @extschema@.vector_cosine_ops FOR TYPE vector USING batchivf AS
+    OPERATOR 1 <=> (vector, vector) FOR ORDER BY pg_catalog.float_ops,
+    FUNCTION 1 cosine_distance(vector, vector);
+
+CREATE OPERATOR CLASS @extschema@.vector_ip_ops FOR TYPE vector USING batchivf AS
+    OPERATOR 1 <#> (vector, vector) FOR ORDER BY pg_catalog.float_ops,
+    FUNCTION 1 vector_negative_inner_product(vector, vector);
+
+CREATE OPERATOR CLASS @extschema@.halfvec_l2_ops FOR TYPE halfvec USING batchivf AS
+    OPERATOR 1 <-> (halfvec, halfvec) FOR ORDER BY pg_catalog.float_ops,
+    FUNCTION 1 l2_distance(halfvec, halfvec);
+
+CREATE OPERATOR CLASS @extschema@.halfvec_cosine_ops FOR TYPE halfvec USING batchivf AS
+    OPERATOR 1 <=> (halfvec, halfvec) FOR ORDER BY pg_catalog.float_ops,
+    FUNCTION 1 cosine_distance(halfvec, halfvec);
+
+CREATE OPERATOR CLASS @extschema@.halfvec_ip_ops FOR TYPE halfvec USING batchivf AS
+    OPERATOR 1 <#> (halfvec, halfvec) FOR ORDER BY pg_catalog.float_ops,
+    FUNCTION 1 halfvec_negative_inner_product(halfvec, halfvec);
+
+CREATE OPERATOR CLASS @extschema@.vector_maxsim_ops FOR TYPE vector[] USING batchivf AS
+    OPERATOR 1 @extschema@.<@#> (vector[], vector[]) FOR ORDER BY pg_catalog.float_ops,
+    FUNCTION 1 @extschema@.batchivf_maxsim_distance(vector[], vector[]);

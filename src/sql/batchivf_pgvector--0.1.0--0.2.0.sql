@@ -1,4 +1,6 @@
-\echo Use "CREATE EXTENSION batchivf_pgvector CASCADE" to load this file. \quit
+\echo Use "ALTER EXTENSION batchivf_pgvector UPDATE" to load this file. \quit
+
+-- CREATE EXTENSION runs this too, after the script of 0.1.0.
 
 -- The three extensions may be in three schemas.  From here to the script's end, a bare name is
 -- pgvector's, and nothing in the other two schemas can stand in for it.

@@ -1,1 +1,0 @@
-\echo Use "CREATE EXTENSION batchivf" to load this file. \quit
