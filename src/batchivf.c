@@ -5,10 +5,11 @@
 #include "postgres.h"
 
 #include "compat.h"
+#include "hooks.h"
 #include "index/options.h"
+#include "hooks.h"
 #include "kernels/kernels.h"
-#include "planner/hooks.h"
-#include "planner/settings.h"
+#include "settings.h"
 
 PG_MODULE_MAGIC;
 

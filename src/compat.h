@@ -100,10 +100,12 @@ extern PGDLLEXPORT void _PG_init(void);
 
 #if PG_VERSION_NUM < 180000
 #define PATHKEY_ASCENDS(key) ((key)->pk_strategy == BTLessStrategyNumber)
+#define FORM_MINIMAL_TUPLE(desc, values, isnull) heap_form_minimal_tuple(desc, values, isnull)
 #else
 #include "commands/explain_format.h"
 #include "commands/explain_state.h"
 #define PATHKEY_ASCENDS(key) ((key)->pk_cmptype == COMPARE_LT)
+#define FORM_MINIMAL_TUPLE(desc, values, isnull) heap_form_minimal_tuple(desc, values, isnull, 0)
 #endif
 
 /* An executor's range table, put in a statement for a parallel worker and taken from it there. */

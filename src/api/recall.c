@@ -21,7 +21,7 @@
 #include "utils/snapmgr.h"
 
 #include "compat.h"
-#include "planner/call_run.h"
+#include "function/call_run.h"
 #include "planner/index_choice.h"
 
 #define SAMPLED_QUERIES 200

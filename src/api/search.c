@@ -17,7 +17,7 @@
 #include "utils/typcache.h"
 
 #include "compat.h"
-#include "planner/call_run.h"
+#include "function/call_run.h"
 
 /* Stand-ins for what is not known when the statement is planned. */
 #define USUAL_QUERIES 100

@@ -8,7 +8,7 @@
 
 #include "nodes/pathnodes.h"
 
-#include "planner/scan_plan.h"
+#include "table/scan_plan.h"
 
 typedef struct IndexChoice
 {

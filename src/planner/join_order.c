@@ -14,12 +14,11 @@
 #include "optimizer/pathnode.h"
 #include "utils/lsyscache.h"
 
-#include "planner/join_paths.h"
 #include "planner/knn_order.h"
 #include "planner/path_walk.h"
+#include "planner/upper_paths.h"
 
-/* What reading a vector from TOAST costs, in units of cpu_tuple_cost; the planner counts nothing.
- */
+/* Reading a vector from TOAST, in units of cpu_tuple_cost; a judgement.  The planner counts 0. */
 #define TOAST_TUPLES 100
 
 /* The planner knows only the width in the row, which for a TOAST pointer is at most this. */

@@ -15,12 +15,11 @@
 #include "optimizer/paramassign.h"
 #include "optimizer/pathnode.h"
 
-#include "planner/join_paths.h"
-#include "planner/node.h"
+#include "executor/node.h"
+#include "executor/read_ahead.h"
 #include "planner/path_walk.h"
-#include "planner/read_ahead.h"
-#include "planner/scan_path.h"
-#include "planner/settings.h"
+#include "planner/upper_paths.h"
+#include "settings.h"
 
 /* A kNN join's inner side. */
 typedef struct InnerSide

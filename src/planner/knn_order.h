@@ -7,7 +7,7 @@
 
 #include "nodes/pathnodes.h"
 
-#include "planner/scan_plan.h"
+#include "table/scan_plan.h"
 
 /*
  * If the query level is sorted first by a distance to this table's rows, and

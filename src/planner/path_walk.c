@@ -5,11 +5,11 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "nodes/extensible.h"
 #include "optimizer/appendinfo.h"
 
 #include "compat.h"
 #include "planner/path_walk.h"
-#include "planner/scan_path.h"
 
 #define ONLY_CHILD(Type)                                                                           \
 	case T_##Type:                                                                                 \
@@ -48,6 +48,16 @@ path_children(Path *path)
 		default:
 			return NIL;
 	}
+}
+
+ScanPlan *
+scan_path_plan(const Path *path)
+{
+	const CustomPath *custom = (const CustomPath *) path;
+
+	if (!IsA(path, CustomPath) || strcmp(custom->methods->CustomName, "BatchIvfScan") != 0)
+		return NULL;
+	return linitial(custom->custom_private);
 }
 
 void

@@ -8,6 +8,8 @@
 
 #include "nodes/pathnodes.h"
 
+#include "table/scan_plan.h"
+
 typedef struct PathFinds
 {
 	List *scans;	  /* the ScanPlans of this query level */
@@ -18,7 +20,10 @@ typedef struct PathFinds
  */
 extern List *path_children(Path *path);
 
-/* Adds to the lists. */
+/* The plan that a BatchIvfScan path will become, which may still be changed; else NULL. */
+extern ScanPlan *scan_path_plan(const Path *path);
+
+/* Append the scans and subqueries in the tree to "finds". */
 extern void path_walk(Path *path, PathFinds *finds);
 
 /* An expression of the query's, in terms of a relation that may be a partition or a branch. */

@@ -26,18 +26,21 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "executor/scan_node.h"
 #include "planner/anti_join.h"
 #include "planner/knn_order.h"
 #include "planner/path_walk.h"
-#include "planner/scan_node.h"
 #include "planner/scan_path.h"
-#include "planner/strategy.h"
+#include "table/cost.h"
 #include "types/space.h"
 
 /* A condition on the outer row that keeps less than this groups the queries by its values. */
 #define GROUPING_SELECTIVITY 0.25
 
-/* In units of cpu_tuple_cost: a search, and each row that it returns. */
+/*
+ * A search, and each row that it returns, in units of cpu_tuple_cost.  Judgements:
+ * a search is set near ten random page reads, and below hnsw's on a large table.
+ */
 #define SEARCH_TUPLES 800
 #define ROW_TUPLES 25
 
@@ -187,9 +190,9 @@ plan_rows(PlannerInfo *root, RelOptInfo *rel, ScanFacts *facts, List *conditions
 
 	facts->table_rows = Max(rel->tuples, 1);
 	facts->shared_selectivity = Min(narrow->rows / facts->table_rows, 1);
-	facts->test_cost = strategy_test_cost(&narrow->baserestrictcost);
+	facts->test_cost = cost_of_test(&narrow->baserestrictcost);
 	facts->collect_cost =
-		strategy_collect_cost(narrow->cheapest_total_path, &narrow->baserestrictcost);
+		cost_of_collecting(narrow->cheapest_total_path, &narrow->baserestrictcost);
 	return narrow->cheapest_total_path;
 }
 
@@ -283,14 +286,6 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 }
 
 static const CustomPathMethods path_methods = {"BatchIvfScan", create_plan_node};
-
-ScanPlan *
-scan_path_plan(const Path *path)
-{
-	if (!IsA(path, CustomPath) || ((const CustomPath *) path)->methods != &path_methods)
-		return NULL;
-	return linitial(((const CustomPath *) path)->custom_private);
-}
 
 static Path *
 make_path(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice *choice)

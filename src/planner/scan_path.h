@@ -19,7 +19,4 @@ extern void scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTb
 extern void scan_path_for_batch(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan,
 								const IndexChoice *choice);
 
-/* The plan that a path will become, which may still be changed; NULL for any other path. */
-extern ScanPlan *scan_path_plan(const Path *path);
-
 #endif

@@ -15,6 +15,8 @@ compare_neighbors(const Neighbor *a, const Neighbor *b)
 {
 	if (a->distance != b->distance)
 		return a->distance < b->distance ? -1 : 1;
+	if (a->table != b->table)
+		return a->table - b->table;
 	return (row_number(&a->row) > row_number(&b->row)) -
 		   (row_number(&a->row) < row_number(&b->row));
 }
@@ -40,6 +42,8 @@ nearest_trim(Nearest *nearest, int64 k)
 	answer_sort(&nearest->answer);
 	if (nearest->answer.count >= k)
 	{
+		for (int64 i = k; nearest->owns_payloads && i < nearest->answer.count; i++)
+			pfree(nearest->answer.neighbors[i].payload);
 		nearest->answer.count = k;
 		nearest->limit = nearest->answer.neighbors[k - 1].distance;
 	}

@@ -13,7 +13,8 @@ typedef struct Nearest
 {
 	Answer answer;
 	int64 capacity;
-	double limit; /* no row further than this can enter */
+	double limit;		/* no row further than this can enter */
+	bool owns_payloads; /* it frees those of the rows that it drops */
 } Nearest;
 
 static inline bool

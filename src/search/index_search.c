@@ -92,7 +92,7 @@ collect_answers(const Batch *batch, Answer *answers)
 			const ResultRow *result = &query->results[i];
 
 			Assert(i < batch->request->options.k);
-			*neighbor++ = (Neighbor){result->distance, result->row, result->payload};
+			*neighbor++ = (Neighbor){result->distance, result->row, 0, result->payload};
 		}
 		answer_sort(answer);
 	}

@@ -140,9 +140,9 @@ rerank_candidate(void *arg, const Task *task, const Vectors *value)
 	distance_fit_add(&state->fit, state->candidates.gains[task->item], distance);
 	state->passed += distance >= maxsim->options->min_distance;
 	if (distance_in_range(maxsim->options, distance))
-		nearest_add(
-			&state->nearest, maxsim->options->k,
-			(Neighbor){distance, row_from_number(task->key), &state->candidates.rows[task->item]});
+		nearest_add(&state->nearest, maxsim->options->k,
+					(Neighbor){distance, row_from_number(task->key), 0,
+							   &state->candidates.rows[task->item]});
 }
 
 static bool

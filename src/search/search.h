@@ -89,10 +89,11 @@ typedef struct Neighbor
 {
 	double distance;
 	ItemPointerData row;
+	uint16 table; /* 0, except where several tables' rows are merged */
 	void *payload;
 } Neighbor;
 
-/* One query's answer, sorted by distance, then row id. */
+/* One query's answer, sorted by distance, then table, then row id. */
 typedef struct Answer
 {
 	Neighbor *neighbors;

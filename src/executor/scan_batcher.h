@@ -1,0 +1,31 @@
+/*
+ * scan_batcher.h
+ *	  Answers the query that a plain-SQL scan has been started for, searching it
+ *	  together with those of the outer rows that have been read ahead.
+ */
+#ifndef BATCHIVF_SCAN_BATCHER_H
+#define BATCHIVF_SCAN_BATCHER_H
+
+#include "table/table_search.h"
+
+/* A scan that needs more rows searches again for more: each such search is one depth. */
+#define MAX_DEPTHS 16
+
+typedef struct Batcher Batcher;
+
+/* Updates plan->facts.batching whenever it finds that it cannot batch. */
+extern Batcher *batcher_begin(ScanPlan *plan, TableSearch *search);
+
+/* The scan starts again, with new values for the parameters in "changed". */
+extern void batcher_rescan(Batcher *batcher, const Bitmapset *changed);
+
+/* Call before each scan first reads rows: it selects the QualCache for the current parameters. */
+extern void batcher_start_query(Batcher *batcher);
+
+/* The current query, in the current memory context. */
+extern void batcher_read_query(Batcher *batcher, Vectors *query);
+
+/* The current query's answer for the k and distances in "wanted"; valid until the next rescan. */
+extern Answer batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted);
+
+#endif

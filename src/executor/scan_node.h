@@ -1,0 +1,50 @@
+/*
+ * scan_node.h
+ *	  BatchIvfScan, the executor node that searches one table.
+ */
+#ifndef BATCHIVF_SCAN_NODE_H
+#define BATCHIVF_SCAN_NODE_H
+
+#include "executor/scan_stream.h"
+
+/* How batchivf_search talks to its scans, past the Append and Result nodes between them. */
+typedef struct BatchChannel
+{
+	MicroBatch batch; /* each scan searches it when it is first read after a rescan */
+
+	bool overflowed; /* a scan went past the batch's max_rows, and returns nothing */
+
+	/* Set with each row that a scan returns.  Its rows come by query, then nearest first. */
+	Index table; /* in the range table */
+	int query;
+	double distance;
+} BatchChannel;
+
+typedef struct ScanNode
+{
+	CustomScanState node; /* these two are a TableScanState */
+	TableSearch *search;
+	ScanPlan plan;
+	TupleTableSlot *payload;
+	int column_count;
+	int *columns;		 /* where in the scan tuple each needed column goes */
+	int distance_column; /* or -1 */
+
+	Stream *stream; /* in plain SQL */
+
+	/* In SCAN_BATCH. */
+	BatchChannel *channel;
+	MemoryContext answers_context;
+	Answer *answers;
+	int query;
+	int64 position;
+} ScanNode;
+
+extern const CustomScanMethods scan_plan_methods;
+
+/* The ScanNodes of a started plan that are in SCAN_BATCH. */
+extern List *scan_find_nodes(PlanState *plan);
+
+extern void scan_explain(CustomScanState *node, List *ancestors, struct ExplainState *es);
+
+#endif

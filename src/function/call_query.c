@@ -1,0 +1,218 @@
+/*
+ * call_query.c
+ *	  Rewrites and plans a call's query, and gives its tables their scans.
+ */
+#include "postgres.h"
+
+#include "jit/jit.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/paths.h"
+#include "rewrite/rewriteHandler.h"
+#include "rewrite/rewriteManip.h"
+#include "tcop/tcopprot.h"
+#include "tcop/utility.h"
+#include "utils/lsyscache.h"
+
+#include "function/call_metric.h"
+#include "function/call_parse.h"
+#include "function/call_query.h"
+#include "planner/path_walk.h"
+#include "planner/scan_path.h"
+#include "shard/shard_plan.h"
+
+/* The query's parameter list leads the hook to the CallQuery; this address marks such a list. */
+static char call_marker;
+
+/*
+ * Keep the planner from turning EXISTS and IN into joins, in the filter and in
+ * views, so that they stay conditions on the table.
+ */
+static Node *
+shield_sublinks(Node *condition)
+{
+	BooleanTest *test;
+	ListCell *cell;
+
+	if (!checkExprHasSubLink(condition))
+		return condition;
+	if (is_andclause(condition))
+	{
+		foreach (cell, ((BoolExpr *) condition)->args)
+			lfirst(cell) = shield_sublinks(lfirst(cell));
+		return condition;
+	}
+	test = makeNode(BooleanTest);
+	test->arg = (Expr *) condition;
+	test->booltesttype = IS_TRUE;
+	test->location = -1;
+	return (Node *) test;
+}
+
+static void
+shield_query(Query *query)
+{
+	List *from = query->jointree->fromlist;
+	RangeTblEntry *source;
+
+	check_stack_depth();
+	if (list_length(from) != 1 || !IsA(linitial(from), RangeTblRef))
+		return;
+	query->jointree->quals = shield_sublinks(query->jointree->quals);
+	source = list_nth(query->rtable, linitial_node(RangeTblRef, from)->rtindex - 1);
+	if (source->rtekind == RTE_SUBQUERY && !source->security_barrier)
+		shield_query(source->subquery);
+}
+
+/* A coordinator knows a shard's NOTICEs by this file's name: see shard_notice.c. */
+static void
+notice_skipped(Oid relation)
+{
+	ereport(NOTICE, errmsg("skipping \"%s\", which has no trained batchivf index for this search",
+						   get_rel_name(relation)));
+}
+
+CallQuery *
+call_query_plan(const Call *call, List *fields)
+{
+	CallQuery *result = palloc0(sizeof(CallQuery));
+	Query *query = linitial(QueryRewrite(call_parse(call, fields, &result->params)));
+	Node *vector = (Node *) llast_node(TargetEntry, query->targetList)->expr;
+	VectorKind kind;
+
+	/* A column of the wrong type is the first thing to hear of. */
+	if (!space_kind_of_type(getBaseType(exprType(vector)), &kind))
+		space_for_type(exprType(vector), METRIC_L2);
+	result->call = call;
+	result->space = space_for_type(
+		exprType(vector), call->metric != 0 ? call->metric : call_find_metric(call, query));
+
+	shield_query(query);
+	result->params->paramCompileArg = &call_marker;
+	result->params->paramFetchArg = result;
+	/* Only with this option does the planner say which subqueries a worker may run. */
+	result->plan = pg_plan_query(query, call->filter != NULL ? call->filter : "",
+								 query->hasSubLinks ? CURSOR_OPT_PARALLEL_OK : 0, result->params);
+	result->plan->jitFlags = PGJIT_NONE;
+	if (!CommandIsReadOnly(result->plan))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("batchivf_search cannot lock rows"),
+				errdetail("Its filter or view has FOR UPDATE or FOR SHARE."));
+
+	if (result->shards != NIL)
+		shard_plan_attach(result->plan, result->shards);
+	if (!result->has_only_tables)
+	{
+		result->unsearched = "the view is not a plain selection from one table";
+		if (call->skip_unindexed)
+			notice_skipped(call->relation);
+	}
+	return result;
+}
+
+bool
+call_query_is_planning(const PlannerInfo *root)
+{
+	ParamListInfo params = root->glob->boundParams;
+
+	return root->parent_root == NULL && params != NULL && params->paramCompileArg == &call_marker &&
+		   bms_membership(root->all_baserels) == BMS_SINGLETON;
+}
+
+static void
+notice_passed_over(CallQuery *query, const IndexChoice *choice)
+{
+	const char *metric = metric_name(query->space->metric);
+
+	if (!OidIsValid(choice->passed_over) || query->has_noticed || query->call->tuning.recall == 1)
+		return;
+	query->has_noticed = true;
+	ereport(NOTICE,
+			errmsg("index \"%s\" is not used, so every row is compared",
+				   get_rel_name(choice->passed_over)),
+			choice->other_method ? errdetail("batchivf_search uses only batchivf indexes.")
+			: choice->reason == NO_INDEX_FOR_METRIC
+				? errdetail("It is for metric \"%s\", and the search is for \"%s\".",
+							metric_name(index_choice_metric(choice->passed_over)), metric)
+				: errdetail("The filter does not imply its WHERE condition."));
+}
+
+static TargetEntry *
+vector_entry(const PlannerInfo *root)
+{
+	return llast(root->processed_tlist);
+}
+
+static void
+plan_table(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte, CallQuery *query)
+{
+	ScanPlan *plan = palloc0(sizeof(ScanPlan));
+	IndexChoice choice;
+
+	plan->facts.type = query->space->type;
+	plan->facts.metric = query->space->metric;
+	plan->vector = (Expr *) path_translate(root, (Node *) vector_entry(root)->expr, rel);
+	choice = index_choose(rel, plan->vector, plan->facts.metric, query->call->index);
+	if (query->call->skip_unindexed && !choice.trained)
+	{
+		notice_skipped(rte->relid);
+		mark_dummy_rel(rel);
+		return;
+	}
+	if (!OidIsValid(choice.index))
+		notice_passed_over(query, &choice);
+	scan_path_for_batch(root, rel, plan, &choice);
+}
+
+static void
+plan_shard(PlannerInfo *root, RelOptInfo *rel, CallQuery *query)
+{
+	const Call *call = query->call;
+	ShardRequest request = {query->space->metric, call->k,		call->min_distance,
+							call->max_distance,	  call->tuning, call->skip_unindexed};
+	const char *unsearched = shard_plan_table(root, rel, &request, &query->shards);
+
+	if (unsearched != NULL)
+		query->unsearched = unsearched;
+}
+
+static void
+leave_unsearched(RelOptInfo *rel, const RangeTblEntry *rte, CallQuery *query)
+{
+	if (query->call->skip_unindexed)
+	{
+		notice_skipped(rte->rtekind == RTE_RELATION ? rte->relid : query->call->relation);
+		mark_dummy_rel(rel);
+	}
+	else if (rte->rtekind == RTE_RELATION)
+		query->unsearched = "a table is foreign, sampled or not stored in a heap";
+	else if (rte->rtekind == RTE_SUBQUERY && rte->security_barrier)
+		query->unsearched = "the view is a security barrier";
+	else
+		query->unsearched = "the view is not a plain selection from one table";
+}
+
+/* Called for each partition or branch, and then for their parent. */
+void
+call_query_plan_relation(PlannerInfo *root, RelOptInfo *rel, RangeTblEntry *rte)
+{
+	CallQuery *query = root->glob->boundParams->paramFetchArg;
+	TargetEntry *entry = vector_entry(root);
+
+	/* The scans start their own workers. */
+	rel->consider_parallel = false;
+	rel->partial_pathlist = NIL;
+	if (scan_path_applies(root, rel, rte))
+		plan_table(root, rel, rte, query);
+	else if (shard_plan_applies(rel, rte))
+		plan_shard(root, rel, query);
+	else if (!rte->inh && !IS_DUMMY_REL(rel))
+		leave_unsearched(rel, rte, query);
+	if (IS_OTHER_REL(rel))
+		return;
+
+	query->has_only_tables = true;
+	if (query->unsearched == NULL)
+		entry->expr = (Expr *) makeNullConst(exprType((Node *) entry->expr), -1, InvalidOid);
+}

@@ -1,0 +1,83 @@
+/*
+ * hooks.c
+ *	  Installs the planner hooks.
+ *
+ * The library is not preloaded.  Opening a batchivf index, or simplifying a call
+ * of batchivf_search, loads it in the middle of planning, in time for these two
+ * hooks but not for planner_hook.
+ */
+#include "postgres.h"
+
+#include "optimizer/cost.h"
+#include "optimizer/paths.h"
+#include "optimizer/planner.h"
+#include "parser/analyze.h"
+
+#include "executor/merge_node.h"
+#include "executor/read_ahead.h"
+#include "executor/scan_node.h"
+#include "function/call_node.h"
+#include "function/call_query.h"
+#include "function/call_relation.h"
+#include "hooks.h"
+#include "planner/scan_path.h"
+#include "planner/upper_paths.h"
+
+static post_parse_analyze_hook_type previous_analysis_hook;
+static set_rel_pathlist_hook_type previous_rel_hook;
+static create_upper_paths_hook_type previous_upper_hook;
+
+static void
+on_relation(PlannerInfo *root, RelOptInfo *rel, Index rti, RangeTblEntry *rte)
+{
+	if (previous_rel_hook != NULL)
+		previous_rel_hook(root, rel, rti, rte);
+
+	if (call_query_is_planning(root))
+		call_query_plan_relation(root, rel, rte);
+	else if (rte->rtekind == RTE_FUNCTION)
+		call_node_consider(root, rel, rte);
+	else if (rte->rtekind == RTE_RELATION && settings_enable_scan && enable_indexscan)
+		scan_path_consider(root, rel, rte);
+}
+
+static void
+on_upper_relation(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input, RelOptInfo *output,
+				  void *extra)
+{
+	if (previous_upper_hook != NULL)
+		previous_upper_hook(root, stage, input, output, extra);
+
+	if (stage == UPPERREL_ORDERED)
+	{
+		merge_replace_sorts(root, output);
+		join_restore_order(root, input, output);
+	}
+	else if (stage == UPPERREL_FINAL)
+		join_add_read_ahead(root);
+}
+
+static void
+on_analysis(ParseState *state, Query *statement, JumbleState *jumble)
+{
+	if (previous_analysis_hook != NULL)
+		previous_analysis_hook(state, statement, jumble);
+	call_relation_watch(statement);
+}
+
+void
+hooks_install(void)
+{
+	call_relation_install();
+	RegisterCustomScanMethods(&call_plan_methods);
+	RegisterCustomScanMethods(&read_ahead_plan_methods);
+	RegisterCustomScanMethods(&scan_plan_methods);
+	RegisterCustomScanMethods(&merge_plan_methods);
+
+	previous_analysis_hook = post_parse_analyze_hook;
+	post_parse_analyze_hook = on_analysis;
+	previous_rel_hook = set_rel_pathlist_hook;
+	set_rel_pathlist_hook = on_relation;
+	previous_upper_hook = create_upper_paths_hook;
+	create_upper_paths_hook = on_upper_relation;
+}

@@ -1,0 +1,19 @@
+/*
+ * upper_paths.h
+ *	  What is added to a query level's finished paths around its BatchIvfScans.
+ */
+#ifndef BATCHIVF_UPPER_PATHS_H
+#define BATCHIVF_UPPER_PATHS_H
+
+#include "nodes/pathnodes.h"
+
+/* Put a BatchIvfMerge in the place of each Sort by distance over scans in SCAN_LIMIT. */
+extern void merge_replace_sorts(PlannerInfo *root, RelOptInfo *ordered);
+
+/* Sort the first LIMIT + OFFSET rows of each path that has a scan in SCAN_OPEN_ENDED. */
+extern void join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo *ordered);
+
+/* Put a BatchIvfReadAhead on the outer side of each nested loop that is a kNN join. */
+extern void join_add_read_ahead(PlannerInfo *root);
+
+#endif

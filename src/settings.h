@@ -1,0 +1,47 @@
+/*
+ * settings.h
+ *	  The batchivf.* settings, and how a call's arguments, the settings and the
+ *	  index's option combine into the options of one search.
+ */
+#ifndef BATCHIVF_SETTINGS_H
+#define BATCHIVF_SETTINGS_H
+
+#include "search/search.h"
+
+#define MAX_REFINE 1e9
+
+typedef enum FilterStrategy
+{
+	STRATEGY_UNSET,
+	STRATEGY_AUTO,
+	STRATEGY_EXACT,
+	STRATEGY_MASK,
+	STRATEGY_RECHECK
+} FilterStrategy;
+
+/* What one level, the arguments or the settings, asks for.  Zero means "not given". */
+typedef struct Tuning
+{
+	bool names_target; /* names a recall, probes or "exact", even as false */
+	double recall;	   /* 1 for "exact" */
+	int probes;
+	int min_probes;
+	int max_probes;
+	double refine;
+	FilterStrategy strategy;
+} Tuning;
+
+extern bool settings_enable_scan;
+extern bool settings_enable_batching;
+extern int settings_batch_memory_kb; /* read it through table/budget.h */
+
+extern void settings_register(void);
+
+/* Fill in the recall, probes and refine of "options", and return the strategy. */
+extern FilterStrategy settings_resolve(const Tuning *arguments, double index_recall,
+									   SearchOptions *options);
+
+extern const char *settings_strategy_name(FilterStrategy strategy);
+extern FilterStrategy settings_strategy_from_name(const char *name); /* an error if unknown */
+
+#endif

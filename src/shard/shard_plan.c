@@ -1,0 +1,322 @@
+/*
+ * shard_plan.c
+ *	  Writes the statement for a shard, and builds the plan nodes that run it.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_extension.h"
+#include "catalog/pg_type.h"
+#include "commands/defrem.h"
+#include "commands/extension.h"
+#include "common/shortest_dec.h"
+#include "foreign/fdwapi.h"
+#include "foreign/foreign.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
+#include "optimizer/optimizer.h"
+#include "optimizer/paramassign.h"
+#include "optimizer/pathnode.h"
+#include "optimizer/paths.h"
+#include "optimizer/tlist.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
+
+#include "compat.h"
+#include "planner/path_walk.h"
+#include "shard/shard_plan.h"
+#include "types/symbol.h"
+
+/* What a fetched value is taken to need, as text and then parsed. */
+#define FIXED_VALUE_BYTES 64
+#define VARIABLE_VALUE_BYTES 4096
+
+/* Rows in one FETCH. */
+#define SMALLEST_FETCH 100
+#define LARGEST_FETCH 1000000
+
+bool
+shard_plan_applies(const RelOptInfo *rel, const RangeTblEntry *rte)
+{
+	return rte->rtekind == RTE_RELATION && rte->relkind == RELKIND_FOREIGN_TABLE && !rte->inh &&
+		   !IS_DUMMY_REL((RelOptInfo *) rel) && bms_is_empty(rel->lateral_relids) &&
+		   function_has_symbol(
+			   GetForeignDataWrapper(GetForeignServer(rel->serverid)->fdwid)->fdwhandler,
+			   "postgres_fdw_handler");
+}
+
+static const char *
+option_or(List *options, const char *name, const char *otherwise)
+{
+	ListCell *cell;
+
+	foreach (cell, options)
+		if (strcmp(lfirst_node(DefElem, cell)->defname, name) == 0)
+			return defGetString(lfirst(cell));
+	return otherwise;
+}
+
+static const char *
+remote_table(Oid table)
+{
+	List *options = GetForeignTable(table)->options;
+
+	return quote_qualified_identifier(
+		option_or(options, "schema_name", get_namespace_name(get_rel_namespace(table))),
+		option_or(options, "table_name", get_rel_name(table)));
+}
+
+static const char *
+remote_column(Oid table, const Var *column)
+{
+	return option_or(GetForeignColumnOptions(table, column->varattno), "column_name",
+					 get_attname(table, column->varattno, false));
+}
+
+/* As postgres_fdw does for any extension, take the schema to be the same on the shard. */
+static const char *
+remote_function(void)
+{
+	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	Oid schema;
+
+	ScanKeyInit(&key, Anum_pg_extension_oid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(get_extension_oid("batchivf", false)));
+	scan = systable_beginscan(catalog, ExtensionOidIndexId, true, NULL, 1, &key);
+	tuple = systable_getnext(scan);
+	schema = ((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return quote_qualified_identifier(get_namespace_name(schema), "batchivf_search");
+}
+
+static void
+append_number(StringInfo out, const char *argument, double value)
+{
+	char digits[DOUBLE_SHORTEST_DECIMAL_LEN];
+
+	double_to_shortest_decimal_buf(value, digits);
+	appendStringInfo(out, ", %s => '%s'", argument, digits);
+}
+
+static void
+append_if_set(StringInfo out, const char *argument, int value)
+{
+	if (value > 0)
+		appendStringInfo(out, ", %s => %d", argument, value);
+}
+
+/* The arguments and this server's settings, as SQL.  What neither names is left to the shard. */
+static char *
+write_tuning(const ShardRequest *request)
+{
+	SearchOptions options = {0};
+	FilterStrategy strategy = settings_resolve(&request->tuning, 0, &options);
+	StringInfoData out;
+
+	initStringInfo(&out);
+	appendStringInfo(&out, "filter_strategy => '%s'", settings_strategy_name(strategy));
+	if (options.recall > 0)
+		append_number(&out, "recall", options.recall);
+	else if (request->tuning.names_target)
+		appendStringInfoString(&out, ", exact => false");
+	append_if_set(&out, "probes", options.probes);
+	append_if_set(&out, "min_probes", options.min_probes);
+	append_if_set(&out, "max_probes", options.max_probes);
+	if (options.refine > 0)
+		append_number(&out, "refine", options.refine);
+	if (request->skip_unindexed)
+		appendStringInfoString(&out, ", skip_unindexed => true");
+	return out.data;
+}
+
+/* The statement's parameters are those of the filter, and then the queries. */
+static char *
+write_statement(const Shard *shard, Oid table, List *columns, Var *vector,
+				const ShardRequest *request)
+{
+	int params = list_length(shard->filter.params);
+	StringInfoData out;
+	ListCell *cell;
+
+	initStringInfo(&out);
+	appendStringInfoString(&out, "SELECT ");
+	foreach (cell, columns)
+		appendStringInfo(&out, "(item).%s, ", quote_identifier(remote_column(table, lfirst(cell))));
+	appendStringInfo(&out, "query_index, distance FROM %s(NULL::%s, %s, $%d::bytea, k => %s",
+					 remote_function(), remote_table(table),
+					 quote_literal_cstr(remote_column(table, vector)), params + 1,
+					 request->k == SEARCH_ALL_ROWS ? "NULL" : psprintf(INT64_FORMAT, request->k));
+	appendStringInfo(&out, ", metric => '%s', %s", metric_name(request->metric), shard->tuning);
+	append_number(&out, "min_distance", request->min_distance);
+	append_number(&out, "max_distance", request->max_distance);
+	if (shard->filter.text != NULL)
+		appendStringInfo(&out, ", filter => %s", quote_literal_cstr(shard->filter.text));
+	for (int i = 1; i <= params; i++)
+		appendStringInfo(&out, "%s$%d::text%s", i == 1 ? ", params => ARRAY[" : ", ", i,
+						 i == params ? "]" : "");
+	appendStringInfoChar(&out, ')');
+	return out.data;
+}
+
+static Node *
+refer_to_scan_tuple(Node *node, void *scan_tlist)
+{
+	if (node != NULL && IsA(node, Var))
+		return (Node *) makeVarFromTargetEntry(INDEX_VAR, tlist_member((Expr *) node, scan_tlist));
+	return expression_tree_mutator(node, refer_to_scan_tuple, scan_tlist);
+}
+
+static List *
+append_target(List *tlist, void *value)
+{
+	return lappend(tlist,
+				   makeTargetEntry(value, (AttrNumber) (list_length(tlist) + 1), NULL, false));
+}
+
+/* The scan has the form of a pushed-down join, whose rows need not be those of a table. */
+static ForeignScan *
+make_scan(const RelOptInfo *rel, const Shard *shard, char *statement, List *fields, List *columns)
+{
+	ForeignScan *scan = makeNode(ForeignScan);
+	Plan *plan = &scan->scan.plan;
+	Oid extra_types[] = {INT4OID, FLOAT8OID};
+	List *retrieved = NIL;
+	ListCell *cell;
+
+	scan->fdw_scan_tlist = add_to_flat_tlist(NIL, columns);
+	foreach (cell, fields)
+		plan->targetlist = append_target(plan->targetlist,
+										 refer_to_scan_tuple(lfirst(cell), scan->fdw_scan_tlist));
+	fix_opfuncids((Node *) plan->targetlist);
+	for (int i = 0; i < lengthof(extra_types); i++)
+	{
+		scan->fdw_scan_tlist =
+			append_target(scan->fdw_scan_tlist, makeNullConst(extra_types[i], -1, InvalidOid));
+		plan->targetlist = append_target(
+			plan->targetlist, makeVarFromTargetEntry(INDEX_VAR, llast(scan->fdw_scan_tlist)));
+	}
+	for (int i = 1; i <= list_length(scan->fdw_scan_tlist); i++)
+		retrieved = lappend_int(retrieved, i);
+
+	plan->async_capable = true;
+	plan->plan_width = rel->reltarget->width;
+	scan->operation = CMD_SELECT;
+	scan->fs_server = rel->serverid;
+	SET_FOREIGN_RELATION(scan, rel);
+	scan->fdw_exprs = lappend(list_copy(shard->filter.params), shard->queries);
+
+	/* postgres_fdw's own layout: statement, columns, fetch size and, for EXPLAIN, the table. */
+	scan->fdw_private = list_make4(makeString(statement), retrieved, makeInteger(SMALLEST_FETCH),
+								   makeString(psprintf("%u", rel->relid)));
+	return scan;
+}
+
+static bool
+is_user_column(const Node *node)
+{
+	return IsA(node, Var) && ((const Var *) node)->varattno > 0;
+}
+
+/* A view may compute its columns, but only from what the shard can return. */
+static bool
+can_fetch(List *fields, List *columns)
+{
+	ListCell *cell;
+
+	foreach (cell, columns)
+		if (!is_user_column(lfirst(cell)))
+			return false;
+	return !contain_subplans((Node *) fields);
+}
+
+static Size
+estimate_row_bytes(List *columns)
+{
+	Size bytes = (Size) 2 * FIXED_VALUE_BYTES;
+	ListCell *cell;
+
+	foreach (cell, columns)
+		bytes += get_typlen(exprType(lfirst(cell))) > 0 ? FIXED_VALUE_BYTES : VARIABLE_VALUE_BYTES;
+	return bytes;
+}
+
+/* Rows from asynchronous scans would arrive, and so break ties, in no fixed order. */
+static const char *
+fetch_every_row(RelOptInfo *rel, const char *reason)
+{
+	rel->fdwroutine->IsForeignPathAsyncCapable = NULL;
+	return reason;
+}
+
+const char *
+shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request, List **shards)
+{
+	Oid table = root->simple_rte_array[rel->relid]->relid;
+	List *targets =
+		(List *) path_translate(root, (Node *) get_tlist_exprs(root->processed_tlist, false), rel);
+	List *fields = list_truncate(list_copy(targets), list_length(targets) - 1);
+	List *columns = list_union(NIL, pull_var_clause((Node *) fields, PVC_INCLUDE_PLACEHOLDERS));
+	Node *vector = llast(targets);
+	Shard *shard = palloc0(sizeof(Shard));
+
+	while (IsA(vector, RelabelType))
+		vector = (Node *) ((RelabelType *) vector)->arg;
+	if (shard_filter_excludes(root, rel, table))
+		mark_dummy_rel(rel);
+	else if (!is_user_column(vector) || !can_fetch(fields, columns))
+		return fetch_every_row(
+			rel, "a shard cannot compute the view's columns, so all its rows are fetched");
+	else if (!shard_filter_make(root, rel, &shard->filter))
+		return fetch_every_row(rel,
+							   "the filter cannot be sent to a shard, so its rows are fetched");
+	else
+	{
+		shard->table = rel->relid;
+		shard->table_name = get_rel_name(table);
+		shard->server_name = GetForeignServer(rel->serverid)->servername;
+		shard->tuning = write_tuning(request);
+		shard->queries = generate_new_exec_param(root, BYTEAOID, -1, InvalidOid);
+		shard->row_bytes = estimate_row_bytes(columns);
+		shard->scan =
+			make_scan(rel, shard, write_statement(shard, table, columns, (Var *) vector, request),
+					  fields, columns);
+		*shards = lappend(*shards, shard);
+		mark_dummy_rel(rel);
+	}
+	return NULL;
+}
+
+void
+shard_plan_attach(PlannedStmt *statement, List *shards)
+{
+	Plan *local = statement->planTree;
+	Append *append = makeNode(Append);
+	ListCell *cell;
+
+	append->plan.targetlist = local->targetlist;
+	append->plan.plan_width = local->plan_width;
+	foreach (cell, shards)
+	{
+		Shard *shard = lfirst(cell);
+		Size rows = budget_bytes(BUDGET_SHARD_ROWS) / list_length(shards) / shard->row_bytes;
+
+		lthird(shard->scan->fdw_private) =
+			makeInteger((int) Min(Max(rows, SMALLEST_FETCH), LARGEST_FETCH));
+		append->appendplans = lappend(append->appendplans, shard->scan);
+		append->plan.plan_width = Max(append->plan.plan_width, shard->scan->scan.plan.plan_width);
+	}
+	append->nasyncplans = list_length(shards);
+	append->appendplans = lappend(append->appendplans, local);
+	append->first_partial_plan = list_length(append->appendplans);
+	SET_NO_PRUNING(append);
+	statement->planTree = &append->plan;
+}

@@ -1,0 +1,157 @@
+/*
+ * cost.c
+ *	  The cost model of the filter strategies.
+ *
+ * The constants are microseconds.  They are rounded judgements from profiles of
+ * the benchmark's Fashion-MNIST on one Zen 4 core, not a fit; its "filters" section
+ * checks them by timing "auto" against each forced strategy.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "access/heaptoast.h"
+#include "optimizer/cost.h"
+#include "optimizer/optimizer.h"
+
+#include "table/cost.h"
+
+#define ROW_FETCH 0.3		 /* one row by its id */
+#define ROW_SCAN 0.05		 /* one row of a sequential scan */
+#define PAGE_SCAN 0.5		 /* one page of it */
+#define OPERATOR 0.02		 /* what cpu_operator_cost stands for */
+#define TOAST_LOOKUP 2.5	 /* finding a value's chunks */
+#define BYTE_COPY 0.0005	 /* a byte of a stored vector */
+#define PAIR_ELEMENT 3e-5	 /* an element of a query against one of a row, in a large batch */
+#define ROW_ELEMENT 2e-4	 /* an element of a row, whatever the batch */
+#define CODE_ELEMENT 7e-6	 /* an element's share of scoring a code */
+#define PROBE 0.1			 /* one list for one query, its rows aside */
+#define BATCHED_QUERY 30.0	 /* an unfiltered index search for ten rows */
+#define UNSHARED_WORK 70.0	 /* what a query that is alone pays on top */
+#define NOMINAL_ROWS 60000.0 /* the table for which those two hold */
+#define SAMPLE_SHARE 20		 /* a search must cost this many samples to be worth one */
+#define TESTS_PER_MATCH 2.0	 /* candidates that must pass, for each row returned */
+
+static double
+qual_cost(const QualCost *quals)
+{
+	return OPERATOR * quals->per_tuple / Max(cpu_operator_cost, 1e-6);
+}
+
+double
+cost_of_test(const QualCost *quals)
+{
+	return ROW_FETCH + qual_cost(quals);
+}
+
+double
+cost_of_collecting(const Path *rows, const QualCost *quals)
+{
+	const RelOptInfo *table = rows->parent;
+	double whole = table->tuples * (ROW_SCAN + qual_cost(quals)) + table->pages * PAGE_SCAN;
+	double visited = rows->rows;
+	double selectivity = 0;
+	Cost ignored;
+
+	if (rows->pathtype == T_SeqScan)
+		return whole;
+	if (IsA(rows, IndexPath))
+		selectivity = ((const IndexPath *) rows)->indexselectivity;
+	else if (IsA(rows, BitmapHeapPath))
+		cost_bitmap_tree_node(((const BitmapHeapPath *) rows)->bitmapqual, &ignored, &selectivity);
+	visited = Max(visited, selectivity * table->tuples);
+	return Min(whole, 10 + visited * cost_of_test(quals));
+}
+
+/* The cost of reading one stored vector of this many bytes from the table. */
+static double
+vector_cost(double bytes)
+{
+	return bytes > TOAST_TUPLE_THRESHOLD ? TOAST_LOOKUP + bytes * BYTE_COPY : 0;
+}
+
+static double
+compare_cost(const Workload *work)
+{
+	return work->matches * work->dims * (ROW_ELEMENT + work->queries * PAIR_ELEMENT);
+}
+
+double
+cost_of_table_scan(const Workload *work)
+{
+	double read = ROW_FETCH + vector_cost(work->dims * sizeof(float));
+
+	return work->matches * read + compare_cost(work);
+}
+
+double
+cost_of_flat_scan(const Workload *work)
+{
+	return work->table_rows * (ROW_SCAN + work->dims * ROW_ELEMENT) + compare_cost(work);
+}
+
+double
+cost_so_far(const Workload *work, const SearchStats *done)
+{
+	return (double) done->lists_probed * PROBE +
+		   (double) done->rows_scored * work->dims * CODE_ELEMENT +
+		   (double) done->rows_reranked * (ROW_FETCH + work->dims * ROW_ELEMENT);
+}
+
+static double
+rows_wanted(const Workload *work)
+{
+	return work->options->k == SEARCH_ALL_ROWS ? 100 : (double) work->options->k;
+}
+
+/*
+ * A search for k of a fraction s of the rows probes as one for k / s of them all.
+ * Reading more lists is what a lone query pays for; in a batch, where that is
+ * shared and most codes are masked out, the cost grows more slowly.
+ */
+static double
+index_search_cost(const Workload *work, double selectivity)
+{
+	double depth = Max(rows_wanted(work) / 10, 0.5);
+	double own = BATCHED_QUERY * sqrt(depth * sqrt(1 / selectivity));
+	double shared = UNSHARED_WORK * sqrt(depth / selectivity / work->queries);
+	double every_list = BATCHED_QUERY * depth + work->table_rows * work->dims * CODE_ELEMENT;
+
+	return work->queries * Min((own + shared) * cbrt(work->table_rows / NOMINAL_ROWS), every_list);
+}
+
+bool
+cost_allows_sample(const Workload *work, int sample_size)
+{
+	return index_search_cost(work, 1) > SAMPLE_SHARE * sample_size * work->test_cost;
+}
+
+static double
+matching_fraction(const Workload *work)
+{
+	return Min(Max(work->matches, 1) / Max(work->table_rows, 1), 1);
+}
+
+double
+cost_of_search(const Workload *work)
+{
+	return Min(index_search_cost(work, matching_fraction(work)), cost_of_table_scan(work));
+}
+
+/*
+ * Rows already tested count against "recheck": a run of small batches under one
+ * filter goes over to a mask once it has spent what a mask costs.
+ */
+FilterStrategy
+cost_choose_strategy(const Workload *work)
+{
+	double selectivity = matching_fraction(work);
+	double search = index_search_cost(work, selectivity);
+	double exact = cost_of_table_scan(work);
+	double tests = work->queries * rows_wanted(work) * (TESTS_PER_MATCH / selectivity - 1);
+	double recheck = search + Min(tests + work->tested, work->table_rows) * work->test_cost;
+
+	if (recheck < work->collect_cost + Min(search, exact))
+		return STRATEGY_RECHECK;
+	return exact < search ? STRATEGY_EXACT : STRATEGY_MASK;
+}

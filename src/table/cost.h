@@ -1,0 +1,50 @@
+/*
+ * cost.h
+ *	  Estimates of what each way of searching one table costs, and the choice
+ *	  between them.  Costs are in microseconds of a nominal processor, and depend
+ *	  on no clock, so that the same search always makes the same choice.
+ */
+#ifndef BATCHIVF_COST_H
+#define BATCHIVF_COST_H
+
+#include "nodes/pathnodes.h"
+
+#include "index/describe.h"
+#include "settings.h"
+
+/* One micro-batch on one table. */
+typedef struct Workload
+{
+	const IndexSummary *index;
+	const SearchOptions *options;
+	int queries;
+	int dims;
+	double table_rows;
+	double matches;		 /* rows that pass the shared conditions */
+	double test_cost;	 /* of testing one row */
+	double collect_cost; /* of finding all the matches; 0 once that is done */
+	double tested;		 /* rows tested one at a time so far */
+} Workload;
+
+/* The costs of testing one row, and of finding all that match, from the planner's estimates. */
+extern double cost_of_test(const QualCost *quals);
+extern double cost_of_collecting(const Path *rows, const QualCost *quals);
+
+/* The cost of comparing every query with every match, with the vectors from the table or from the
+ * index. */
+extern double cost_of_table_scan(const Workload *work);
+extern double cost_of_flat_scan(const Workload *work);
+
+/* The cost of the part of an index search that has been done. */
+extern double cost_so_far(const Workload *work, const SearchStats *done);
+
+/* Is the search long enough to test a sample of rows first, rather than trust an estimate? */
+extern bool cost_allows_sample(const Workload *work, int sample_size);
+
+/* The cost of the search itself, by the index or exactly, whichever is less. */
+extern double cost_of_search(const Workload *work);
+
+/* The cheapest of STRATEGY_EXACT, STRATEGY_MASK and STRATEGY_RECHECK. */
+extern FilterStrategy cost_choose_strategy(const Workload *work);
+
+#endif

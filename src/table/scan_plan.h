@@ -1,0 +1,97 @@
+/*
+ * scan_plan.h
+ *	  What the planner tells the executor about a BatchIvfScan, and how that is
+ *	  kept in a CustomScan node.
+ */
+#ifndef BATCHIVF_SCAN_PLAN_H
+#define BATCHIVF_SCAN_PLAN_H
+
+#include "nodes/extensible.h"
+
+#include "kernels/distance.h"
+
+/* Where the queries come from, and how many rows the nodes above may ask for. */
+typedef enum ScanMode
+{
+	SCAN_BATCH,		/* batchivf_search hands over micro-batches */
+	SCAN_LIMIT,		/* one query per scan; the first LIMIT + OFFSET rows, sorted */
+	SCAN_WITH_TIES, /* the same, and the rows that tie with the last */
+	SCAN_OPEN_ENDED /* under a join: every row once, nearly sorted */
+} ScanMode;
+
+typedef enum NoIndexReason
+{
+	NO_INDEX_ON_COLUMN,
+	NO_INDEX_FOR_METRIC,
+	NO_INDEX_FOR_FILTER
+} NoIndexReason;
+
+typedef enum Batching
+{
+	BATCHING_NEEDLESS, /* the query does not depend on an outer row */
+	BATCHING_ON,
+	BATCHING_NO_JOIN,
+	BATCHING_DISABLED,
+	BATCHING_SIDE_EFFECTS,
+	BATCHING_UPDATES_PARTITIONS,
+	BATCHING_VOLATILE_FILTER,
+	BATCHING_INDIRECT
+} Batching;
+
+/* The part that holds no pointers. */
+typedef struct ScanFacts
+{
+	ScanMode mode;
+	Oid index; /* or InvalidOid, and then "no_index" says why */
+	NoIndexReason no_index;
+	Oid type;
+	Metric metric;
+	Batching batching;
+	int read_ahead_param; /* under BATCHING_ON: the executor parameter that points to the node */
+	int tables;			  /* how many scans share batch_memory */
+	bool volatile_filter;
+	bool query_quals_can_fail; /* they may raise an error for some values */
+	bool has_other_gates;	   /* a condition that names no column is missing from gating_quals */
+	bool runs_for_every_row;   /* of the join's outer side, that passes gating_quals */
+
+	/* Estimates. */
+	double table_rows;
+	double shared_selectivity;
+	double test_cost;	 /* of fetching a row and testing the filter; see cost.h */
+	double collect_cost; /* of running the rows plan */
+} ScanFacts;
+
+/*
+ * The node's one child, the "rows plan", is an ordinary scan of the table under
+ * the shared conditions.  Its scan tuple has the columns that any of the
+ * expressions or the nodes above need and then, outside SCAN_BATCH, the distance.
+ */
+typedef struct ScanPlan
+{
+	ScanFacts facts;
+	Expr *vector;		/* the table's side of the distance */
+	List *shared_quals; /* equal for a group of queries; row security comes first */
+
+	/* Unused in SCAN_BATCH. */
+	Expr *distance;
+	Expr *query;
+	Expr *limit;		/* LIMIT + OFFSET, a bigint; NULL at run time for none */
+	List *query_quals;	/* tested for each pair of query and row */
+	List *range_quals;	/* each is "distance < bound", or with <=, > or >= */
+	List *gating_quals; /* name no column and no subquery; a Result node above enforces them */
+
+	/* Integer lists: each parameter that an InitPlan in scope sets, and that InitPlan's id. */
+	List *init_params;
+	List *init_plans;
+} ScanPlan;
+
+/* Fill in the node's custom_exprs and custom_private. */
+extern void scan_plan_store(const ScanPlan *plan, CustomScan *node);
+
+/* The expressions of the result refer to the table's own row, not to the scan tuple. */
+extern void scan_plan_load(const CustomScan *node, ScanPlan *plan);
+
+/* Add the executor parameters that the expression names. */
+extern Bitmapset *scan_plan_add_params(Bitmapset *params, Node *expression);
+
+#endif

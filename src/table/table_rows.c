@@ -1,0 +1,522 @@
+/*
+ * table_rows.c
+ *	  Fetches and tests a table's rows, and remembers which have passed.
+ */
+#include "postgres.h"
+
+#include "access/heapam.h"
+#include "access/tableam.h"
+#include "access/visibilitymap.h"
+#include "common/hashfn.h"
+#include "executor/executor.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "pgstat.h"
+#include "storage/bufmgr.h"
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+
+#include "table/table_rows.h"
+
+#define MIN_SET_BYTES 4096
+
+typedef struct KeptGroup
+{
+	uint32 hash;
+	char *key;
+	int key_length;
+	QualCache *cache;
+} KeptGroup;
+
+static QualCache *
+make_qual_cache(TableRows *rows)
+{
+	MemoryContext context = AllocSetContextCreate(rows->groups_context, "batchivf qual cache",
+												  ALLOCSET_START_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	QualCache *cache = palloc0(sizeof(QualCache));
+
+	cache->context = context;
+	cache->refused = rowset_create(rows->set_bytes);
+	if (rows->shared_quals != NULL)
+		cache->passed = rowset_create(rows->set_bytes);
+	MemoryContextSwitchTo(caller);
+	return cache;
+}
+
+/*
+ * Expressions are compiled for the kind of slot that their node scans, which
+ * for a custom scan is a virtual one.  Ours read the table's slot instead.
+ */
+static void
+expect_any_slot(PlanState *node, bool any)
+{
+	node->scanopsfixed = !any;
+}
+
+ExprState *
+rows_compile(TableRows *rows, Expr *expression)
+{
+	ExprState *state;
+
+	expect_any_slot(rows->node, true);
+	state = ExecInitExpr(expression, rows->node);
+	expect_any_slot(rows->node, false);
+	return state;
+}
+
+static void
+compile_expressions(TableRows *rows, const ScanPlan *plan, List *columns)
+{
+	PlanState *node = rows->node;
+	TupleTableSlot *result =
+		ExecInitExtraTupleSlot(node->state, ExecTypeFromTL(columns), &TTSOpsVirtual);
+
+	expect_any_slot(node, true);
+	rows->query_quals = ExecInitQual(plan->query_quals, node);
+	rows->query_subplans = list_copy(node->subPlan);
+	rows->shared_quals = ExecInitQual(plan->shared_quals, node);
+	rows->vector = ExecInitExpr(plan->vector, node);
+	rows->columns = ExecBuildProjectionInfo(columns, rows->context, result, node,
+											RelationGetDescr(rows->table));
+	expect_any_slot(node, false);
+}
+
+TableRows *
+rows_begin(CustomScanState *node, const ScanPlan *plan, const Space *space, List *columns)
+{
+	EState *estate = node->ss.ps.state;
+	TableRows *rows = palloc0(sizeof(TableRows));
+
+	rows->node = &node->ss.ps;
+	rows->table = node->ss.ss_currentRelation;
+	rows->snapshot = estate->es_snapshot;
+	rows->space = space;
+	rows->set_bytes = Max(budget_bytes(BUDGET_ROW_SET) / plan->facts.tables, MIN_SET_BYTES);
+	rows->plan = linitial(((CustomScan *) node->ss.ps.plan)->custom_plans);
+	rows->shared_params = rows->plan->extParam;
+	recent_init(&rows->recent, rows->table);
+	rows->row_slot = table_slot_create(rows->table, &estate->es_tupleTable);
+	rows->vector_slot = table_slot_create(rows->table, &estate->es_tupleTable);
+	rows->context = CreateExprContext(estate);
+	rows->context->ecxt_scantuple = rows->row_slot;
+	rows->groups_context =
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf groups", ALLOCSET_SMALL_SIZES);
+	compile_expressions(rows, plan, columns);
+	rows->cache = make_qual_cache(rows);
+	return rows;
+}
+
+void
+rows_end(TableRows *rows)
+{
+	if (rows->plan_state != NULL)
+		ExecEndNode(rows->plan_state);
+	if (BufferIsValid(rows->visibility_map))
+		ReleaseBuffer(rows->visibility_map);
+	ExecClearTuple(rows->row_slot);
+	ExecClearTuple(rows->vector_slot);
+	if (BufferIsValid(rows->buffer))
+		ReleaseBuffer(rows->buffer);
+}
+
+void
+rows_forget(TableRows *rows)
+{
+	MemoryContextReset(rows->groups_context);
+	rows->groups = NULL;
+	rows->subplans_stale = true;
+	rows->cache = make_qual_cache(rows);
+}
+
+/* Groups are found by a hash of their key; of two that collide, the later one stays. */
+void
+rows_switch_group(TableRows *rows, const char *key, int key_length)
+{
+	uint32 hash = hash_bytes((const unsigned char *) key, key_length);
+	KeptGroup *group;
+	bool found;
+
+	if (MemoryContextMemAllocated(rows->groups_context, true) > 2 * rows->set_bytes)
+		rows_forget(rows);
+	if (rows->groups == NULL)
+	{
+		HASHCTL control = {.keysize = sizeof(uint32),
+						   .entrysize = sizeof(KeptGroup),
+						   .hcxt = rows->groups_context};
+
+		rows->groups =
+			hash_create("batchivf groups", 16, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	}
+
+	group = hash_search(rows->groups, &hash, HASH_ENTER, &found);
+	if (!found || group->key_length != key_length || memcmp(group->key, key, key_length) != 0)
+	{
+		group->cache = make_qual_cache(rows);
+		group->key = memcpy(MemoryContextAlloc(rows->groups_context, key_length), key, key_length);
+		group->key_length = key_length;
+	}
+	rows->cache = group->cache;
+	rows->subplans_stale = true;
+}
+
+void
+rows_prefetch(TableRows *rows, ItemPointer row, bool late)
+{
+	BlockNumber block = ItemPointerGetBlockNumber(row);
+	Size item = SizeOfPageHeaderData + (ItemPointerGetOffsetNumber(row) - 1) * sizeof(ItemIdData);
+
+	if (late)
+		recent_prefetch_item(&rows->recent, block, item);
+	else
+	{
+		recent_read_ahead(&rows->recent, block);
+		recent_prefetch(&rows->recent, block, item, 1);
+	}
+}
+
+static void
+pin_page(TableRows *rows, BlockNumber block)
+{
+	if (BufferIsValid(rows->buffer))
+		ReleaseBuffer(rows->buffer);
+	rows->buffer = recent_pin(&rows->recent, block);
+	if (BufferIsValid(rows->buffer))
+		return;
+	rows->buffer = ReadBuffer(rows->table, block);
+	recent_remember(&rows->recent, block, rows->buffer, false);
+	heap_page_prune_opt(rows->table, rows->buffer);
+}
+
+/* As an index scan fetches a row, but the page is pinned without the buffer mapping table. */
+static bool
+fetch_into(TableRows *rows, ItemPointer row, HeapTuple tuple, TupleTableSlot *slot)
+{
+	ItemPointerData version = *row;
+	bool visible;
+
+	if (!BufferIsValid(rows->buffer) ||
+		BufferGetBlockNumber(rows->buffer) != ItemPointerGetBlockNumber(row))
+		pin_page(rows, ItemPointerGetBlockNumber(row));
+	LockBuffer(rows->buffer, BUFFER_LOCK_SHARE);
+	visible = heap_hot_search_buffer(&version, rows->table, rows->buffer, rows->snapshot, tuple,
+									 NULL, true);
+	LockBuffer(rows->buffer, BUFFER_LOCK_UNLOCK);
+	if (!visible)
+		return false;
+	tuple->t_self = version;
+	slot->tts_tableOid = RelationGetRelid(rows->table);
+	ExecStoreBufferHeapTuple(tuple, slot, rows->buffer);
+	return true;
+}
+
+bool
+rows_fetch(TableRows *rows, ItemPointer row)
+{
+	ResetExprContext(rows->context);
+	return fetch_into(rows, row, &rows->row_tuple, rows->row_slot);
+}
+
+/* Returns true, and sets *passes, if the QualCache knows whether the row passes. */
+static bool
+look_up_cached(TableRows *rows, ItemPointer row, bool *passes)
+{
+	QualCache *cache = rows->cache;
+
+	if (cache->mask != NULL)
+	{
+		*passes = rowset_contains(cache->mask, row);
+		return true;
+	}
+	*passes = cache->passed != NULL && rowset_contains(cache->passed, row);
+	return *passes || rowset_contains(cache->refused, row);
+}
+
+static void
+mark_changed(TableRows *rows, List *subplans, Bitmapset *params)
+{
+	ListCell *cell;
+
+	foreach (cell, subplans)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
+
+		UpdateChangedParamSet(lfirst_node(SubPlanState, cell)->planstate, params);
+		MemoryContextSwitchTo(caller);
+	}
+}
+
+void
+rows_switch_query(TableRows *rows, Bitmapset *params)
+{
+	mark_changed(rows, rows->query_subplans, params);
+}
+
+/*
+ * A hashed subquery is rebuilt when its plan is marked as changed.  The rows
+ * plan and other partitions have tables of their own over that same plan, and
+ * the first to be rebuilt clears the mark, so set it again.
+ */
+static void
+refresh_subplans(TableRows *rows)
+{
+	mark_changed(rows, rows->node->subPlan, rows->shared_params);
+	rows->subplans_stale = false;
+}
+
+static bool
+test_shared(TableRows *rows, ItemPointer row)
+{
+	QualCache *cache = rows->cache;
+	RowSet *memory;
+	bool passes;
+
+	if (rows->subplans_stale)
+		refresh_subplans(rows);
+	passes = rows_fetch(rows, row) && ExecQual(rows->shared_quals, rows->context);
+	memory = passes ? cache->passed : cache->refused;
+	if (memory != NULL)
+	{
+		rowset_add(memory, row);
+		cache->tested++;
+	}
+	return passes;
+}
+
+bool
+rows_pass_shared(TableRows *rows, ItemPointer row)
+{
+	bool passes;
+
+	if (rows->shared_quals == NULL &&
+		VM_ALL_VISIBLE(rows->table, ItemPointerGetBlockNumber(row), &rows->visibility_map))
+		return true;
+	return look_up_cached(rows, row, &passes) ? passes : test_shared(rows, row);
+}
+
+bool
+rows_pass_all(TableRows *rows, ItemPointer row)
+{
+	bool passes;
+
+	if (look_up_cached(rows, row, &passes))
+		return passes && rows_pass_query(rows, row);
+	return test_shared(rows, row) && ExecQual(rows->query_quals, rows->context);
+}
+
+bool
+rows_pass_query(TableRows *rows, ItemPointer row)
+{
+	return rows_fetch(rows, row) && ExecQual(rows->query_quals, rows->context);
+}
+
+TupleTableSlot *
+rows_project(TableRows *rows)
+{
+	return ExecProject(rows->columns);
+}
+
+/* The vector has a slot of its own, since other rows may be tested while the value points into the
+ * page. */
+bool
+rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value)
+{
+	Datum datum;
+	bool isnull;
+
+	if (!fetch_into(rows, row, &rows->vector_tuple, rows->vector_slot))
+		return false;
+	rows->context->ecxt_scantuple = rows->vector_slot;
+	datum = ExecEvalExpr(rows->vector, rows->context, &isnull);
+	rows->context->ecxt_scantuple = rows->row_slot;
+
+	*value = (Vectors){0};
+	if (!isnull)
+		space_read_row(rows->space, datum, value);
+	return true;
+}
+
+/* A position that holds no visible row, or not the root of one, is left out of the sample. */
+void
+rows_sample(TableRows *rows, int count, double table_rows)
+{
+	BlockNumber blocks = RelationGetNumberOfBlocks(rows->table);
+	uint32 per_block = (uint32) Min(table_rows / Max(blocks, 1) + 1, MaxHeapTuplesPerPage);
+	int visible = 0;
+	int passed = 0;
+
+	for (uint32 i = 0; blocks > 0 && i < (uint32) count; i++)
+	{
+		ItemPointerData row;
+
+		ItemPointerSet(&row, (uint64) blocks * i / count, 1 + murmurhash32(i) % per_block);
+		if (!rows_fetch(rows, &row))
+			continue;
+		visible++;
+		passed += rows_pass_shared(rows, &row);
+	}
+	rows->cache->sampled_selectivity = (passed + 0.5) / (visible + 1);
+}
+
+/* The id under which indexes know the row that a scan of the table has just returned. */
+static ItemPointerData
+root_of(TableRows *rows, TupleTableSlot *slot)
+{
+	BufferHeapTupleTableSlot *scanned = (BufferHeapTupleTableSlot *) slot;
+	ItemPointerData row = slot->tts_tid;
+	BlockNumber block = ItemPointerGetBlockNumber(&row);
+	bool heap_only;
+
+	Assert(TTS_IS_BUFFERTUPLE(slot));
+	heap_only = HeapTupleIsHeapOnly(scanned->base.tuple);
+	if (heap_only && block != rows->roots_block)
+	{
+		LockBuffer(scanned->buffer, BUFFER_LOCK_SHARE);
+		heap_get_root_tuples(BufferGetPage(scanned->buffer), rows->roots);
+		LockBuffer(scanned->buffer, BUFFER_LOCK_UNLOCK);
+		rows->roots_block = block;
+	}
+	if (heap_only)
+		ItemPointerSetOffsetNumber(&row, rows->roots[ItemPointerGetOffsetNumber(&row) - 1]);
+	return row;
+}
+
+/* Most searches never run the rows plan, so it is set up on first use. */
+static void
+start_rows_plan(TableRows *rows)
+{
+	EState *estate = rows->node->state;
+
+	if (rows->plan_state == NULL)
+	{
+		rows->roots = palloc(MaxHeapTuplesPerPage * sizeof(OffsetNumber));
+		rows->plan_state = ExecInitNode(rows->plan, estate, 0);
+		((CustomScanState *) rows->node)->custom_ps = list_make1(rows->plan_state);
+	}
+	else
+	{
+		UpdateChangedParamSet(rows->plan_state, rows->shared_params);
+		ExecReScan(rows->plan_state);
+	}
+	rows->roots_block = InvalidBlockNumber;
+	rows->subplans_stale = true;
+}
+
+void
+rows_scan(TableRows *rows, RowVisitor visit, void *arg)
+{
+	MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
+
+	start_rows_plan(rows);
+	for (;;)
+	{
+		TupleTableSlot *result = ExecProcNode(rows->plan_state);
+		ItemPointerData row;
+
+		if (TupIsNull(result))
+			break;
+		row = root_of(rows, ((ScanState *) rows->plan_state)->ss_ScanTupleSlot);
+		MemoryContextSwitchTo(caller);
+		if (!visit(arg, &row))
+			break;
+		MemoryContextSwitchTo(rows->node->state->es_query_cxt);
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+static int
+compare_row_ids(const void *a, const void *b)
+{
+	return ItemPointerCompare((ItemPointer) a, (ItemPointer) b);
+}
+
+/* Leaves the mask NULL if it outgrows its memory. */
+static void
+add_to_mask(QualCache *cache, ItemPointer row)
+{
+	if (cache->mask != NULL && !rowset_add(cache->mask, row))
+	{
+		rowset_free(cache->mask);
+		cache->mask = NULL;
+	}
+}
+
+static void
+mask_from_matches(TableRows *rows)
+{
+	QualCache *cache = rows->cache;
+	MemoryContext caller = MemoryContextSwitchTo(cache->context);
+
+	cache->mask = rowset_create(rows->set_bytes);
+	for (int64 i = 0; i < cache->match_count && cache->mask != NULL; i++)
+		add_to_mask(cache, &cache->matches[i]);
+	MemoryContextSwitchTo(caller);
+}
+
+/* Matches go into an array that doubles and, once that is too large, into the denser mask. */
+static bool
+collect_match(void *arg, ItemPointer row)
+{
+	TableRows *rows = arg;
+	QualCache *cache = rows->cache;
+	int64 count = cache->match_count;
+
+	if (cache->matches != NULL && count > 0 && (count & (count - 1)) == 0)
+	{
+		Size bytes = 2 * count * sizeof(ItemPointerData);
+
+		if (bytes <= rows->set_bytes)
+			cache->matches = repalloc_huge(cache->matches, bytes);
+		else
+		{
+			mask_from_matches(rows);
+			pfree(cache->matches);
+			cache->matches = NULL;
+		}
+	}
+
+	if (cache->matches != NULL)
+		cache->matches[count] = *row;
+	else
+		add_to_mask(cache, row);
+	cache->match_count++;
+	return cache->matches != NULL || cache->mask != NULL;
+}
+
+void
+rows_collect(TableRows *rows)
+{
+	QualCache *cache = rows->cache;
+
+	if (cache->collected)
+		return;
+	cache->matches = MemoryContextAlloc(cache->context, sizeof(ItemPointerData));
+	rows_scan(rows, collect_match, rows);
+	if (cache->matches != NULL)
+		qsort(cache->matches, cache->match_count, sizeof(ItemPointerData), compare_row_ids);
+	cache->collected = true;
+}
+
+const RowSet *
+rows_mask(TableRows *rows)
+{
+	rows_collect(rows);
+	if (rows->cache->mask == NULL && rows->cache->matches != NULL)
+		mask_from_matches(rows);
+	return rows->cache->mask;
+}
+
+void
+rows_visit_matches(TableRows *rows, RowVisitor visit, void *arg)
+{
+	QualCache *cache = rows->cache;
+
+	rows_collect(rows);
+	if (cache->matches == NULL)
+	{
+		rows_scan(rows, visit, arg);
+		return;
+	}
+	for (int64 i = 0; i < cache->match_count && visit(arg, &cache->matches[i]); i++)
+		CHECK_FOR_INTERRUPTS();
+}

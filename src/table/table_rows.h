@@ -1,0 +1,132 @@
+/*
+ * table_rows.h
+ *	  One table's rows as a search sees them: which are visible and pass the
+ *	  filter, and what they hold.  This is the only place where a filter or row
+ *	  security is evaluated.
+ *
+ * A row's id here is the root of its HOT chain, as in the index.
+ */
+#ifndef BATCHIVF_TABLE_ROWS_H
+#define BATCHIVF_TABLE_ROWS_H
+
+#include "nodes/execnodes.h"
+
+#include "search/rowset.h"
+#include "storage/recent_buffers.h"
+#include "table/budget.h"
+#include "table/scan_plan.h"
+#include "types/space.h"
+
+/*
+ * What is known of the shared conditions, for one set of values of the
+ * parameters in them.  Any of the sets may be partial or, for lack of memory, absent.
+ */
+typedef struct QualCache
+{
+	MemoryContext context;
+	RowSet *passed;
+	RowSet *refused;
+	double tested; /* rows tested one at a time */
+
+	double sampled_selectivity; /* or 0 */
+
+	bool collected;			  /* the rows plan has run */
+	int64 match_count;		  /* what it found; a lower bound if both of these are NULL */
+	ItemPointerData *matches; /* all of them, sorted */
+	RowSet *mask;			  /* all of them */
+
+	bool all_have_distance; /* known of every match */
+} QualCache;
+
+typedef struct TableRows
+{
+	PlanState *node;
+	Relation table;
+	Snapshot snapshot;
+	const Space *space;
+	Size set_bytes; /* the most that one set of row ids may take */
+
+	ExprContext *context; /* its scan tuple is the row last fetched */
+	ExprState *shared_quals;
+	ExprState *query_quals;
+	List *query_subplans; /* the SubPlanStates in query_quals */
+	ExprState *vector;
+	ProjectionInfo *columns; /* those that the nodes above need */
+
+	QualCache *cache;
+	Bitmapset *shared_params;
+	bool subplans_stale; /* see refresh_subplans */
+	struct HTAB *groups; /* the QualCaches, by the values of shared_params */
+	MemoryContext groups_context;
+
+	Buffer buffer; /* pinned: the page last fetched from */
+	TupleTableSlot *row_slot;
+	TupleTableSlot *vector_slot;
+	HeapTupleData row_tuple; /* what those two point to */
+	HeapTupleData vector_tuple;
+	RecentBuffers recent;
+	Buffer visibility_map;
+
+	Plan *plan;
+	PlanState *plan_state; /* NULL until the rows plan first runs */
+	BlockNumber roots_block;
+	OffsetNumber *roots;
+} TableRows;
+
+typedef bool (*RowVisitor)(void *arg, ItemPointer row);
+
+/* "columns" is a target list over the table's row. */
+extern TableRows *rows_begin(CustomScanState *node, const ScanPlan *plan, const Space *space,
+							 List *columns);
+extern void rows_end(TableRows *rows);
+
+/* Compile an expression over the table's row, to be evaluated in rows->context. */
+extern ExprState *rows_compile(TableRows *rows, Expr *expression);
+
+/*
+ * The shared conditions' parameters have new values.  Each QualCache is kept under
+ * "key", an image of those values, and found again by it.
+ */
+extern void rows_switch_group(TableRows *rows, const char *key, int key_length);
+
+/* These parameters of the conditions on the outer row have been set to other values. */
+extern void rows_switch_query(TableRows *rows, Bitmapset *params);
+
+/* Forget what is known of every group. */
+extern void rows_forget(TableRows *rows);
+
+/* Says that the row will soon be fetched; see RowFilter. */
+extern void rows_prefetch(TableRows *rows, ItemPointer row, bool late);
+
+/* Make the row's visible version the current row; false if it has none. */
+extern bool rows_fetch(TableRows *rows, ItemPointer row);
+
+/* Is the row visible, and does it pass the shared conditions?  It is fetched only if need be. */
+extern bool rows_pass_shared(TableRows *rows, ItemPointer row);
+
+/* The same for all conditions, under the current parameters.  If so, it is the current row. */
+extern bool rows_pass_all(TableRows *rows, ItemPointer row);
+
+/* Likewise, for a row that is known to pass the shared conditions. */
+extern bool rows_pass_query(TableRows *rows, ItemPointer row);
+
+/* The needed columns of the current row, until the next fetch. */
+extern TupleTableSlot *rows_project(TableRows *rows);
+
+/* The row's vector, valid until the next call or a reset of the current memory context. */
+extern bool rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value);
+
+/* Test about this many rows from all over the table, and set sampled_selectivity. */
+extern void rows_sample(TableRows *rows, int count, double table_rows);
+
+/* Run the rows plan, unless that was done, and note its rows in the QualCache. */
+extern void rows_collect(TableRows *rows);
+
+/* The rows that pass the shared conditions; NULL if they take too much memory. */
+extern const RowSet *rows_mask(TableRows *rows);
+
+/* Visit those rows until "visit" returns false: straight from the rows plan, or as collected. */
+extern void rows_scan(TableRows *rows, RowVisitor visit, void *arg);
+extern void rows_visit_matches(TableRows *rows, RowVisitor visit, void *arg);
+
+#endif
