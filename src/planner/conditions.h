@@ -1,0 +1,22 @@
+/*
+ * conditions.h
+ *	  Decides where a BatchIvfScan tests each condition on its table.
+ */
+#ifndef BATCHIVF_CONDITIONS_H
+#define BATCHIVF_CONDITIONS_H
+
+#include "nodes/pathnodes.h"
+
+#include "table/scan_plan.h"
+
+/* The parameters through which this query level and those in it read outer levels' rows. */
+extern Bitmapset *conditions_outer_params(const PlannerInfo *root);
+
+/* Sort the relation's conditions into the plan, and return the paths of the scan's children. */
+extern List *conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
+
+/* When the path becomes a plan.  "clauses" is in the order that security and cost ask for. */
+extern void conditions_finish(PlannerInfo *root, const CustomPath *path, List *clauses,
+							  ScanPlan *plan);
+
+#endif
