@@ -1,6 +1,6 @@
 /*
  * settings.c
- *	  Defines the settings, and ranks them between arguments and index options.
+ *	  Defines the settings.
  */
 #include "postgres.h"
 
@@ -10,15 +10,12 @@
 
 #include "settings.h"
 
-/* Stands in for a recall of 1 when the number of probes is limited, which is not exact. */
-#define HIGHEST_INEXACT_RECALL 0.9999
-
 bool settings_enable_scan = true;
 bool settings_enable_batching = true;
 int settings_batch_memory_kb = 64 * 1024;
 
-static Tuning settings;
-static int strategy_setting = STRATEGY_AUTO;
+Tuning settings_tuning;
+int settings_strategy = STRATEGY_AUTO;
 
 static const struct config_enum_entry strategies[] = {
 	{"auto", STRATEGY_AUTO, false},
@@ -48,19 +45,20 @@ void
 settings_register(void)
 {
 	DefineCustomRealVariable("batchivf.recall", "Sets the recall that searches aim for.",
-							 "0 means the index's own; 1 means exact.", &settings.recall, 0, 0, 1,
-							 PGC_USERSET, GUC_EXPLAIN, NULL, NULL, NULL);
+							 "0 means the index's own; 1 means exact.", &settings_tuning.recall, 0,
+							 0, 1, PGC_USERSET, GUC_EXPLAIN, NULL, NULL, NULL);
 	define_probes("batchivf.probes", "Sets the number of lists to probe, in place of a recall.",
-				  &settings.probes);
+				  &settings_tuning.probes);
 	define_probes("batchivf.min_probes", "Sets the fewest lists that a query probes.",
-				  &settings.min_probes);
+				  &settings_tuning.min_probes);
 	define_probes("batchivf.max_probes", "Sets the most lists that a query probes.",
-				  &settings.max_probes);
-	DefineCustomRealVariable(
-		"batchivf.refine", "Sets how many candidates to rerank, per row asked.", "0 means unset.",
-		&settings.refine, 0, 0, MAX_REFINE, PGC_USERSET, GUC_EXPLAIN, check_refine, NULL, NULL);
+				  &settings_tuning.max_probes);
+	DefineCustomRealVariable("batchivf.refine",
+							 "Sets how many candidates to rerank, per row asked.", "0 means unset.",
+							 &settings_tuning.refine, 0, 0, MAX_REFINE, PGC_USERSET, GUC_EXPLAIN,
+							 check_refine, NULL, NULL);
 	DefineCustomEnumVariable("batchivf.filter_strategy", "Sets how a search applies its filter.",
-							 NULL, &strategy_setting, STRATEGY_AUTO, strategies, PGC_USERSET,
+							 NULL, &settings_strategy, STRATEGY_AUTO, strategies, PGC_USERSET,
 							 GUC_EXPLAIN, NULL, NULL, NULL);
 	DefineCustomIntVariable("batchivf.batch_memory", "Sets the working memory of a search.",
 							"Larger batches run as micro-batches.", &settings_batch_memory_kb,
@@ -73,49 +71,6 @@ settings_register(void)
 		"batchivf.enable_batching", "Lets a kNN join read ahead and search its queries together.",
 		NULL, &settings_enable_batching, true, PGC_USERSET, GUC_EXPLAIN, NULL, NULL, NULL);
 	MarkGUCPrefixReserved("batchivf");
-}
-
-/* A setting's bound applies unless an argument replaces or contradicts it. */
-static void
-resolve_probe_bounds(const Tuning *arguments, SearchOptions *options)
-{
-	int least = Max(arguments->probes, arguments->min_probes);
-
-	options->max_probes = arguments->max_probes;
-	if (options->max_probes == 0 && arguments->recall < 1 && settings.max_probes >= least)
-		options->max_probes = settings.max_probes;
-
-	options->min_probes = arguments->min_probes;
-	if (options->min_probes == 0 && arguments->probes == 0)
-		options->min_probes = settings.min_probes;
-
-	if (options->max_probes > 0)
-	{
-		options->min_probes = Min(options->min_probes, options->max_probes);
-		options->probes = Min(options->probes, options->max_probes);
-	}
-	if (options->probes > 0)
-		options->probes = Max(options->probes, options->min_probes);
-}
-
-FilterStrategy
-settings_resolve(const Tuning *arguments, double index_recall, SearchOptions *options)
-{
-	const Tuning *target = arguments->names_target ? arguments : &settings;
-
-	options->probes = target->probes;
-	options->recall = target->probes == 0 && target->recall > 0 ? target->recall : index_recall;
-	options->refine = arguments->refine > 0 ? arguments->refine : settings.refine;
-	resolve_probe_bounds(arguments, options);
-
-	if (options->probes > 0 || options->max_probes > 0)
-		options->recall = Min(options->recall, HIGHEST_INEXACT_RECALL);
-	if (options->recall >= 1)
-	{
-		options->min_probes = 0;
-		options->refine = 0;
-	}
-	return arguments->strategy != STRATEGY_UNSET ? arguments->strategy : strategy_setting;
 }
 
 const char *

@@ -1,12 +1,9 @@
 /*
  * settings.h
- *	  The batchivf.* settings, and how a call's arguments, the settings and the
- *	  index's option combine into the options of one search.
+ *	  The batchivf.* settings.
  */
 #ifndef BATCHIVF_SETTINGS_H
 #define BATCHIVF_SETTINGS_H
-
-#include "search/search.h"
 
 #define MAX_REFINE 1e9
 
@@ -31,15 +28,13 @@ typedef struct Tuning
 	FilterStrategy strategy;
 } Tuning;
 
+extern Tuning settings_tuning;
+extern int settings_strategy; /* a FilterStrategy */
 extern bool settings_enable_scan;
 extern bool settings_enable_batching;
 extern int settings_batch_memory_kb; /* read it through table/budget.h */
 
 extern void settings_register(void);
-
-/* Fill in the recall, probes and refine of "options", and return the strategy. */
-extern FilterStrategy settings_resolve(const Tuning *arguments, double index_recall,
-									   SearchOptions *options);
 
 extern const char *settings_strategy_name(FilterStrategy strategy);
 extern FilterStrategy settings_strategy_from_name(const char *name); /* an error if unknown */

@@ -8,7 +8,7 @@
 #include "nodes/primnodes.h"
 #include "utils/array.h"
 
-#include "settings.h"
+#include "table/tuning.h"
 
 /* The function's arguments, in order. */
 typedef enum CallArgument

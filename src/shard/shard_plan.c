@@ -119,7 +119,7 @@ static char *
 write_tuning(const ShardRequest *request)
 {
 	SearchOptions options = {0};
-	FilterStrategy strategy = settings_resolve(&request->tuning, 0, &options);
+	FilterStrategy strategy = tuning_resolve(&request->tuning, 0, &options);
 	StringInfoData out;
 
 	initStringInfo(&out);

@@ -13,6 +13,7 @@
 
 #include "shard/shard_filter.h"
 #include "table/budget.h"
+#include "table/tuning.h"
 
 /* What every shard is asked for. */
 typedef struct ShardRequest

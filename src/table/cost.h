@@ -10,7 +10,7 @@
 #include "nodes/pathnodes.h"
 
 #include "index/describe.h"
-#include "settings.h"
+#include "table/tuning.h"
 
 /* One micro-batch on one table. */
 typedef struct Workload

@@ -125,7 +125,7 @@ table_search_tune(TableSearch *search, const Tuning *arguments)
 
 	if (search->facts->mode != SCAN_BATCH && !enable_indexscan)
 		arguments = &exact;
-	search->strategy = settings_resolve(arguments, search->summary.recall, &search->options);
+	search->strategy = tuning_resolve(arguments, search->summary.recall, &search->options);
 }
 
 /* Probing every list asks for the exact answer, unless "refine" limits the reranking. */

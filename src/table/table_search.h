@@ -8,6 +8,7 @@
 
 #include "index/describe.h"
 #include "table/table_rows.h"
+#include "table/tuning.h"
 
 typedef struct TableCounters
 {
