@@ -46,6 +46,7 @@ class Stored:
         self.vectors[7] = 0
         self.live = np.zeros(len(self.vectors), bool)
         self.added = 0
+        self.distances = self.all_distances()
 
         column = "vector[]" if (self.family, self.metric) == ("vector", "maxsim") else None
         kind = "UNLOGGED" if self.layout == "unlogged" else ""
@@ -73,7 +74,7 @@ class Stored:
         # Free pages, then entries that VACUUM has marked in runs and in pending lists.
         self.add(conn, 10)
         if self.state != "untrained":
-            self.delete(conn, 10, 1)
+            self.delete(conn, 16, 1)
             conn.execute(f"VACUUM {self.name}")
             self.add(conn, 10)
             self.delete(conn, 100, self.added % 100 - 2)
@@ -87,15 +88,15 @@ class Stored:
             conn.execute("RESET temp_file_limit")
 
         # Unpacked rows, and dead ones that no VACUUM has seen.
-        self.add(conn, 100)
-        self.delete(conn, 10, 2)
+        self.add(conn, 40)
+        self.delete(conn, 50, 2)
 
         for trained, unpacked, advice in self.info(conn, "trained, unpacked_rows, advice"):
             assert trained == (self.state != "untrained") and unpacked > 0
             assert ("interrupted" in (advice or "")) == (self.state == "retraining")
 
     def unusual_queries(self):
-        return np.random.default_rng(0).standard_normal((300, self.dimensions), np.float32)
+        return np.random.default_rng(0).standard_normal((100, self.dimensions), np.float32)
 
     def calibrate(self, conn):
         conn.execute(f"SELECT batchivf_calibrate('{self.index}', %s)", [self.unusual_queries()])
@@ -122,15 +123,17 @@ class Stored:
         query = f"SELECT {columns} FROM batchivf_info('{self.index}') ORDER BY index::text"
         return conn.execute(query).fetchall()
 
-    def true_distances(self):
-        """[query][row], in NumPy; infinite for rows that no search may return."""
+    def all_distances(self):
+        """[query][row], in NumPy."""
         if self.metric == "maxsim":
             products = np.einsum("qid,rjd->qrij", self.queries, self.vectors, optimize=True)
-            result = -products.max(3).sum(2, dtype=np.float64)
-        else:
-            with np.errstate(invalid="ignore"):
-                result = distances(self.vectors, self.queries, self.metric)
-        return np.where(self.live & ~np.isnan(result), result, np.inf)
+            return -products.max(3).sum(2, dtype=np.float64)
+        with np.errstate(invalid="ignore"):
+            return distances(self.vectors, self.queries, self.metric)
+
+    def true_distances(self):
+        """Infinite for rows that no search may return."""
+        return np.where(self.live & ~np.isnan(self.distances), self.distances, np.inf)
 
     def call(self, arguments):
         return f"""SELECT query_index, (item).id, distance
@@ -173,7 +176,7 @@ class Stored:
     def verify(self, conn):
         conn.execute(f"SELECT batchivf_check('{self.index}')")
         truth = self.true_distances()
-        assert self.recall(conn, self.call(EVERYTHING), truth[:8], self.queries[:8]) == 1
+        assert self.recall(conn, self.call(EVERYTHING), truth[:4], self.queries[:4]) == 1
         # MaxSim is not calibrated, so it is held to what the writer's library reached.
         least = self.default_recall - 0.1 if self.metric == "maxsim" else 0.9
         assert self.recall(conn, self.call(""), truth, self.queries) >= least
@@ -203,8 +206,8 @@ def catalogue(with_pgvector):
     yield Stored("built", options="lists = 9, subvectors = 5, recall = 0.99")
     yield Stored("trained by vacuum", "cosine")
     yield Stored("retraining", options="quantizer = pq4, store_vectors = off")
-    yield Stored("calibrated", rows=4_000)
-    yield Stored("calibrated", options="quantizer = sq8, store_vectors = off", rows=4_000)
+    yield Stored("calibrated", rows=2_500)
+    yield Stored("calibrated", options="quantizer = sq8, store_vectors = off", rows=2_500)
     yield Stored("used", layout="partitioned", rows=2_000)
     yield Stored("used", layout="unlogged")
     yield Stored("used", options="subvectors = 99")

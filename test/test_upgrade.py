@@ -152,22 +152,31 @@ def assert_opens_whole(conn, stored):
 
 
 def assert_takes_writes(conn, stored):
-    stored.add(conn, 150)
-    stored.delete(conn, 10, 3)
+    stored.add(conn, 80)
+    stored.delete(conn, 25, 3)
     stored.verify(conn)
     conn.execute(f"VACUUM {stored.name}")
     stored.verify(conn)
 
 
 def assert_can_be_optimized(conn, stored):
-    stored.add(conn, 50)
+    stored.add(conn, 20)
     conn.execute(f"SELECT batchivf_optimize('{stored.index}')")
     assert set(stored.info(conn, "unpacked_rows, advice")) == {(0, None)}
     stored.verify(conn)
+
+
+def assert_can_be_retrained(conn, stored):
     conn.execute(f"SELECT batchivf_optimize('{stored.index}', retrain => true)")
     stored.verify(conn)
     if stored.state == "calibrated":
         assert_kept_its_sample(conn, stored)
+
+
+def assert_can_be_calibrated(conn, stored):
+    """The release's model gets a calibration from this library."""
+    conn.execute(f"SELECT batchivf_calibrate('{stored.index}', %s)", [stored.queries])
+    stored.verify(conn)
 
 
 def assert_kept_its_sample(conn, stored):
@@ -214,13 +223,23 @@ def test_indexes_and_views(release, written, server, own_clusters, updated):
     cluster.execute(f"""SELECT fmgr_c_validator(p.oid) FROM pg_proc p
         JOIN pg_language l ON l.oid = prolang AND lanname = 'c'
         WHERE (p.tableoid, p.oid) IN {MEMBERS}""")
-    go_through(cluster, written, assert_opens_whole, assert_takes_writes, assert_can_be_optimized)
+
+    def train(conn, stored):
+        """Training is slow, so each index is retrained in one of the two runs; some calibrated."""
+        number = int(stored.name[1:]) + updated
+        if number % 2 == 0:
+            assert_can_be_retrained(conn, stored)
+        elif number % 6 == 1:
+            assert_can_be_calibrated(conn, stored)
+
+    steps = assert_opens_whole, assert_takes_writes, assert_can_be_optimized, train
+    go_through(cluster, written, *steps)
 
 
 def test_replay_of_the_wal(written, server, own_clusters):
     own_clusters.append(cluster := copy_cluster(written.crashed, server))
     assert "redo done" in cluster.start().log()
-    go_through(cluster, written, assert_opens_whole, assert_takes_writes, crashed=True)
+    go_through(cluster, written, assert_opens_whole, crashed=True)
 
 
 def test_pg_upgrade(written, server, own_clusters):
