@@ -41,7 +41,7 @@ ISOLATION = $(sort $(basename $(notdir $(wildcard test/specs/*.spec))))
 ISOLATION_OPTS = --inputdir=test --load-extension=batchivf
 endif
 
-UNIT_TESTS = $(basename $(wildcard test/unit/*_test.c))
+UNIT_TESTS = $(basename $(wildcard test/*/*_test.c))
 EXTRA_CLEAN = $(OBJS:.o=.d) $(UNIT_TESTS) $(UNIT_TESTS:=.o) $(UNIT_TESTS:=.d)
 
 include $(PGXS)

@@ -1,17 +1,16 @@
 """Fixtures for the Python tests: throw-away clusters, fresh databases and seeded data."""
 
 import itertools
-import re
 import zlib
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from support.servers import assert_no_crash
 
 from tools.cluster import Cluster
 from tools.server import Server
 
-CRASH = re.compile(r"TRAP:|PANIC:|Sanitizer|runtime error:|terminated by signal (?!9\b)")
 database_numbers = itertools.count(1)
 
 
@@ -26,11 +25,6 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("stress") and not item.get_closest_marker("timeout"):
             seconds = float(config.getini("timeout")) * config.getoption("scale")
             item.add_marker(pytest.mark.timeout(seconds))
-
-
-def assert_no_crash(log):
-    if crash := CRASH.search(log):
-        pytest.fail(f"the server crashed:\n{log[crash.start() :][:4000]}", pytrace=False)
 
 
 @pytest.fixture(scope="session")

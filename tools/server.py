@@ -28,7 +28,7 @@ BUILD_INPUTS = (
     "*.control",
     "src/**/*.[ch]",
     "src/**/*.sql",
-    "test/unit/*.[ch]",
+    "test/*/*_test.c",
     "tools/include/*.h",
 )
 

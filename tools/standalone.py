@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=60, help="how long to fuzz each target")
     options = parser.parse_args()
     if options.job == "arm":
-        results = [run_on_arm(test) for test in sorted(SOURCE.glob("test/unit/*_test.c"))]
+        results = [run_on_arm(test) for test in sorted(SOURCE.glob("test/*/*_test.c"))]
     else:
         results = [fuzz(target, options.seconds) for target in sorted(SOURCE.glob("test/fuzz/*.c"))]
     print(f"{results.count(True)} passed, {results.count(False)} failed")

@@ -19,10 +19,10 @@ from tools.server import FLAVORS, Server
 Tally = Counter[str]
 
 KINDS = {
-    "unit": "test/unit/*_test.c",
+    "unit": "test/*/*_test.c",
     "regress": "sql/*.sql",
     "isolation": "test/specs/*.spec",
-    "pytest": "test/test_*.py",
+    "pytest": "test/*/test_*.py",
     "clients": "test/clients/test_*.py",
 }
 # The clients' tests need more packages, and run only when named.
@@ -45,13 +45,17 @@ DRIVERS = {
 
 
 def select(wanted: list[str]) -> dict[str, list[Path]]:
-    """Find each kind's tests that a wanted kind, name or glob matches; all if none is given."""
+    """Find each kind's tests that a wanted kind, room, name or glob matches; by default all."""
 
     def matches(kind: str, path: Path, pattern: str) -> bool:
-        names = (kind, path.stem, path.stem.removeprefix("test_").removesuffix("_test"))
+        names = [kind, path.stem, path.stem.removeprefix("test_").removesuffix("_test")]
+        if kind not in DRIVERS:
+            names.append(path.parent.name)
         return any(fnmatch(name, pattern) for name in names)
 
-    tests = [(kind, path) for kind, files in KINDS.items() for path in sorted(SOURCE.glob(files))]
+    # A file that two kinds' patterns match belongs to the later kind.
+    kinds = {path: kind for kind, files in KINDS.items() for path in sorted(SOURCE.glob(files))}
+    tests = [(kind, path) for path, kind in kinds.items()]
     for pattern in wanted:
         if pattern not in KINDS and not any(matches(*test, pattern) for test in tests):
             sys.exit(f'no test is called "{pattern}"')
@@ -63,7 +67,7 @@ def select(wanted: list[str]) -> dict[str, list[Path]]:
 
 
 def run_unit(server: Server, tests: list[Path]) -> Tally:
-    programs = [f"test/unit/{test.stem}" for test in tests]
+    programs = [str(test.relative_to(SOURCE).with_suffix("")) for test in tests]
     server.make(*programs)
     tally = Tally()
     for program in programs:
@@ -137,7 +141,7 @@ def run_pytest(server: Server, tests: list[Path], arguments: list[str]) -> Tally
 def main() -> None:
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     parser = argparse.ArgumentParser(description=__doc__, epilog="What follows -- goes to pytest.")
-    parser.add_argument("only", nargs="*", help=f"test names, globs, or any of {', '.join(KINDS)}")
+    parser.add_argument("only", nargs="*", help=f"names, rooms, globs, or {', '.join(KINDS)}")
     parser.add_argument("--servers", nargs="+", default=[None], help="versions or pg_configs")
     parser.add_argument("--flavor", choices=FLAVORS, default="plain")
     parser.add_argument("--accept", action="store_true", help="make the results the expected files")

@@ -1,0 +1,1 @@
+"""What the tests share.  Most work on a table `items` whose column `v` has an index `items_idx`."""

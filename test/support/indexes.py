@@ -1,0 +1,36 @@
+"""Making `items_idx`, and looking at its state."""
+
+import re
+
+from psycopg.rows import namedtuple_row
+
+from support.sql import debug_messages, scalar
+
+OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>", "maxsim": "<@#>"}
+METRICS = ["l2", "cosine", "ip"]
+QUANTIZERS = ["flat", "sq8", "pq4", "pq8", "rabitq"]
+
+
+def create_index(conn, metric="l2", *, key=None, **options):
+    """Replaces any earlier one.  `key` is another column or expression, with its operator class."""
+    listed = ", ".join(f"{name} = {value}" for name, value in options.items())
+    conn.execute("DROP INDEX IF EXISTS items_idx")
+    conn.execute(
+        f"CREATE INDEX items_idx ON items USING batchivf ({key or f'v array_{metric}_ops'})"
+        + (f" WITH ({listed})" if listed else "")
+    )
+
+
+def info(conn):
+    cursor = conn.cursor(row_factory=namedtuple_row)
+    return cursor.execute("SELECT * FROM batchivf_info('items_idx')").fetchone()
+
+
+def index_bytes(conn):
+    return scalar(conn, "SELECT pg_relation_size('items_idx')")
+
+
+def check(conn):
+    """Verify the index, and return its numbers of pages: all, free and orphaned."""
+    messages = debug_messages(conn, "SELECT batchivf_check('items_idx')")
+    return tuple(map(int, re.search(r"(\d+) pages: (\d+) free, (\d+) orph", messages).groups()))
