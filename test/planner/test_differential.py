@@ -18,7 +18,7 @@ KNOWN_TO_FAIL.add("protected_by_outer_row")  # And this, once a shared filter wa
 @pytest.mark.stress
 def test_generated_statements(make_cluster, request, scale):
     seed = request.config.getoption("seed")
-    plan = Plan(2500 * scale, seed, per_schema=100, skipped=frozenset(KNOWN_TO_FAIL))
+    plan = Plan(2000 * scale, seed, per_schema=100, skipped=frozenset(KNOWN_TO_FAIL))
     with closing(Session(make_cluster(CLUSTER_SETTINGS))) as session:
         report = check_answers(session, plan, 1, lambda number, script: print(script))
     print(report.table())

@@ -8,6 +8,7 @@ padding of an outer join.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import NamedTuple
 
 # A float8 that compares as in PostgreSQL: numbers, then NaN, then NULL.
@@ -134,9 +135,13 @@ def compare(
 
 def compare_search(expect: Expect, exact: bool, rows: list[Row], right: list[Row]) -> None:
     """Compare one search's rows with the reference's, both in the order asked for."""
-    # How many rows are padding, and how many have a number, NaN or NULL as their distance.
+    # How many rows are padding, and how many have a number, NaN, NULL or -Infinity for d.
     kinds, right_kinds = (
-        Counter((r.id is None, r.d[0]) for r in side if r.id is not None or not expect.bounded)
+        Counter(
+            (r.id is None, r.d[0], r.d[1] == -inf)
+            for r in side
+            if r.id is not None or not expect.bounded
+        )
         for side in (rows, right)
     )
     if expect.with_ties and not exact:

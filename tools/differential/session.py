@@ -76,10 +76,7 @@ class Session:
 
     def run(self, commands: list[str], explain: bool = False) -> list[list[Row]]:
         """Run a transaction in one round trip, and return the rows of each command that has any."""
-        self.plans.clear()
-        if explain:
-            commands = [commands[0], EXPLAIN, *commands[1:]]
-        cursor = self._execute(commands)
+        cursor = self._execute(commands, explain)
         results = []
         while True:
             if cursor.pgresult and cursor.pgresult.nfields:
@@ -89,7 +86,10 @@ class Session:
             if not cursor.nextset():
                 return results
 
-    def _execute(self, commands: list[str]) -> psycopg.Cursor[Any]:
+    def _execute(self, commands: list[str], explain: bool) -> psycopg.Cursor[Any]:
+        self.plans.clear()
+        if explain:
+            commands = [commands[0], EXPLAIN, *commands[1:]]
         try:
             return self.conn.execute(";".join(commands))
         except psycopg.Error:
@@ -122,10 +122,10 @@ class Session:
         }
         return [name for name, holds in facts.items() if holds]
 
-    def time(self, commands: list[str]) -> float:
+    def time(self, commands: list[str], explain: bool) -> float:
         """Run a transaction, leave its rows undecoded, and return milliseconds."""
         start = perf_counter()
-        self._execute(commands)
+        self._execute(commands, explain)
         return 1000 * (perf_counter() - start)
 
     @contextmanager

@@ -21,8 +21,8 @@ from tools.differential.schemas import Schema
 # Each: the settings, whether they promise the true nearest rows, and a weight.
 ACCURACIES: dict[str, tuple[list[str], bool, float]] = {
     "every_list": (["batchivf.probes = 65536", "batchivf.refine = 100000"], True, 45),
-    "default_recall": ([], False, 38),
-    "one_probe": (["batchivf.probes = 1"], False, 8),
+    "default_recall": ([], False, 34),
+    "one_probe": (["batchivf.probes = 1"], False, 12),
     "no_refinement": (["batchivf.recall = 0.5", "batchivf.refine = 1"], False, 3),
     "recall_of_one": (["batchivf.recall = 1"], True, 2),
     "probes_above_lists": (["batchivf.probes = 65536"], True, 2),
@@ -164,7 +164,27 @@ def stopped_early(draw: Draw, query: Query) -> Delivery:
     require(not draw.prepared and not query.writes)
     count = draw.pick(1, 3, 10, 40)
     sql = f"SELECT * FROM ({render(query.sql, TESTED)}) w LIMIT {count}"
-    return Delivery(replace(query, taken=count), [sql])
+    # This LIMIT may reach a search that had none, and so was exact.
+    expects = tuple(replace(e, exact=False, bounded=e.bounded or e.exact) for e in query.expects)
+    return Delivery(replace(query, expects=expects, taken=count), [sql])
+
+
+@DELIVERIES.add(60)
+def locks_counted(draw: Draw, query: Query) -> Delivery:
+    """A search locks the rows that it returns, and no others."""
+    sql = render(query.sql, TESTED)
+    require(draw.shapes[1:-1] == ["row_locks"] and draw.shapes[0] in ("single", "knn_join"))
+    # PostgreSQL itself locks the rows that an OFFSET skips, and all of a security-barrier view's.
+    require(not draw.prepared and not draw.prelude and "OFFSET" not in sql and "guarded" not in sql)
+
+    def rows(results: list[list[Row]]) -> list[Row]:
+        found, [locked] = results
+        returned = {row.id for row in found} - {None}
+        check(locked.id == len(returned), "other rows are locked", locked.id, len(returned))
+        return found
+
+    count = "SELECT 0, count(*), NULL, NULL FROM items WHERE xmax = pg_current_xact_id()::xid"
+    return Delivery(query, [sql, count], rows)
 
 
 @DELIVERIES.add(1)
@@ -182,6 +202,8 @@ def draw_statement(
     names = [name for name in ACCURACIES if name not in skipped] if tuned else ["default_recall"]
     [accuracy] = rng.choices(names, [ACCURACIES[name][2] for name in names])
     settings, exact, _ = ACCURACIES[accuracy]
+    if accuracy == "no_index_scans":  # Only plain SQL takes this as a request for the exact answer.
+        skipped |= {"function"}
     draw = Draw(
         rng,
         schema,
@@ -192,14 +214,15 @@ def draw_statement(
         skipped=skipped,
         large=not tuned,
     )
-    delivery = DELIVERIES.choose(draw, draw, draw_query(draw))
+    query = draw_query(draw)
     rival = RIVAL if draw.contended and "row_locks" in draw.shapes else None
+    if tuned and not rival and draw.chance(0.02):
+        draw.prelude.insert(0, draw.expand("<write>"))
+    delivery = DELIVERIES.choose(draw, draw, query)
     if tuned:
         for probability, choices in SETTINGS:
             if draw.chance(probability):
                 settings = settings + rng.choice(choices)
-        if not rival and draw.chance(0.02):
-            draw.prelude.insert(0, draw.expand("<write>"))
     if schema.secured and draw.chance(0.9):
         settings = [*settings, "ROLE reader"]
     return Statement(delivery, exact, settings, draw.prelude, rival, [accuracy, *draw.shapes])

@@ -1,6 +1,5 @@
 """Finds statements that take over twice as long, plus a millisecond, as without the index."""
 
-from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
@@ -13,7 +12,9 @@ from tools.differential.session import Session
 from tools.differential.statements import Statement
 
 FACTOR, SLACK_MS = 2, 1
-# A statement that was too slow once is timed this many more times on each side, in turn.
+# Within this factor at the first try, when either side may be cold, a statement is not timed again.
+CLEARLY_FAST = 1.5
+# A statement that was too slow when warm is timed this many more times on each side, in turn.
 ROUNDS = 5
 # One that takes longer than this without the index is left out.
 LONGEST_REFERENCE_MS = 1000
@@ -22,7 +23,7 @@ PATIENCE = 5
 MOST_PER_SCHEMA = 100
 LEAST_SHARES = {"compared": 0.85, "searched": 0.4}
 # The function ignores batchivf.enable_scan, and writes would change the table between timings.
-UNTIMED = frozenset({"function", "update", "inserted"})
+UNTIMED = frozenset({"function", "update", "inserted", "locks_counted"})
 
 
 def timing_plan(plan: Plan, rows: int) -> Plan:
@@ -35,11 +36,13 @@ def allowed(reference_ms: float) -> float:
     return FACTOR * reference_ms + SLACK_MS
 
 
-def timed(session: Session, statement: Statement, enable_scan: str, most_ms: float) -> float:
+def timed(
+    session: Session, statement: Statement, enable_scan: str, most_ms: float, explain: bool = False
+) -> float:
     """Milliseconds for planning and running the statement, up to a limit."""
     settings = f"batchivf.enable_scan = {enable_scan}", f"statement_timeout = {most_ms:.0f}"
     try:
-        return session.time(statement.tested(*settings))
+        return session.time(statement.tested(*settings), explain)
     except psycopg.errors.QueryCanceled:
         return most_ms
 
@@ -56,13 +59,11 @@ def judge(session: Session, statement: Statement) -> Outcome:
     most = max(PATIENCE * allowed(off), 200)
     try:
         # This run warms the backend, and tells what the index did.
-        with suppress(psycopg.errors.QueryCanceled):
-            session.run(statement.tested(f"statement_timeout = {most:.0f}"), explain=True)
+        on = timed(session, statement, "on", most, explain=True)
         outcome.facts += ["compared", *session.index_use()]
-        on = timed(session, statement, "on", most)
-        # The first time without the index may have been cold, which matters unless we beat it well.
-        if on > off / 4:
-            off = timed(session, statement, "off", most)
+        if on <= CLEARLY_FAST * off:
+            return outcome
+        on, off = (timed(session, statement, side, most) for side in ("on", "off"))
         if on <= allowed(off):
             return outcome
         rounds = [
