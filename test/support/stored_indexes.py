@@ -109,8 +109,8 @@ class Stored:
         if (self.family, self.metric) == ("vector", "maxsim"):
             conn.execute("CREATE TEMP TABLE staged (id int, v real[])")
             copy_rows(conn, "staged", id=ids, v=self.vectors[ids])
-            conn.execute(f"""INSERT INTO {self.name} SELECT id, batchivf_vector_array(v) FROM staged;
-                             DROP TABLE staged""")
+            conn.execute(f"INSERT INTO {self.name} SELECT id, batchivf_vector_array(v) FROM staged")
+            conn.execute("DROP TABLE staged")
         else:
             copy_rows(conn, self.name, id=ids, v=self.vectors[ids])
         conn.execute(f"INSERT INTO {self.name} VALUES (-1, NULL)")
