@@ -244,7 +244,7 @@ def test_searches_and_their_reads_are_counted(conn, rng):
         before = counters()
         search_ids(conn, vectors[:1], probes=2)
         steps.append(tuple(counters() - before))
-    # Pages are pinned the ordinary way at first, and through hints once they are warm.
+    # Pages are pinned the ordinary way at first, and as recent buffers once they are warm.
     assert len(set(steps)) == 1
     assert steps[0][0] == 1
     assert steps[0][1] >= 3

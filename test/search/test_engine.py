@@ -26,7 +26,7 @@ WAYS = [
 @pytest.mark.parametrize("store_vectors", ["on", "off"])
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("quantizer", QUANTIZERS)
-def test_a_batch_equals_its_queries_and_full_effort_equals_sql(
+def test_a_batch_equals_its_queries_and_full_recall_equals_sql(
     conn, rng, quantizer, metric, store_vectors
 ):
     data = curved(rng, 2440, 21)
@@ -167,7 +167,7 @@ def test_extreme_scales_and_outliers(conn, rng, metric, factor, shift):
         assert list(map(len, search(conn, queries))) == list(map(len, expected))
 
 
-def test_two_level_routing(conn, rng):
+def test_two_level_coarse_quantizer(conn, rng):
     data = curved(rng, 50200, 8, intrinsic=5)
     rows, queries = data[:50000], data[50000:]
     create_tagged_table(conn, rows)
