@@ -52,7 +52,7 @@ def problems(src: Path) -> list[str]:
 
 def circles(uses: dict[Path, set[Path]]) -> list[str]:
     """Find circles one at a time, removing an edge of each."""
-    found = []
+    found: list[str] = []
     while True:
         try:
             TopologicalSorter({unit: sorted(used) for unit, used in uses.items()}).prepare()

@@ -17,7 +17,7 @@
 #include "index/train.h"
 #include "storage/pack.h"
 
-/* Vectors stay in memory while they leave enough to train on all of them. */
+/* Memory that the spool leaves for training, by judgement; beyond that, vectors go to a file. */
 #define TRAINING_RESERVE ((Size) 8 * 1024 * 1024)
 #define SPOOL_SHARE 3
 
@@ -26,9 +26,9 @@ typedef struct Build
 	Relation table;
 	const Space *space;
 	Meta meta;
-	bool length_settled; /* it is declared, or that of a live row */
+	bool length_settled; /* the vectors' length is declared, or that of a live row */
 	MemoryContext row_context;
-	ItemPointer row; /* the one being read, or NULL */
+	ItemPointer row; /* the row being read, or NULL */
 	Spool ranked;
 	Spool unranked[UNRANKED_LISTS];
 	double rows;

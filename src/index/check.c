@@ -34,8 +34,8 @@ typedef struct Check
 	Store store;
 	const Space *space;
 	Generation generation;
-	bool with_vectors; /* every generation stores them */
-	int unranked_list; /* the one being read, or -1 */
+	bool with_vectors; /* every generation stores vectors */
+	int unranked_list; /* the unranked list being read, or -1 */
 	uint64 live[2];	   /* in the list being read: packed, and pending */
 	RowKeys *entries;
 	RowKeys *rows;
@@ -106,7 +106,7 @@ check_generation(Check *check, int number)
 	}
 }
 
-/* Leaves the last generation open.  Returns false if replay reused a page meanwhile. */
+/* Collect all entries, leaving the last generation open.  False if replay reused a page. */
 static bool
 collect_entries(Check *check, Relation index, bool on_standby)
 {

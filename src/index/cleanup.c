@@ -38,7 +38,7 @@ typedef struct Cleanup
 	IndexBulkDeleteResult *stats;
 } Cleanup;
 
-/* Those that wait for this transaction's commit, in its memory. */
+/* The jobs that wait for this transaction's commit, in its memory. */
 static List *postponed = NIL;
 
 /* Maintain the index and fill in the statistics; the command has locked it already. */

@@ -38,7 +38,7 @@ typedef struct IndexReport
 /* Reads the directory, and under maxsim every row id.  Waits for nobody. */
 extern void describe_health(Relation index, IndexReport *report);
 
-/* Load the pages and the prepared models; returns the number of pages. */
+/* Load the pages into shared buffers and the models into the cache; returns the page count. */
 extern int64 describe_prewarm(Relation index);
 
 #endif

@@ -19,7 +19,7 @@
 #include "index/distribute.h"
 #include "storage/pack.h"
 
-/* Larger bins would only be slower, by falling out of the processor's cache. */
+/* A bin's size limit, by judgement: larger ones fall out of the processor's cache. */
 #define MAX_BIN_BYTES ((Size) 8 * 1024 * 1024)
 
 #define TAPE_READ_BYTES ((Size) 8 * BLCKSZ)
@@ -67,7 +67,7 @@ bin_count(const Bins *bins)
 	return (bins->end - bins->first + bins->width - 1) / bins->width;
 }
 
-/* Aims at bins of half the size that fits, since lists differ. */
+/* Divide a range of lists into bins of half the size that fits in memory, since lists differ. */
 static Bins
 make_bins(const Distributor *distributor, int first, int end, double entries)
 {

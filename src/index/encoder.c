@@ -209,7 +209,7 @@ detach_workers(const Encoder *encoder)
 	WaitForParallelWorkersToFinish(encoder->parallel);
 }
 
-/* Waiting for the workers reports the error of the one that left. */
+/* Check a queue operation.  If a worker has left, waiting for the workers reports its error. */
 static bool
 went_through(const Encoder *encoder, shm_mq_result result)
 {

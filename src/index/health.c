@@ -10,13 +10,13 @@
 #include "index/options.h"
 #include "index/rowkeys.h"
 
-/* Shares of a list, and of the index, that are dead or unpacked. */
+/* Limits on the dead or unpacked share of a list, and of the index.  All here are judgements. */
 #define REPACK_SHARE 0.05
 #define ADVISE_REPACK_SHARE 0.1
 
 #define RECALIBRATE_SHARE 0.3
 
-/* Factors against the state at training. */
+/* Limits on change since training, as factors. */
 #define GROWTH_LIMIT 2.0
 #define SHRINKAGE_LIMIT 0.25
 #define DRIFT_LIMIT 1.25
@@ -124,7 +124,7 @@ choose_retraining(const Meta *meta, const Health *health)
 	if (!generation_is_trained(data))
 		return enough ? RETRAIN_UNTRAINED : RETRAIN_NOT;
 
-	/* Going back to an untrained generation takes the vectors. */
+	/* Only an index that stores its vectors can go back to being untrained. */
 	if (health->entries <= SHRINKAGE_LIMIT * data->entries_at_training &&
 		(enough || data->vector_bytes > 0))
 		return RETRAIN_SHRUNK;

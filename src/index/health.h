@@ -27,7 +27,7 @@ typedef struct Health
 	double dead;
 	double nulls;
 	double zeros;
-	double skew; /* of the first generation, like the next */
+	double skew; /* skew and drift are those of the first generation */
 	double drift;
 	Retraining retraining;
 	bool miscalibrated;

@@ -64,7 +64,7 @@ require_no_rows(Store *store, Relation table, int wanted)
 		listview_visit(&zeros, NULL, false, refuse_if_alive, &claim);
 }
 
-/* The first look takes no lock, so that a row of the wrong length is refused at once. */
+/* Drop a learned length that no row has.  A first check without locks refuses a bad row at once. */
 static void
 forget_length(Store *store, Relation table, int wanted)
 {
@@ -209,7 +209,7 @@ insert_row(Relation index, Datum *values, bool *isnull, ItemPointer row, Relatio
 		append_unranked(&store, row, isnull[0] ? UNRANKED_NULLS : UNRANKED_ZEROS);
 	locks_release(index, INSERT_LOCK_SHARED);
 
-	/* The server's own check comes before the entry is there, so a search could slip between. */
+	/* PostgreSQL checks for serialization conflicts before the entry exists, so check again. */
 	CheckForSerializableConflictIn(index, NULL, InvalidBlockNumber);
 
 	MemoryContextSwitchTo(caller);

@@ -40,7 +40,7 @@ report(const Job *job, const char *action)
 			(errmsg("index \"%s\": %s", RelationGetRelationName(job->store.index), action)));
 }
 
-/* Free what the last step left behind, and see how things stand. */
+/* Free the pages that the last step orphaned, and measure the index again. */
 static void
 take_stock(Job *job)
 {
@@ -62,7 +62,7 @@ begin_job(Job *job, const Maintenance *request)
 	take_stock(job);
 }
 
-/* A transaction that has no id does not flush its WAL when it commits. */
+/* End maintenance, and flush its WAL: a transaction that has no id does not when it commits. */
 static void
 end_job(Job *job)
 {
@@ -120,7 +120,7 @@ has_something_to_forget(const Job *job)
 			(job->health.zeros == 0 && meta->dims != meta->options.dimensions));
 }
 
-/* With no entries left, neither the model nor a learned length says anything of the next. */
+/* With no entries left, drop the model and any learned length: new rows may be unlike the old. */
 static void
 forget_if_empty(Job *job)
 {

@@ -18,11 +18,11 @@ typedef struct Maintenance
 {
 	Relation index;
 	Relation table; /* NULL in VACUUM, which may not read it and repacks only what is worth it */
-	bool retrain;	/* even if nothing calls for it */
+	bool retrain;	/* retrain even if nothing calls for it */
 	BufferAccessStrategy strategy;
 	int message_level;
 
-	/* What it left. */
+	/* The state of the index after maintenance. */
 	double entries;
 	BlockNumber pages;
 	BlockNumber free_pages;

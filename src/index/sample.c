@@ -17,7 +17,7 @@ typedef struct Sampler
 	Sample sample;
 	int capacity;
 	Size dims;
-	bool shared_rows; /* a row id does not tell entries apart */
+	bool shared_rows; /* rows have several entries, so a row id alone cannot be hashed */
 	uint64 *hashes;
 	binaryheap *highest; /* of slots */
 } Sampler;

@@ -47,6 +47,7 @@ spool_memory(const Spool *spool)
 const float *
 spool_vector(const Spool *spool, uint64 number)
 {
+	Assert(spool->file == NULL && number < spool->count);
 	return record_at(spool, number)->vector;
 }
 

@@ -1,9 +1,9 @@
 /*
  * train.c
- *	  Sample, train, publish, encode, pack, attach.
+ *	  Making a generation: sample, train, publish, encode, pack, attach.
  *
- * The new generation is published empty, so that it takes the inserts while
- * the old one, now sealed, is copied into its hidden runs.  One record on the
+ * The new generation is published empty, so that it takes the inserts while the
+ * old one, now sealed, is copied into its hidden runs.  One record on the
  * metapage then shows those runs and drops the old generation.
  */
 #include "postgres.h"
@@ -32,7 +32,7 @@
 /* What a worker is taken to need, as in PostgreSQL's own builds. */
 #define WORKER_BYTES ((Size) 32 * 1024 * 1024)
 
-/* A sample this many times smaller than the model would like is worth telling of. */
+/* Warn if memory makes the sample this many times smaller than training wants: a judgement. */
 #define STARVED_FACTOR 4.0
 
 /* One pass of all entries through a model. */
@@ -230,6 +230,7 @@ publish(Store *store, const GenerationData *data)
 	PageEdit edit;
 	Meta *meta;
 
+	Assert(store->meta.generation_count < MAX_GENERATIONS);
 	locks_acquire(store->index, INSERT_LOCK_EXCLUSIVE);
 	meta = store_edit_meta(store, &edit);
 	meta->generations[meta->generation_count] = *data;
