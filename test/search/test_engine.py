@@ -107,7 +107,7 @@ def test_odd_dimensions_and_lists_around_a_block(conn, rng, dimensions):
     create_tagged_table(conn, rows)
     expected = plain_sql(conn, queries, k=40)
     for quantizer in QUANTIZERS:
-        create_index(conn, quantizer=quantizer, lists=32, subvectors=5)
+        create_index(conn, quantizer=quantizer, lists=32, subvectors=min(5, dimensions))
         assert search(conn, queries, k=40, **EVERYTHING) == expected, quantizer
         assert counters(conn, queries, **EVERYTHING)["Quantizer"] == quantizer
 
