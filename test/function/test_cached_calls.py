@@ -40,7 +40,8 @@ def test_a_prepared_call_searches_the_table_that_took_the_name(conn, connect, st
 
 def test_a_call_in_plpgsql_follows_the_name(conn, connect):
     conn.execute(
-        f"CREATE FUNCTION nearest() RETURNS int LANGUAGE plpgsql AS $$BEGIN RETURN ({CALLS[0]}); END$$"
+        "CREATE FUNCTION nearest() RETURNS int LANGUAGE plpgsql "
+        f"AS $$BEGIN RETURN ({CALLS[0]}); END$$"
     )
     session = connect()
     assert column(session, "SELECT nearest()") == [1]

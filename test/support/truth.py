@@ -14,7 +14,7 @@ def without_index(conn, query, params=None):
 
 
 def plain_sql(conn, queries, metric="l2", k=10, where="true"):
-    """The answers of search() from the operator and a sort, behind a fence that keeps the index out."""
+    """What search() should give: the operator and a sort, behind a fence that keeps indexes out."""
     statement = f"""
         WITH scored AS MATERIALIZED (
             SELECT id, v {OPERATORS[metric]} %s AS distance, ctid AS place FROM items WHERE {where})

@@ -24,7 +24,8 @@ def test_the_ways_to_ask_for_the_truth(conn, rng, quantizer):
         conn.execute(f"CREATE TABLE {table} (id int, v real[])")
         copy_rows(conn, table, id=np.arange(count), v=rng.random((count, 32), np.float32))
     conn.execute(
-        f"CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (lists = 20, quantizer = {quantizer})"
+        "CREATE INDEX ON items USING batchivf (v array_l2_ops) "
+        f"WITH (lists = 20, quantizer = {quantizer})"
     )
     truth = without_index(conn, JOIN)
     conn.execute(f"PREPARE cached AS {JOIN}")
@@ -37,7 +38,8 @@ def test_the_ways_to_ask_for_the_truth(conn, rng, quantizer):
     assert not scans(conn, JOIN)
     conn.execute("RESET ALL")
     called = """SELECT query_index - 1, (item).id
-                FROM batchivf_search(NULL::items, 'v', ARRAY(SELECT v FROM queries), probes => 20)"""
+                FROM batchivf_search(NULL::items, 'v', ARRAY(SELECT v FROM queries),
+                                     probes => 20)"""
     assert conn.execute(called).fetchall() == truth
 
 
@@ -98,7 +100,8 @@ def test_a_wide_range_stays_within_batch_memory(conn, connect, rng, source):
 def test_a_wide_range_with_workers(conn, rng):
     queries = make_items(conn, rng, rows=5000)
     conn.execute("SET batchivf.batch_memory = '2MB'; SET parallel_setup_cost = 0")
-    called = """SELECT count(*) FROM batchivf_search(NULL::items, 'v', %s, NULL, max_distance => 100)
+    called = """SELECT count(*)
+                FROM batchivf_search(NULL::items, 'v', %s, NULL, max_distance => 100)
                 GROUP BY query_index"""
     assert column(conn, called, [queries]) == [5000] * len(queries)
 
