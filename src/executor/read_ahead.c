@@ -7,7 +7,6 @@
 
 #include "access/htup_details.h"
 #include "executor/executor.h"
-#include "utils/datum.h"
 #include "utils/memutils.h"
 
 #include "compat.h"
@@ -17,7 +16,7 @@
 
 /* If the query may stop early, batches start small, so that little is read in vain. */
 #define FIRST_BATCH 8
-#define BATCH_GROWTH 8
+#define BATCH_GROWTH 2
 #define MAX_BATCH 16384
 
 #define MAX_BLOCK_BYTES ((Size) 16 * 1024 * 1024)
@@ -181,26 +180,6 @@ read_ahead_select(ReadAhead *ahead, int row)
 	{
 		params[ahead->used_params[i]].value = ahead->rows[row]->params[i].value;
 		params[ahead->used_params[i]].isnull = ahead->rows[row]->params[i].isnull;
-	}
-}
-
-void
-read_ahead_image(const ReadAhead *ahead, int row, const Bitmapset *params, StringInfo image)
-{
-	for (int i = 0; i < ahead->used_count; i++)
-	{
-		Form_pg_attribute type = column_type(ahead, ahead->used_columns[i]);
-		Datum value = ahead->rows[row]->params[i].value;
-		bool isnull = ahead->rows[row]->params[i].isnull;
-
-		if (!bms_is_member(ahead->used_params[i], params))
-			continue;
-		appendStringInfoChar(image, (char) isnull);
-		if (!isnull && type->attbyval)
-			appendBinaryStringInfo(image, (char *) &value, sizeof(value));
-		else if (!isnull)
-			appendBinaryStringInfo(image, DatumGetPointer(value),
-								   (int) datumGetSize(value, false, type->attlen));
 	}
 }
 

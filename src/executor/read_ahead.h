@@ -6,7 +6,6 @@
 #ifndef BATCHIVF_READ_AHEAD_H
 #define BATCHIVF_READ_AHEAD_H
 
-#include "lib/stringinfo.h"
 #include "nodes/extensible.h"
 
 /* The items of the plan node's custom_private. */
@@ -54,9 +53,5 @@ extern ReadAhead *read_ahead_attach(EState *estate, int self_param, const Bitmap
 
 /* Set the parameters as the join will for this row.  Select the current row again afterwards. */
 extern void read_ahead_select(ReadAhead *ahead, int row);
-
-/* Append bytes that are equal for two rows only if their values for "params" are. */
-extern void read_ahead_image(const ReadAhead *ahead, int row, const Bitmapset *params,
-							 StringInfo image);
 
 #endif

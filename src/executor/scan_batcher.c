@@ -29,7 +29,6 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "common/hashfn.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
@@ -41,6 +40,10 @@
 
 /* A deeper search is batched once at least one query in this many has needed it. */
 #define DEEP_BATCH_RATIO 4
+
+/* See batch_capacity; judgements. */
+#define FIRST_GUESS 16
+#define GUESS_GROWTH 8
 
 /* The answers at one depth for the buffer's rows first .. end - 1. */
 typedef struct Window
@@ -54,14 +57,6 @@ typedef struct Window
 	int64 requests;
 } Window;
 
-typedef struct GroupKey
-{
-	uint32 hash;
-	int shared_length; /* the prefix that stands for the shared conditions */
-	int length;
-	char *image;
-} GroupKey;
-
 struct Batcher
 {
 	ScanPlan *plan;
@@ -74,15 +69,18 @@ struct Batcher
 
 	ReadAhead *ahead;			/* or NULL: each query is searched alone */
 	Bitmapset *vector_params;	/* in the query vector */
-	Bitmapset *option_params;	/* equal within a group, beside those of the shared conditions */
 	Bitmapset *indirect_params; /* read by the scan, but not from the outer row */
 	int64 batch_seen;			/* the buffer's filling when a query was last started */
-	bool grouped;
-	GroupKey *keys;
-	MemoryContext keys_context;
+	int64 searched;				/* queries, at depth 0 */
+
+	GroupingParams *group_params;  /* those that a group's rows have in common; or NULL */
+	GroupingParams *shared_params; /* those among them that the shared conditions read; or NULL */
+	int *next_in_group;			   /* for each of the buffer's rows */
+	StringInfoData image;
 
 	/* The batch being formed or searched. */
 	int count;
+	int capacity;
 	Vectors *queries;
 	int *members; /* the buffer's row for each query */
 	int next_row; /* the next that may join it */
@@ -112,22 +110,17 @@ static void
 attach(Batcher *batcher, EState *estate)
 {
 	ScanPlan *plan = batcher->plan;
-	Bitmapset *pair_params = scan_plan_add_params(NULL, (Node *) plan->query_quals);
-	Bitmapset *group_params;
+	const Bitmapset *pair_params = batcher->search->rows->query_params;
+	Bitmapset *group_params = scan_plan_add_params(NULL, (Node *) plan->limit);
 	Bitmapset *all;
 	ListCell *cell;
 
-	foreach (cell, batcher->search->rows->query_subplans)
-		pair_params = bms_add_members(pair_params,
-									  lfirst_node(SubPlanState, cell)->planstate->plan->extParam);
 	batcher->vector_params = scan_plan_add_params(NULL, (Node *) plan->query);
-	batcher->option_params = scan_plan_add_params(NULL, (Node *) plan->limit);
 	foreach (cell, plan->range_quals)
-		batcher->option_params =
-			scan_plan_add_params(batcher->option_params, lsecond(lfirst_node(OpExpr, cell)->args));
+		group_params = scan_plan_add_params(group_params, lsecond(lfirst_node(OpExpr, cell)->args));
 	if (plan->facts.query_quals_can_fail && !plan->facts.runs_for_every_row)
-		batcher->option_params = bms_add_members(batcher->option_params, pair_params);
-	group_params = bms_union(batcher->option_params, batcher->search->rows->shared_params);
+		group_params = bms_add_members(group_params, pair_params);
+	group_params = bms_union(group_params, batcher->search->rows->shared_params);
 	all = bms_union(bms_union(group_params, pair_params), batcher->vector_params);
 	all = scan_plan_add_params(all, (Node *) plan->gating_quals);
 
@@ -140,10 +133,12 @@ attach(Batcher *batcher, EState *estate)
 		return;
 	}
 	batcher->indirect_params = bms_difference(all, batcher->ahead->params);
-	batcher->grouped = bms_overlap(group_params, batcher->ahead->params);
+	batcher->group_params =
+		grouping_params(estate, bms_intersect(group_params, batcher->ahead->params));
+	batcher->shared_params = grouping_params(
+		estate, bms_intersect(batcher->search->rows->shared_params, batcher->ahead->params));
 	batcher->gates = ExecInitQual(plan->gating_quals, batcher->search->rows->node);
-	batcher->keys_context =
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf keys", ALLOCSET_DEFAULT_SIZES);
+	initStringInfo(&batcher->image);
 }
 
 Batcher *
@@ -183,29 +178,9 @@ batcher_rescan(Batcher *batcher, const Bitmapset *changed)
 }
 
 static void
-make_keys(Batcher *batcher)
+select_row(void *ahead, int row)
 {
-	ReadAhead *ahead = batcher->ahead;
-	MemoryContext caller;
-	StringInfoData image;
-
-	MemoryContextReset(batcher->keys_context);
-	caller = MemoryContextSwitchTo(batcher->keys_context);
-	batcher->keys = palloc(ahead->count * sizeof(GroupKey));
-	initStringInfo(&image);
-	for (int row = 0; row < ahead->count; row++)
-	{
-		GroupKey *key = &batcher->keys[row];
-
-		resetStringInfo(&image);
-		read_ahead_image(ahead, row, batcher->search->rows->shared_params, &image);
-		key->shared_length = image.len;
-		read_ahead_image(ahead, row, batcher->option_params, &image);
-		key->length = image.len;
-		key->image = memcpy(palloc(image.len), image.data, image.len);
-		key->hash = hash_bytes((unsigned char *) image.data, image.len);
-	}
-	MemoryContextSwitchTo(caller);
+	read_ahead_select(ahead, row);
 }
 
 void
@@ -215,17 +190,24 @@ batcher_start_query(Batcher *batcher)
 
 	if (ahead == NULL)
 		return;
-	if (batcher->grouped)
+	if (batcher->batch_seen != ahead->batch)
 	{
-		GroupKey *key;
+		MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(batcher));
 
-		if (batcher->batch_seen != ahead->batch)
-			make_keys(batcher);
-		key = &batcher->keys[ahead->current];
-		if (key->shared_length > 0)
-			rows_switch_group(batcher->search->rows, key->image, key->shared_length);
+		if (batcher->next_in_group != NULL)
+			pfree(batcher->next_in_group);
+		batcher->next_in_group =
+			query_groups_link(batcher->group_params, ahead->count, select_row, ahead);
+		read_ahead_select(ahead, ahead->current);
+		batcher->batch_seen = ahead->batch;
+		MemoryContextSwitchTo(caller);
 	}
-	batcher->batch_seen = ahead->batch;
+	if (batcher->shared_params != NULL)
+	{
+		resetStringInfo(&batcher->image);
+		grouping_image(batcher->shared_params, &batcher->image);
+		rows_switch_group(batcher->search->rows, batcher->image.data, batcher->image.len);
+	}
 }
 
 void
@@ -238,15 +220,6 @@ batcher_read_query(Batcher *batcher, Vectors *query)
 	*query = (Vectors){0};
 	if (!isnull)
 		space_read_query(space, value, space->type, query);
-}
-
-static bool
-in_same_group(const Batcher *batcher, int a, int b)
-{
-	const GroupKey *keys = batcher->keys;
-
-	return !batcher->grouped || (keys[a].hash == keys[b].hash && keys[a].length == keys[b].length &&
-								 memcmp(keys[a].image, keys[b].image, keys[a].length) == 0);
 }
 
 /* Empty the window, and let it start at "row" and span as many rows as memory allows. */
@@ -278,6 +251,12 @@ move_window(Batcher *batcher, int depth, int row, const Vectors *query, const Mi
 	window->searched = MemoryContextAllocZero(window->context, size * sizeof(bool));
 }
 
+static bool
+has_room(const Batcher *batcher, const Window *window)
+{
+	return batcher->next_row < window->end && batcher->count < batcher->capacity;
+}
+
 /*
  * Add to the batch the queries of the current row's group, from next_row on.
  * Leave out those that a gating condition stops, and those of another length,
@@ -288,12 +267,12 @@ add_queries(Batcher *batcher, const Window *window)
 {
 	ReadAhead *ahead = batcher->ahead;
 
-	for (; batcher->next_row < window->end; batcher->next_row++)
+	for (; has_room(batcher, window); batcher->next_row = batcher->next_in_group[batcher->next_row])
 	{
 		int row = batcher->next_row;
 		Vectors *query = &batcher->queries[batcher->count];
 
-		if (window->searched[row - window->first] || !in_same_group(batcher, ahead->current, row))
+		if (window->searched[row - window->first])
 			continue;
 		CHECK_FOR_INTERRUPTS();
 		read_ahead_select(ahead, row);
@@ -332,7 +311,7 @@ try_to_add_queries(Batcher *batcher, const Window *window)
 		if (category == ERRCODE_OPERATOR_INTERVENTION || category == ERRCODE_TRANSACTION_ROLLBACK)
 			ReThrowError(error);
 		FreeErrorData(error);
-		batcher->next_row++;
+		batcher->next_row = batcher->next_in_group[batcher->next_row];
 	}
 	PG_END_TRY();
 	MemoryContextSwitchTo(caller);
@@ -356,9 +335,9 @@ add_later_queries(Batcher *batcher, const Window *window)
 {
 	ReadAhead *ahead = batcher->ahead;
 
-	batcher->next_row = ahead->current + 1;
+	batcher->next_row = batcher->next_in_group[ahead->current];
 	if (!IsInParallelMode() && !may_start_init_plan(batcher))
-		while (batcher->next_row < window->end)
+		while (has_room(batcher, window))
 			try_to_add_queries(batcher, window);
 	else if (batcher->plan->facts.runs_for_every_row)
 		add_queries(batcher, window);
@@ -374,6 +353,27 @@ select_member(void *arg, int query)
 	rows_switch_query(batcher->search->rows, batcher->ahead->params);
 }
 
+/*
+ * How many queries to search at once.  If the join may skip this scan for some
+ * rows, that grows only while at least half of the answers are asked for.
+ */
+static int
+batch_capacity(const Batcher *batcher, const Window *window)
+{
+	int64 most = PG_INT32_MAX;
+	int count = 1;
+
+	if (batcher->ahead == NULL ||
+		window->requests * DEEP_BATCH_RATIO < batcher->windows[0].requests)
+		return 1;
+	if (!batcher->plan->facts.runs_for_every_row)
+		most = FIRST_GUESS + GUESS_GROWTH * (2 * batcher->windows[0].requests - batcher->searched);
+	for (int row = batcher->next_in_group[batcher->ahead->current];
+		 row < window->end && count < most; row = batcher->next_in_group[row])
+		count++;
+	return count;
+}
+
 /* Search the current query, in the window's row "row", and whichever others can go with it. */
 static void
 search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBatch batch)
@@ -381,13 +381,13 @@ search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBa
 	Window *window = &batcher->windows[depth];
 	Answer *answers;
 
-	batcher->queries = palloc((window->end - row) * sizeof(Vectors));
-	batcher->members = palloc((window->end - row) * sizeof(int));
+	batcher->capacity = batch_capacity(batcher, window);
+	batcher->queries = palloc(batcher->capacity * sizeof(Vectors));
+	batcher->members = palloc(batcher->capacity * sizeof(int));
 	batcher->members[0] = row;
 	batcher->queries[0] = *query;
 	batcher->count = 1;
-	if (batcher->ahead != NULL &&
-		window->requests * DEEP_BATCH_RATIO >= batcher->windows[0].requests)
+	if (batcher->capacity > 1)
 	{
 		add_later_queries(batcher, window);
 		batch.select_query = batcher->plan->query_quals != NIL ? select_member : NULL;
@@ -395,6 +395,7 @@ search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBa
 	}
 	batch.queries = batcher->queries;
 	batch.count = batcher->count;
+	batcher->searched += depth == 0 ? batch.count : 0;
 
 	MemoryContextSwitchTo(window->context);
 	answers = parallel_search(batcher->search, &batch);

@@ -97,6 +97,8 @@ show_counters(const TableSearch *search, ExplainState *es)
 
 	ExplainPropertyInteger("Queries", NULL, search->counters.queries, es);
 	ExplainPropertyInteger("Batches", NULL, search->counters.batches, es);
+	if (search->counters.own_queries > 0)
+		ExplainPropertyInteger("Queries Filtered Alone", NULL, search->counters.own_queries, es);
 	ExplainPropertyText("Filter Strategy", used.len > 0 ? used.data : "none", es);
 	ExplainPropertyInteger("Lists Probed", NULL, search->counters.stats.lists_probed, es);
 	ExplainPropertyInteger("Lists Read", NULL, search->counters.stats.lists_read, es);

@@ -273,7 +273,7 @@ start_unranked(Stream *stream)
 	Vectors query;
 
 	stream->phase = PHASE_DONE;
-	if (stream->wanted.max_distance < INFINITY)
+	if (stream->wanted.max_distance < INFINITY || stream->answer.has_every_row)
 		return;
 	batcher_read_query(stream->batcher, &query);
 	if (!space_has_distance(search->space, &query))

@@ -1,10 +1,15 @@
 /*
  * conditions.c
- *	  Sorts a scan's conditions, and plans the ordinary scan that finds the matching rows.
+ *	  Sorts a scan's conditions, and plans the ordinary scans that find the matching rows.
+ *
+ * A condition is tested once for a row ("shared"), or for each pair of query and
+ * row.  Only its form decides, never an estimate: either way the search counts
+ * its work, and can turn to the scan that PostgreSQL would run without the index.
  */
 #include "postgres.h"
 
 #include "access/sysattr.h"
+#include "access/table.h"
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
@@ -13,14 +18,15 @@
 #include "optimizer/optimizer.h"
 #include "optimizer/pathnode.h"
 #include "optimizer/paths.h"
+#include "optimizer/restrictinfo.h"
 #include "optimizer/tlist.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
+#include "utils/partcache.h"
 
 #include "planner/conditions.h"
 #include "planner/knn_order.h"
 #include "table/cost.h"
-
-/* A condition on the outer row that keeps less than this groups the queries by its values. */
-#define GROUPING_SELECTIVITY 0.25
 
 Bitmapset *
 conditions_outer_params(const PlannerInfo *root)
@@ -40,34 +46,140 @@ contains(Node *node, void *wanted)
 	return node != NULL && (equal(node, wanted) || expression_tree_walker(node, contains, wanted));
 }
 
-/*
- * Is the condition best tested for each pair of query and row?  Not if it has a
- * subquery, which may be hashed and would be run again for each pair.
+static Bitmapset *
+columns_of(Node *expression, Index relid)
+{
+	Bitmapset *columns = NULL;
+
+	pull_varattnos(expression, relid, &columns);
+	return columns;
+}
+
+/* Is it "column = outer column"?  Of those, few can keep many rows, so many groups mean few rows.
  */
 static bool
-is_query_qual(PlannerInfo *root, const ScanPlan *plan, RestrictInfo *info, const Bitmapset *outer)
+equals_outer_column(Node *clause)
 {
-	Node *clause = (Node *) info->clause;
+	OpExpr *comparison = (OpExpr *) clause;
+	Node *left;
+	Node *right;
 
-	if (!bms_overlap(scan_plan_add_params(NULL, clause), outer) || contain_subplans(clause))
+	if (!is_opclause(clause) || list_length(comparison->args) != 2 ||
+		get_oprrest(comparison->opno) != F_EQSEL)
 		return false;
-	return contains(clause, plan->distance) ||
-		   clause_selectivity(root, (Node *) info, 0, JOIN_INNER, NULL) >= GROUPING_SELECTIVITY;
+	left = strip_implicit_coercions(linitial(comparison->args));
+	right = strip_implicit_coercions(lsecond(comparison->args));
+	return (IsA(left, Param) && scan_plan_add_params(NULL, right) == NULL) ||
+		   (IsA(right, Param) && scan_plan_add_params(NULL, left) == NULL);
+}
+
+/* Run-time pruning may skip this partition for some outer rows, which must not search it. */
+static bool
+may_prune(PlannerInfo *root, const RelOptInfo *rel, Node *clause)
+{
+	Relation table = table_open(root->simple_rte_array[rel->relid]->relid, NoLock);
+	Node *bounds = IS_OTHER_REL(rel) ? (Node *) RelationGetPartitionQual(table) : NULL;
+
+	table_close(table, NoLock);
+	return bms_overlap(columns_of(bounds, 1), columns_of(clause, rel->relid)) &&
+		   !(is_opclause(clause) && get_oprrest(((OpExpr *) clause)->opno) == F_NEQSEL);
 }
 
 /*
- * Fill in the plan's lists of conditions, but for the shared ones, which are returned.
- *
- * Those are tested first, so row security must be among them.  It too can name
- * the outer row: the planner merges "x = policy" and "x = outer" into one class.
+ * Is the condition tested for each pair?  If one on the outer row is shared
+ * instead, the queries are grouped by its values.  That suits a subquery, which
+ * may be hashed and would be run again for each pair.
  */
-static List *
-sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+static bool
+is_query_qual(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan, Node *clause,
+			  const Bitmapset *outer)
 {
-	Bitmapset *outer = conditions_outer_params(root);
-	List *shared = NIL;
+	if (!bms_overlap(scan_plan_add_params(NULL, clause), outer) || contain_subplans(clause))
+		return false;
+	return contains(clause, plan->distance) ||
+		   !(equals_outer_column(clause) || may_prune(root, rel, clause));
+}
+
+/*
+ * Does it convert or compute, so that a condition written before it may be its
+ * guard?  Operators that compare, match or extract are taken not to, and nor is
+ * arithmetic with a constant.
+ */
+static bool
+may_need_guard(Node *node, void *unused)
+{
+	if (node == NULL || !contain_var_clause(node))
+		return false;
+	if (IsA(node, CoerceViaIO) || IsA(node, CoerceToDomain) || IsA(node, SubPlan) ||
+		(IsA(node, FuncExpr) && !get_func_leakproof(((FuncExpr *) node)->funcid)) ||
+		(IsA(node, OpExpr) && exprType(node) != BOOLOID &&
+		 !IsA(llast(((OpExpr *) node)->args), Const)))
+		return true;
+	return expression_tree_walker(node, may_need_guard, unused);
+}
+
+/* Would PostgreSQL test "first" before "second", and might it be there to prevent an error? */
+static bool
+may_guard(PlannerInfo *root, const RelOptInfo *rel, RestrictInfo *first, RestrictInfo *second)
+{
+	Node *guard = (Node *) first->clause;
+	QualCost first_cost;
+	QualCost second_cost;
 	ListCell *cell;
 
+	/* As in "id <> q.id", which drops one value. */
+	if (is_opclause(guard) && get_oprrest(((OpExpr *) guard)->opno) == F_NEQSEL &&
+		!bms_overlap(columns_of(guard, rel->relid),
+					 columns_of((Node *) second->clause, rel->relid)))
+		return false;
+	cost_qual_eval_node(&first_cost, (Node *) first, root);
+	cost_qual_eval_node(&second_cost, (Node *) second, root);
+	if (first_cost.per_tuple != second_cost.per_tuple)
+		return first_cost.per_tuple < second_cost.per_tuple;
+	foreach (cell, rel->baserestrictinfo)
+		if (lfirst(cell) == first || lfirst(cell) == second)
+			break;
+	return cell != NULL && lfirst(cell) == first;
+}
+
+/* Shared conditions are tested first, so one that a pair's condition guards must follow it. */
+static void
+keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *outer, List **shared,
+				  List **pairs)
+{
+	for (int i = 0; i < list_length(*pairs); i++)
+	{
+		ListCell *cell;
+
+		foreach (cell, *shared)
+		{
+			RestrictInfo *info = lfirst(cell);
+			Node *clause = (Node *) info->clause;
+
+			if (info->security_level < root->qual_security_level || contain_subplans(clause) ||
+				bms_overlap(scan_plan_add_params(NULL, clause), outer) ||
+				!may_need_guard(clause, NULL) || !may_guard(root, rel, list_nth(*pairs, i), info))
+				continue;
+			*pairs = lappend(*pairs, info);
+			*shared = foreach_delete_current(*shared, cell);
+		}
+	}
+}
+
+/*
+ * Fill in the plan's gating and range conditions, and divide the rest.
+ *
+ * Row security must be shared, so that it comes first.  It too can name the outer
+ * row: the planner merges "x = policy" and "x = outer" into one class.  A volatile
+ * filter is never batched, so all of it is shared.
+ */
+static void
+sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **shared, List **pairs)
+{
+	Bitmapset *outer = conditions_outer_params(root);
+	ListCell *cell;
+
+	plan->facts.volatile_filter = contain_volatile_functions((Node *) rel->baserestrictinfo);
 	foreach (cell, rel->baserestrictinfo)
 	{
 		RestrictInfo *info = lfirst(cell);
@@ -75,7 +187,6 @@ sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 		Expr *range = plan->distance != NULL ? knn_match_range(plan, info->clause) : NULL;
 		bool is_policy = info->security_level < root->qual_security_level;
 
-		plan->facts.volatile_filter |= contain_volatile_functions(clause);
 		if (info->pseudoconstant)
 		{
 			if (contain_subplans(clause) ||
@@ -86,12 +197,13 @@ sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 		}
 		else if (!is_policy && range != NULL)
 			plan->range_quals = lappend(plan->range_quals, range);
-		else if (!is_policy && is_query_qual(root, plan, info, outer))
-			plan->query_quals = lappend(plan->query_quals, clause);
+		else if (!is_policy && !plan->facts.volatile_filter &&
+				 is_query_qual(root, rel, plan, clause, outer))
+			*pairs = lappend(*pairs, info);
 		else
-			shared = lappend(shared, info);
+			*shared = lappend(*shared, info);
 	}
-	return shared;
+	keep_guards_first(root, rel, outer, shared, pairs);
 }
 
 /* A stand-in for the relation that has only these conditions, no joins, and returns row ids. */
@@ -113,7 +225,7 @@ narrow_relation(PlannerInfo *root, const RelOptInfo *rel, List *conditions)
 	copy->reltarget->width = sizeof(ItemPointerData);
 	copy->baserestrictinfo = conditions;
 	cost_qual_eval(&copy->baserestrictcost, conditions, root);
-	if (list_length(conditions) < list_length(rel->baserestrictinfo))
+	if (list_length(conditions) != list_length(rel->baserestrictinfo))
 		copy->rows = clamp_row_est(rel->tuples *
 								   clauselist_selectivity(root, conditions, 0, JOIN_INNER, NULL));
 
@@ -135,7 +247,7 @@ narrow_relation(PlannerInfo *root, const RelOptInfo *rel, List *conditions)
 }
 
 static Path *
-plan_rows(PlannerInfo *root, RelOptInfo *rel, ScanFacts *facts, List *conditions)
+plan_rows(PlannerInfo *root, RelOptInfo *rel, List *conditions, FilterFacts *facts)
 {
 	RelOptInfo *narrow = narrow_relation(root, rel, conditions);
 
@@ -147,18 +259,42 @@ plan_rows(PlannerInfo *root, RelOptInfo *rel, ScanFacts *facts, List *conditions
 	}
 	set_cheapest(narrow);
 
-	facts->table_rows = Max(rel->tuples, 1);
-	facts->shared_selectivity = Min(narrow->rows / facts->table_rows, 1);
+	facts->selectivity = Min(narrow->rows / Max(rel->tuples, 1), 1);
 	facts->test_cost = cost_of_test(&narrow->baserestrictcost);
 	facts->collect_cost =
 		cost_of_collecting(narrow->cheapest_total_path, &narrow->baserestrictcost);
+	facts->reads_whole_table = narrow->cheapest_total_path->pathtype == T_SeqScan;
 	return narrow->cheapest_total_path;
 }
 
 List *
 conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 {
-	return list_make1(plan_rows(root, rel, &plan->facts, sort_conditions(root, rel, plan)));
+	List *shared = NIL;
+	List *pairs = NIL;
+	List *paths;
+	ListCell *cell;
+
+	sort_conditions(root, rel, plan, &shared, &pairs);
+	foreach (cell, plan->query_quals)
+	{
+		RestrictInfo *info = make_simple_restrictinfo(root, lfirst(cell));
+
+		info->security_level = root->qual_security_level;
+		pairs = lappend(pairs, info);
+	}
+	plan->facts.table_rows = Max(rel->tuples, 1);
+	paths = list_make1(plan_rows(root, rel, shared, &plan->facts.shared));
+	if (pairs == NIL)
+		return paths;
+
+	/* Conditions that cost the same are tested in the order in which they were written. */
+	pairs = list_concat_copy(shared, pairs);
+	pairs = list_concat_unique_ptr(
+		list_difference_ptr(rel->baserestrictinfo,
+							list_difference_ptr(rel->baserestrictinfo, pairs)),
+		pairs);
+	return lappend(paths, plan_rows(root, rel, pairs, &plan->facts.own));
 }
 
 static Node *
@@ -196,12 +332,20 @@ void
 conditions_finish(PlannerInfo *root, const CustomPath *path, List *clauses, ScanPlan *plan)
 {
 	List *shared = ((Path *) linitial(path->custom_paths))->parent->baserestrictinfo;
+	List *all = ((Path *) llast(path->custom_paths))->parent->baserestrictinfo;
 	ListCell *cell;
 
+	plan->query_quals = NIL;
+	clauses = list_concat_unique_ptr(list_copy(clauses), all);
 	foreach (cell, clauses)
+	{
+		Expr *clause = lfirst_node(RestrictInfo, cell)->clause;
+
 		if (list_member_ptr(shared, lfirst(cell)))
-			plan->shared_quals =
-				lappend(plan->shared_quals, lfirst_node(RestrictInfo, cell)->clause);
+			plan->shared_quals = lappend(plan->shared_quals, clause);
+		else if (list_member_ptr(all, lfirst(cell)))
+			plan->query_quals = lappend(plan->query_quals, clause);
+	}
 	if (plan->facts.batching == BATCHING_ON)
 	{
 		plan->facts.query_quals_can_fail = can_fail(plan->query_quals);

@@ -12,7 +12,10 @@
 /* The parameters through which this query level and those in it read outer levels' rows. */
 extern Bitmapset *conditions_outer_params(const PlannerInfo *root);
 
-/* Sort the relation's conditions into the plan, and return the paths of the scan's children. */
+/*
+ * Sort the relation's conditions into the plan, beside any query_quals that it
+ * has already, and return the paths of its rows plans.
+ */
 extern List *conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
 
 /* When the path becomes a plan.  "clauses" is in the order that security and cost ask for. */

@@ -63,11 +63,12 @@ read_by_target_list(PlannerInfo *root, RelOptInfo *rel)
 	return pull_var_clause(path_translate(root, (Node *) vars, rel), PVC_RECURSE_PLACEHOLDERS);
 }
 
+/* The relation's target may by now be the query's, and a gating Result keeps the path's own. */
 static List *
-make_scan_tlist(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan)
+make_scan_tlist(PlannerInfo *root, RelOptInfo *rel, const Path *path, const ScanPlan *plan)
 {
-	List *sources = list_make5(rel->reltarget->exprs, plan->vector, plan->shared_quals,
-							   plan->query_quals, plan->distance);
+	List *sources = list_make5(list_concat_copy(rel->reltarget->exprs, path->pathtarget->exprs),
+							   plan->vector, plan->shared_quals, plan->query_quals, plan->distance);
 	List *tlist =
 		add_to_flat_tlist(NIL, pull_var_clause((Node *) sources, PVC_RECURSE_PLACEHOLDERS));
 	List *read;
@@ -96,7 +97,7 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 	node->flags = path->flags;
 	node->methods = &scan_plan_methods;
 	node->custom_plans = children;
-	node->custom_scan_tlist = make_scan_tlist(root, rel, &plan);
+	node->custom_scan_tlist = make_scan_tlist(root, rel, &path->path, &plan);
 	scan_plan_store(&plan, node);
 	return &node->scan.plan;
 }
@@ -302,12 +303,12 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 	}
 
 	plan = memcpy(palloc(sizeof(ScanPlan)), &found, sizeof(ScanPlan));
-	path = make_path(root, rel, plan, &choice);
 	if (conditions_outer_params(root) != NULL)
 	{
 		plan->facts.batching = BATCHING_NO_JOIN;
 		absorb_anti_joins(root, rel, plan);
 	}
+	path = make_path(root, rel, plan, &choice);
 
 	/* Without an order, several tables get a Sort, which becomes a BatchIvfMerge. */
 	if (!IS_OTHER_REL(rel) || plan->facts.mode != SCAN_LIMIT)

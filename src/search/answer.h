@@ -31,6 +31,12 @@ extern void nearest_trim(Nearest *nearest, int64 k);
 
 extern void answer_sort(Answer *answer);
 
+static inline bool
+request_gave_up(const SearchRequest *request, int query)
+{
+	return request->given_up != NULL && request->given_up[query];
+}
+
 static inline Size
 request_memory(const SearchRequest *request)
 {

@@ -121,6 +121,8 @@ consider_rows(ExactSearch *exact, int query, const float *bounds)
 	int64 missing = exact->request->options.k - exact->nearest[query].answer.count;
 	float likely;
 
+	if (request_gave_up(exact->request, query))
+		return;
 	if (missing <= 0 || missing >= exact->row_count)
 	{
 		consider_between(exact, query, bounds, NULL, INFINITY);

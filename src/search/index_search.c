@@ -19,6 +19,11 @@ advance_queries(Batch *batch)
 	int kept = 0;
 
 	for (int a = 0; a < batch->active_count; a++)
+		if (!request_gave_up(batch->request, batch->queries[batch->active[a]].number))
+			batch->active[kept++] = batch->active[a];
+	batch->active_count = kept;
+	kept = 0;
+	for (int a = 0; a < batch->active_count; a++)
 		if (!rerank_needs_rescan(batch, &batch->queries[batch->active[a]]))
 			moving[moving_count++] = batch->active[a];
 	probe_next(batch, moving, moving_count);

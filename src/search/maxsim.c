@@ -236,7 +236,8 @@ run_group(Maxsim *maxsim, const int32 *numbers, int count, SearchWidth width, An
 		const MaxsimQuery *state = &maxsim->states[c];
 
 		keep_answer(maxsim->batch, &state->nearest.answer, &answers[state->number]);
-		if (!is_decided(maxsim, state, all_lists))
+		if (!request_gave_up(maxsim->batch->request, state->number) &&
+			!is_decided(maxsim, state, all_lists))
 			undecided[(*undecided_count)++] = state->number;
 	}
 	leave_context(outer);
@@ -325,6 +326,7 @@ compare_all_rows(Batch *batch, const int32 *numbers, int count, Answer *answers)
 		queries[i] = request.queries[numbers[i]];
 	request.queries = queries;
 	request.query_count = count;
+	request.given_up = NULL;
 	all.exact = exact_begin(&request, batch->filter->per_query ? accept_exact : NULL, &all);
 	for (int g = 0; g < batch->reader->generation_count; g++)
 		for (int list = 0; list < batch->reader->generations[g].model->lists; list++)

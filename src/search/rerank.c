@@ -340,6 +340,11 @@ plan_step(Reranker *reranker, int q)
 	int quota = admission_quota(query, limit, missing);
 	int winners;
 
+	if (request_gave_up(reranker->batch->request, query->number))
+	{
+		query->result_count = 0;
+		return false;
+	}
 	if (quota > 0)
 	{
 		admit(reranker, q, quota);

@@ -98,6 +98,7 @@ typedef struct Answer
 {
 	Neighbor *neighbors;
 	int64 count;
+	bool has_every_row; /* that passes the filter, as far as is known; the engine never sets it */
 } Answer;
 
 typedef struct SearchRequest
@@ -108,7 +109,9 @@ typedef struct SearchRequest
 	int query_count;
 	int64 first_query_index; /* the query_index of queries[0], for errors; 0 to name none */
 	SearchStats *stats;
-	Size memory; /* what widening may use, beyond search_bytes_per_query; 0 for 32MB */
+	const bool
+		*given_up; /* optional: a callback may flag a query, whose answer then means nothing */
+	Size memory;   /* what widening may use, beyond search_bytes_per_query; 0 for 32MB */
 } SearchRequest;
 
 /*

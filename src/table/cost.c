@@ -138,6 +138,35 @@ cost_of_search(const Workload *work)
 	return Min(index_search_cost(work, matching_fraction(work)), cost_of_table_scan(work));
 }
 
+double
+cost_of_plain_search(const Workload *work)
+{
+	return index_search_cost(work, 1);
+}
+
+static double
+recheck_cost(const Workload *work)
+{
+	double selectivity = matching_fraction(work);
+	double tests = work->queries * rows_wanted(work) * (TESTS_PER_MATCH / selectivity - 1);
+
+	return index_search_cost(work, selectivity) +
+		   Min(tests + work->tested, work->table_rows) * work->test_cost;
+}
+
+double
+cost_break_even_matches(const Workload *work)
+{
+	Workload trial = *work;
+	double exact = work->table_rows * work->dims * work->queries * PAIR_ELEMENT;
+
+	for (trial.matches = 16; trial.matches < work->table_rows; trial.matches *= 1.5)
+		if (trial.matches * work->test_cost + cost_of_table_scan(&trial) >
+			(work->options->recall >= 1 ? exact : recheck_cost(&trial)))
+			break;
+	return trial.matches;
+}
+
 /*
  * Rows already tested count against "recheck": a run of small batches under one
  * filter goes over to a mask once it has spent what a mask costs.
@@ -145,13 +174,10 @@ cost_of_search(const Workload *work)
 FilterStrategy
 cost_choose_strategy(const Workload *work)
 {
-	double selectivity = matching_fraction(work);
-	double search = index_search_cost(work, selectivity);
+	double search = index_search_cost(work, matching_fraction(work));
 	double exact = cost_of_table_scan(work);
-	double tests = work->queries * rows_wanted(work) * (TESTS_PER_MATCH / selectivity - 1);
-	double recheck = search + Min(tests + work->tested, work->table_rows) * work->test_cost;
 
-	if (recheck < work->collect_cost + Min(search, exact))
+	if (recheck_cost(work) < work->collect_cost + Min(search, exact))
 		return STRATEGY_RECHECK;
 	return exact < search ? STRATEGY_EXACT : STRATEGY_MASK;
 }

@@ -44,6 +44,15 @@ extern bool cost_allows_sample(const Workload *work, int sample_size);
 /* The cost of the search itself, by the index or exactly, whichever is less. */
 extern double cost_of_search(const Workload *work);
 
+/* The cost of an unfiltered search of the index. */
+extern double cost_of_plain_search(const Workload *work);
+
+/*
+ * Up to how many matches collecting them through an index of the table, and
+ * comparing with each, beats searching with no knowledge of them.
+ */
+extern double cost_break_even_matches(const Workload *work);
+
 /* The cheapest of STRATEGY_EXACT, STRATEGY_MASK and STRATEGY_RECHECK. */
 extern FilterStrategy cost_choose_strategy(const Workload *work);
 

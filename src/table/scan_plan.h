@@ -38,6 +38,15 @@ typedef enum Batching
 	BATCHING_INDIRECT
 } Batching;
 
+/* The planner's view of some conditions, and of the rows plan that finds their matches. */
+typedef struct FilterFacts
+{
+	double selectivity;
+	double test_cost;		/* of fetching a row and testing it; see cost.h */
+	double collect_cost;	/* of running the plan */
+	bool reads_whole_table; /* so that cost does not rest on the selectivity */
+} FilterFacts;
+
 /* The part that holds no pointers. */
 typedef struct ScanFacts
 {
@@ -56,15 +65,15 @@ typedef struct ScanFacts
 
 	/* Estimates. */
 	double table_rows;
-	double shared_selectivity;
-	double test_cost;	 /* of fetching a row and testing the filter; see cost.h */
-	double collect_cost; /* of running the rows plan */
+	FilterFacts shared; /* of shared_quals */
+	FilterFacts own;	/* of those and query_quals together */
 } ScanFacts;
 
 /*
- * The node's one child, the "rows plan", is an ordinary scan of the table under
- * the shared conditions.  Its scan tuple has the columns that any of the
- * expressions or the nodes above need and then, outside SCAN_BATCH, the distance.
+ * The node's first child, the "rows plan", is an ordinary scan of the table under
+ * the shared conditions.  With query_quals there is a second, under those too: the
+ * scan that PostgreSQL would run for one query.  The node's scan tuple has the columns that any of
+ * the expressions or the nodes above need and then, outside SCAN_BATCH, the distance.
  */
 typedef struct ScanPlan
 {

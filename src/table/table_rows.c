@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include <float.h>
+
 #include "access/heapam.h"
 #include "access/tableam.h"
 #include "access/visibilitymap.h"
@@ -16,9 +18,11 @@
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
+#include "storage/row_number.h"
 #include "table/table_rows.h"
 
 #define MIN_SET_BYTES 4096
+#define FIRST_MATCHES 32 /* a power of 2 */
 
 typedef struct KeptGroup
 {
@@ -31,17 +35,25 @@ typedef struct KeptGroup
 static QualCache *
 make_qual_cache(TableRows *rows)
 {
-	MemoryContext context = AllocSetContextCreate(rows->groups_context, "batchivf qual cache",
-												  ALLOCSET_START_SMALL_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
-	QualCache *cache = palloc0(sizeof(QualCache));
+	return MemoryContextAllocZero(rows->groups_context, sizeof(QualCache));
+}
 
-	cache->context = context;
-	cache->refused = rowset_create(rows->set_bytes);
-	if (rows->shared_quals != NULL)
-		cache->passed = rowset_create(rows->set_bytes);
-	MemoryContextSwitchTo(caller);
-	return cache;
+/* A group whose matches are collected at once never needs these sets. */
+RowSet *
+rows_refused(TableRows *rows)
+{
+	QualCache *cache = rows->cache;
+
+	if (cache->refused == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(rows->groups_context);
+
+		cache->refused = rowset_create(rows->set_bytes);
+		if (rows->shared_quals != NULL)
+			cache->passed = rowset_create(rows->set_bytes);
+		MemoryContextSwitchTo(caller);
+	}
+	return cache->refused;
 }
 
 /*
@@ -71,10 +83,16 @@ compile_expressions(TableRows *rows, const ScanPlan *plan, List *columns)
 	PlanState *node = rows->node;
 	TupleTableSlot *result =
 		ExecInitExtraTupleSlot(node->state, ExecTypeFromTL(columns), &TTSOpsVirtual);
+	int earlier_subplans = list_length(node->subPlan);
+	ListCell *cell;
 
 	expect_any_slot(node, true);
 	rows->query_quals = ExecInitQual(plan->query_quals, node);
-	rows->query_subplans = list_copy(node->subPlan);
+	rows->query_subplans = list_copy_tail(node->subPlan, earlier_subplans);
+	rows->query_params = scan_plan_add_params(NULL, (Node *) plan->query_quals);
+	foreach (cell, rows->query_subplans)
+		rows->query_params = bms_add_members(
+			rows->query_params, lfirst_node(SubPlanState, cell)->planstate->plan->extParam);
 	rows->shared_quals = ExecInitQual(plan->shared_quals, node);
 	rows->vector = ExecInitExpr(plan->vector, node);
 	rows->columns = ExecBuildProjectionInfo(columns, rows->context, result, node,
@@ -83,7 +101,8 @@ compile_expressions(TableRows *rows, const ScanPlan *plan, List *columns)
 }
 
 TableRows *
-rows_begin(CustomScanState *node, const ScanPlan *plan, const Space *space, List *columns)
+rows_begin(CustomScanState *node, const ScanPlan *plan, Plan *rows_plan, const Space *space,
+		   List *columns)
 {
 	EState *estate = node->ss.ps.state;
 	TableRows *rows = palloc0(sizeof(TableRows));
@@ -93,15 +112,15 @@ rows_begin(CustomScanState *node, const ScanPlan *plan, const Space *space, List
 	rows->snapshot = estate->es_snapshot;
 	rows->space = space;
 	rows->set_bytes = Max(budget_bytes(BUDGET_ROW_SET) / plan->facts.tables, MIN_SET_BYTES);
-	rows->plan = linitial(((CustomScan *) node->ss.ps.plan)->custom_plans);
+	rows->plan = rows_plan;
 	rows->shared_params = rows->plan->extParam;
 	recent_init(&rows->recent, rows->table);
 	rows->row_slot = table_slot_create(rows->table, &estate->es_tupleTable);
 	rows->vector_slot = table_slot_create(rows->table, &estate->es_tupleTable);
 	rows->context = CreateExprContext(estate);
 	rows->context->ecxt_scantuple = rows->row_slot;
-	rows->groups_context =
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf groups", ALLOCSET_SMALL_SIZES);
+	rows->groups_context = AllocSetContextCreate(CurrentMemoryContext, "batchivf qual caches",
+												 ALLOCSET_START_SMALL_SIZES);
 	compile_expressions(rows, plan, columns);
 	rows->cache = make_qual_cache(rows);
 	return rows;
@@ -137,7 +156,7 @@ rows_switch_group(TableRows *rows, const char *key, int key_length)
 	KeptGroup *group;
 	bool found;
 
-	if (MemoryContextMemAllocated(rows->groups_context, true) > 2 * rows->set_bytes)
+	if (MemoryContextMemAllocated(rows->groups_context, false) > 2 * rows->set_bytes)
 		rows_forget(rows);
 	if (rows->groups == NULL)
 	{
@@ -229,7 +248,7 @@ look_up_cached(TableRows *rows, ItemPointer row, bool *passes)
 		return true;
 	}
 	*passes = cache->passed != NULL && rowset_contains(cache->passed, row);
-	return *passes || rowset_contains(cache->refused, row);
+	return *passes || rowset_contains(rows_refused(rows), row);
 }
 
 static void
@@ -274,7 +293,7 @@ test_shared(TableRows *rows, ItemPointer row)
 	if (rows->subplans_stale)
 		refresh_subplans(rows);
 	passes = rows_fetch(rows, row) && ExecQual(rows->shared_quals, rows->context);
-	memory = passes ? cache->passed : cache->refused;
+	memory = passes ? cache->passed : rows_refused(rows);
 	if (memory != NULL)
 	{
 		rowset_add(memory, row);
@@ -294,14 +313,15 @@ rows_pass_shared(TableRows *rows, ItemPointer row)
 	return look_up_cached(rows, row, &passes) ? passes : test_shared(rows, row);
 }
 
-bool
-rows_pass_all(TableRows *rows, ItemPointer row)
+RowTest
+rows_test_all(TableRows *rows, ItemPointer row)
 {
 	bool passes;
 
-	if (look_up_cached(rows, row, &passes))
-		return passes && rows_pass_query(rows, row);
-	return test_shared(rows, row) && ExecQual(rows->query_quals, rows->context);
+	if (look_up_cached(rows, row, &passes) ? !passes || !rows_fetch(rows, row)
+										   : !test_shared(rows, row))
+		return ROW_FAILS_SHARED;
+	return ExecQual(rows->query_quals, rows->context) ? ROW_PASSES : ROW_FAILS_QUERY;
 }
 
 bool
@@ -385,13 +405,15 @@ root_of(TableRows *rows, TupleTableSlot *slot)
 static void
 start_rows_plan(TableRows *rows)
 {
+	CustomScanState *node = (CustomScanState *) rows->node;
 	EState *estate = rows->node->state;
 
 	if (rows->plan_state == NULL)
 	{
 		rows->roots = palloc(MaxHeapTuplesPerPage * sizeof(OffsetNumber));
 		rows->plan_state = ExecInitNode(rows->plan, estate, 0);
-		((CustomScanState *) rows->node)->custom_ps = list_make1(rows->plan_state);
+		node->custom_ps = lappend(node->custom_ps, rows->plan_state);
+		mark_changed(rows, rows->plan_state->subPlan, rows->shared_params);
 	}
 	else
 	{
@@ -424,11 +446,19 @@ rows_scan(TableRows *rows, RowVisitor visit, void *arg)
 	MemoryContextSwitchTo(caller);
 }
 
-static int
-compare_row_ids(const void *a, const void *b)
+#define ST_SORT sort_row_ids
+#define ST_ELEMENT_TYPE ItemPointerData
+#define ST_COMPARE(a, b) ((row_number(a) > row_number(b)) - (row_number(a) < row_number(b)))
+#define ST_CHECK_FOR_INTERRUPTS
+#define ST_SCOPE static
+#define ST_DEFINE
+#include "lib/sort_template.h"
+
+typedef struct Collection
 {
-	return ItemPointerCompare((ItemPointer) a, (ItemPointer) b);
-}
+	TableRows *rows;
+	double most;
+} Collection;
 
 /* Leaves the mask NULL if it outgrows its memory. */
 static void
@@ -445,7 +475,7 @@ static void
 mask_from_matches(TableRows *rows)
 {
 	QualCache *cache = rows->cache;
-	MemoryContext caller = MemoryContextSwitchTo(cache->context);
+	MemoryContext caller = MemoryContextSwitchTo(rows->groups_context);
 
 	cache->mask = rowset_create(rows->set_bytes);
 	for (int64 i = 0; i < cache->match_count && cache->mask != NULL; i++)
@@ -457,11 +487,12 @@ mask_from_matches(TableRows *rows)
 static bool
 collect_match(void *arg, ItemPointer row)
 {
-	TableRows *rows = arg;
+	const Collection *collection = arg;
+	TableRows *rows = collection->rows;
 	QualCache *cache = rows->cache;
 	int64 count = cache->match_count;
 
-	if (cache->matches != NULL && count > 0 && (count & (count - 1)) == 0)
+	if (cache->matches != NULL && count >= FIRST_MATCHES && (count & (count - 1)) == 0)
 	{
 		Size bytes = 2 * count * sizeof(ItemPointerData);
 
@@ -480,21 +511,40 @@ collect_match(void *arg, ItemPointer row)
 	else
 		add_to_mask(cache, row);
 	cache->match_count++;
-	return cache->matches != NULL || cache->mask != NULL;
+	return (double) cache->match_count <= collection->most &&
+		   (cache->matches != NULL || cache->mask != NULL);
+}
+
+bool
+rows_try_to_collect(TableRows *rows, double most)
+{
+	QualCache *cache = rows->cache;
+
+	if (cache->collected)
+		return true;
+	cache->match_count = 0;
+	cache->matches =
+		MemoryContextAlloc(rows->groups_context, FIRST_MATCHES * sizeof(ItemPointerData));
+	rows_scan(rows, collect_match, &(Collection){rows, most});
+	cache->collected = (double) cache->match_count <= most;
+	if (cache->collected && cache->matches != NULL)
+		sort_row_ids(cache->matches, cache->match_count);
+	if (cache->collected)
+		return true;
+
+	if (cache->matches != NULL)
+		pfree(cache->matches);
+	if (cache->mask != NULL)
+		rowset_free(cache->mask);
+	cache->matches = NULL;
+	cache->mask = NULL;
+	return false;
 }
 
 void
 rows_collect(TableRows *rows)
 {
-	QualCache *cache = rows->cache;
-
-	if (cache->collected)
-		return;
-	cache->matches = MemoryContextAlloc(cache->context, sizeof(ItemPointerData));
-	rows_scan(rows, collect_match, rows);
-	if (cache->matches != NULL)
-		qsort(cache->matches, cache->match_count, sizeof(ItemPointerData), compare_row_ids);
-	cache->collected = true;
+	rows_try_to_collect(rows, DBL_MAX);
 }
 
 const RowSet *

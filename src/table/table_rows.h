@@ -23,14 +23,13 @@
  */
 typedef struct QualCache
 {
-	MemoryContext context;
 	RowSet *passed;
 	RowSet *refused;
 	double tested; /* rows tested one at a time */
 
 	double sampled_selectivity; /* or 0 */
 
-	bool collected;			  /* the rows plan has run */
+	bool collected;			  /* the rows plan has run to its end, or to that of the memory */
 	int64 match_count;		  /* what it found; a lower bound if both of these are NULL */
 	ItemPointerData *matches; /* all of them, sorted */
 	RowSet *mask;			  /* all of them */
@@ -49,7 +48,8 @@ typedef struct TableRows
 	ExprContext *context; /* its scan tuple is the row last fetched */
 	ExprState *shared_quals;
 	ExprState *query_quals;
-	List *query_subplans; /* the SubPlanStates in query_quals */
+	List *query_subplans;	 /* the SubPlanStates in query_quals */
+	Bitmapset *query_params; /* the parameters that those read */
 	ExprState *vector;
 	ProjectionInfo *columns; /* those that the nodes above need */
 
@@ -73,11 +73,18 @@ typedef struct TableRows
 	OffsetNumber *roots;
 } TableRows;
 
+typedef enum RowTest
+{
+	ROW_FAILS_SHARED,
+	ROW_FAILS_QUERY,
+	ROW_PASSES
+} RowTest;
+
 typedef bool (*RowVisitor)(void *arg, ItemPointer row);
 
 /* "columns" is a target list over the table's row. */
-extern TableRows *rows_begin(CustomScanState *node, const ScanPlan *plan, const Space *space,
-							 List *columns);
+extern TableRows *rows_begin(CustomScanState *node, const ScanPlan *plan, Plan *rows_plan,
+							 const Space *space, List *columns);
 extern void rows_end(TableRows *rows);
 
 /* Compile an expression over the table's row, to be evaluated in rows->context. */
@@ -104,10 +111,11 @@ extern bool rows_fetch(TableRows *rows, ItemPointer row);
 /* Is the row visible, and does it pass the shared conditions?  It is fetched only if need be. */
 extern bool rows_pass_shared(TableRows *rows, ItemPointer row);
 
-/* The same for all conditions, under the current parameters.  If so, it is the current row. */
-extern bool rows_pass_all(TableRows *rows, ItemPointer row);
+/* The same for all conditions, under the current parameters.  If it passes, it is the current row.
+ */
+extern RowTest rows_test_all(TableRows *rows, ItemPointer row);
 
-/* Likewise, for a row that is known to pass the shared conditions. */
+/* Test the query's own conditions on a row that is known to pass the shared ones. */
 extern bool rows_pass_query(TableRows *rows, ItemPointer row);
 
 /* The needed columns of the current row, until the next fetch. */
@@ -119,8 +127,15 @@ extern bool rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value);
 /* Test about this many rows from all over the table, and set sampled_selectivity. */
 extern void rows_sample(TableRows *rows, int count, double table_rows);
 
-/* Run the rows plan, unless that was done, and note its rows in the QualCache. */
+/*
+ * Run the rows plan, unless that was done, and note its rows in the QualCache.
+ * The second gives up, and returns false, once it has found more than "most".
+ */
 extern void rows_collect(TableRows *rows);
+extern bool rows_try_to_collect(TableRows *rows, double most);
+
+/* The rows that have been found to fail the shared conditions; the caller may add to them. */
+extern RowSet *rows_refused(TableRows *rows);
 
 /* The rows that pass the shared conditions; NULL if they take too much memory. */
 extern const RowSet *rows_mask(TableRows *rows);

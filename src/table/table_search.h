@@ -1,71 +1,12 @@
 /*
  * table_search.h
- *	  Searches one micro-batch in one table: chooses the filter strategy and
- *	  runs the engine.  The function and plain SQL both come through here.
+ *	  Searches one micro-batch in one table: the entry point to this folder.
+ *	  The function and plain SQL both come through here.
  */
 #ifndef BATCHIVF_TABLE_SEARCH_H
 #define BATCHIVF_TABLE_SEARCH_H
 
-#include "index/describe.h"
-#include "table/table_rows.h"
-#include "table/tuning.h"
-
-typedef struct TableCounters
-{
-	int64 queries;
-	int64 batches;
-	uint32 strategies_used; /* a bit for each FilterStrategy */
-	SearchStats stats;
-	int workers_planned; /* the most for any batch */
-	int workers_launched;
-} TableCounters;
-
-typedef struct TableSearch
-{
-	const ScanPlan *plan;
-	const ScanFacts *facts;
-	List *columns;
-	const Space *space;
-	TableRows *rows;
-	Relation index; /* or NULL */
-	IndexSummary summary;
-	int row_width; /* of the columns that the nodes above need; an estimate */
-
-	/* The recall, probes and refine in force; each batch brings its k and distances. */
-	SearchOptions options;
-	FilterStrategy strategy;
-
-	/* For EXPLAIN. */
-	TableCounters counters;
-	const char *not_parallel; /* why a batch that was worth workers got none */
-} TableSearch;
-
-/* How the state of every BatchIvfScan starts. */
-typedef struct TableScanState
-{
-	CustomScanState node;
-	TableSearch *search;
-} TableScanState;
-
-typedef struct MicroBatch
-{
-	const Vectors *queries;
-	int count;
-	int64 first_query_index; /* as in SearchRequest */
-	int64 k;
-	double min_distance;
-	double max_distance;
-
-	/* In a range search, whose size nobody knows: give up once the answers hold more.  Or 0. */
-	int64 max_rows;
-
-	/* With conditions on the outer row: sets the parameters to those of one query. */
-	void (*select_query)(void *arg, int query);
-	void *select_arg;
-
-	/* For a slice of a larger batch: its part of the memory for payloads.  Otherwise 0. */
-	double payload_share;
-} MicroBatch;
+#include "table/table_state.h"
 
 /* A query that takes as much memory as any in the batch. */
 extern const Vectors *micro_batch_largest(const MicroBatch *batch);

@@ -105,3 +105,35 @@ def test_a_subquery_that_is_not_needed_is_not_run(conn):
         join(f"id <> q.id OR price >= 0 OR v = {failing}"),
     ]:
         assert conn.execute(query).fetchall() == without_index(conn, query), query
+
+
+@pytest.mark.usefixtures("pending")
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_condition_on_the_outer_row_guards_a_later_one(conn, strategy):
+    conn.execute(f"SET batchivf.filter_strategy = {strategy}")
+    for where in [
+        "tenant > q.divisor AND 10 / tenant > 2",
+        "10 / (tenant - q.divisor) > 2 AND tenant <> q.divisor",
+        "tenant <> q.divisor * 0 AND 10 / (tenant + 0) > 2",
+        "CASE WHEN q.ok THEN price <> (SELECT cardinality(q.txt::real[])) ELSE true END",
+    ]:
+        query = join(where, outer="inbox q")
+        assert conn.execute(query).fetchall() == without_index(conn, query), where
+
+
+@pytest.mark.usefixtures("pending")
+def test_a_gate_above_a_scan_whose_join_was_removed(conn):
+    conn.execute("CREATE TABLE prices (price int PRIMARY KEY)")
+    query = """SELECT n.* FROM inbox q, LATERAL (SELECT id FROM items LEFT JOIN prices USING (price)
+               WHERE q.ok ORDER BY v <-> q.v LIMIT 1) n"""
+    assert scans(conn, query)
+    assert conn.execute(query).fetchall() == without_index(conn, query)
+
+
+@pytest.mark.usefixtures("pending")
+def test_little_is_searched_for_rows_that_a_guard_stops(conn):
+    conn.execute(
+        "CREATE TABLE many AS SELECT row_number() OVER () AS id, v FROM items; ANALYZE many"
+    )
+    [scan] = scans(conn, join("q.id IN (SELECT id FROM many WHERE id % 100 = 0)", outer="many q"))
+    assert 20 <= scan["Queries"] <= 80

@@ -12,7 +12,6 @@ from tools.differential.session import CLUSTER_SETTINGS, Session
 
 KNOWN_TO_FAIL = set()
 KNOWN_TO_FAIL.add("pages")  # Remove this line once pages of one size no longer overlap.
-KNOWN_TO_FAIL.add("protected_by_outer_row")  # And this, once a shared filter waits for its guard.
 
 
 @pytest.mark.stress

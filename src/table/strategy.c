@@ -1,0 +1,552 @@
+/*
+ * strategy.c
+ *	  Runs the engine over one table under the exact, mask or recheck strategy.
+ *
+ * A search has two ways to its answer: the index, and the rows plan, which is the
+ * scan that PostgreSQL would run without it.  Estimates choose only where to start.
+ * The work is counted as it is done, and once the index has cost a share of what
+ * the other way would, the search turns to that.  What a scan of the whole table
+ * costs is known.  What a scan through another index costs is not, so that is run
+ * for as many rows as the work so far would have paid for.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "pgstat.h"
+#include "storage/bufmgr.h"
+#include "storage/predicate.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+#include "utils/snapmgr.h"
+
+#include "compat.h"
+#include "search/answer.h"
+#include "table/strategy.h"
+
+/* Microseconds of testing rows before a rows plan is raced; building a bitmap can take as long. */
+#define RACE_START 150.0
+
+/* A query that has found no row yet is expected to need this many times its work so far. */
+#define HOPELESS_FACTOR 4
+
+/* Enough to tell a filter that keeps 1% from one that keeps 5%. */
+#define SAMPLED_ROWS 256
+
+/* For fails_near_queries: the least batch, what it searches, and what counts as failing.
+ * Judgements. */
+#define SELECTIVITY_PROBE_BATCH 256
+#define SELECTIVITY_PROBE_QUERIES 12
+#define SELECTIVITY_PROBE_K 3
+#define SELECTIVITY_PROBE_REFUSED_SHARE 0.6
+
+typedef struct QueryWork
+{
+	double tests_failed;
+	double tests_passed;
+} QueryWork;
+
+/* One micro-batch while it is searched. */
+typedef struct Attempt
+{
+	TableSearch *search;
+	TableRows *rows;
+	const MicroBatch *batch;
+	SearchRequest request;
+	FilterStrategy strategy;
+	SearchStats stats_before;
+	int64 payload_bytes;	/* left to spend */
+	int64 rows_held;		/* in all the answers so far */
+	Allowances *allowances; /* or NULL */
+	QueryWork *work;		/* with those: for each query */
+	int given_up;
+	double rounds_cost; /* of the rounds after the first, for a query that is still at work */
+	double cost_before_round;
+	int in_round; /* queries */
+	bool adapts;  /* the strategy may change between rounds */
+
+	ExactSearch *exact;
+	MemoryContext vector_context;
+	bool all_have_distance;
+} Attempt;
+
+/* Probing every list asks for the exact answer, unless "refine" limits the reranking. */
+static bool
+is_exact(const TableSearch *search)
+{
+	const SearchOptions *options = &search->options;
+
+	return options->recall >= 1 ||
+		   (options->probes > 0 && options->probes >= search->summary.lists &&
+			options->refine == 0);
+}
+
+static SearchOptions
+options_for(const TableSearch *search, const MicroBatch *batch, bool exact)
+{
+	SearchOptions options = exact ? (SearchOptions){.recall = 1} : search->options;
+
+	options.k = batch->k;
+	options.min_distance = batch->min_distance;
+	options.max_distance = batch->max_distance;
+	return options;
+}
+
+SearchOptions
+strategy_options(const TableSearch *search, const MicroBatch *batch)
+{
+	return options_for(search, batch, is_exact(search));
+}
+
+Workload
+strategy_workload(const TableSearch *search, const SearchOptions *options, int queries)
+{
+	const ScanFacts *facts = search->facts;
+	const QualCache *cache = search->rows->cache;
+	Workload work = {
+		.index = &search->summary,
+		.options = options,
+		.queries = queries,
+		.dims = search->summary.dims,
+		.table_rows = facts->table_rows,
+		.matches = facts->table_rows * facts->shared.selectivity,
+		.test_cost = facts->shared.test_cost,
+		.collect_cost = facts->shared.collect_cost,
+		.tested = cache->tested,
+	};
+
+	if (cache->sampled_selectivity > 0)
+		work.matches = facts->table_rows * cache->sampled_selectivity;
+	if (cache->matches != NULL || cache->mask != NULL)
+		work.matches = (double) cache->match_count;
+	work.matches = Max(work.matches, (double) cache->match_count);
+	work.table_rows = Max(work.table_rows, work.matches);
+	if (cache->collected)
+		work.collect_cost = 0;
+	return work;
+}
+
+static Workload
+describe_work(const Attempt *attempt)
+{
+	return strategy_workload(attempt->search, &attempt->request.options, attempt->batch->count);
+}
+
+bool
+strategy_wants_trial(TableSearch *search)
+{
+	return search->trials_to_skip-- <= 0;
+}
+
+bool
+strategy_try_rows_plan(TableSearch *search, double most)
+{
+	bool collected = rows_try_to_collect(search->rows, most);
+
+	search->trial_interval = collected ? 0 : 2 * search->trial_interval + 1;
+	search->trials_to_skip = search->trial_interval / 2;
+	return collected;
+}
+
+/* Count a test of a query's own conditions, and give up on it once they have cost too much. */
+static bool
+count_test(Attempt *attempt, int query, bool passed)
+{
+	QueryWork *work;
+	double spent;
+
+	if (attempt->allowances == NULL)
+		return passed;
+	work = &attempt->work[query];
+	work->tests_passed += passed;
+	work->tests_failed += !passed;
+	spent = work->tests_failed * attempt->search->facts->own.test_cost + attempt->rounds_cost;
+	if (!passed && !attempt->allowances->given_up[query] &&
+		spent * Max(Min(HOPELESS_FACTOR, attempt->batch->k) / (work->tests_passed + 1), 1) >
+			attempt->allowances->costs[query])
+	{
+		attempt->allowances->given_up[query] = true;
+		attempt->given_up++;
+	}
+	return passed;
+}
+
+static bool
+has_overflowed(const Attempt *attempt)
+{
+	return attempt->batch->max_rows > 0 && attempt->rows_held > attempt->batch->max_rows;
+}
+
+static bool
+accept_match(void *arg, int query, ItemPointer row)
+{
+	Attempt *attempt = arg;
+
+	if (has_overflowed(attempt) || request_gave_up(&attempt->request, query))
+		return false;
+	micro_batch_select(attempt->batch, query);
+	if (attempt->rows->query_quals != NULL &&
+		!count_test(attempt, query, rows_pass_query(attempt->rows, row)))
+		return false;
+	attempt->rows_held++;
+	return true;
+}
+
+/* A RowFilter's "accept".  Once BUDGET_PAYLOADS is spent, rows are fetched again to be returned. */
+static bool
+accept_row(void *arg, int query, ItemPointer row, void **payload)
+{
+	Attempt *attempt = arg;
+	MinimalTuple saved = NULL;
+
+	if (payload == NULL && attempt->rows->query_quals == NULL)
+		return rows_pass_shared(attempt->rows, row);
+	micro_batch_select(attempt->batch, query);
+	if (request_gave_up(&attempt->request, query))
+		return false;
+	switch (rows_test_all(attempt->rows, row))
+	{
+		case ROW_FAILS_SHARED:
+			return false;
+		case ROW_FAILS_QUERY:
+			return count_test(attempt, query, false);
+		case ROW_PASSES:
+			count_test(attempt, query, true);
+	}
+	if (payload == NULL)
+		return true;
+
+	attempt->rows_held++;
+	if (attempt->payload_bytes > 0)
+	{
+		saved = ExecCopySlotMinimalTuple(rows_project(attempt->rows));
+		attempt->payload_bytes -= saved->t_len + PAYLOAD_OVERHEAD;
+	}
+	*payload = saved;
+	return true;
+}
+
+static bool
+fetch_vector(void *arg, ItemPointer row, Vectors *value)
+{
+	return rows_read_vector(((Attempt *) arg)->rows, row, value);
+}
+
+static void
+prefetch_row(void *arg, ItemPointer row, bool late)
+{
+	rows_prefetch(((Attempt *) arg)->rows, row, late);
+}
+
+/*
+ * A filter can keep most rows, yet none near the queries.  Try a few of them on
+ * their nearest lists, if a mask would cost less than a wasted round.
+ */
+static bool
+fails_near_queries(const Attempt *attempt, const Workload *work)
+{
+	const QualCache *cache = attempt->rows->cache;
+	Attempt selectivity_probe = *attempt;
+	SearchStats unreported = {0};
+	RowFilter filter = {.arg = &selectivity_probe,
+						.accept = accept_row,
+						.has_conditions = true,
+						.per_query = attempt->rows->query_quals != NULL,
+						.refused = rows_refused(attempt->rows),
+						.fetch = fetch_vector};
+	double tested = cache->tested;
+	double refused = (double) rowset_count(rows_refused(attempt->rows));
+
+	if (work->queries < SELECTIVITY_PROBE_BATCH || work->collect_cost > cost_of_search(work))
+		return false;
+	selectivity_probe.payload_bytes = 0;
+	selectivity_probe.allowances = NULL;
+	selectivity_probe.request.query_count = SELECTIVITY_PROBE_QUERIES;
+	selectivity_probe.request.stats = &unreported;
+	selectivity_probe.request.options = (SearchOptions){.k = SELECTIVITY_PROBE_K,
+														.probes = 1,
+														.max_probes = 1,
+														.min_distance = -INFINITY,
+														.max_distance = INFINITY};
+	search_index(attempt->search->index, &selectivity_probe.request, &filter);
+	return (double) rowset_count(rows_refused(attempt->rows)) - refused >
+		   SELECTIVITY_PROBE_REFUSED_SHARE * (cache->tested - tested);
+}
+
+/* A first round under "recheck" is dear if few rows pass, so check the estimate beforehand. */
+static bool
+prefers_recheck(Attempt *attempt)
+{
+	TableRows *rows = attempt->rows;
+	Workload work = describe_work(attempt);
+
+	if (cost_choose_strategy(&work) != STRATEGY_RECHECK)
+		return false;
+	if (rows->cache->sampled_selectivity > 0 || attempt->search->facts->volatile_filter ||
+		!cost_allows_sample(&work, SAMPLED_ROWS))
+		return true;
+	rows_sample(rows, SAMPLED_ROWS, work.table_rows);
+	work = describe_work(attempt);
+	return cost_choose_strategy(&work) == STRATEGY_RECHECK && !fails_near_queries(attempt, &work);
+}
+
+/* Under "auto": once the matches are collected, their true number decides. */
+static FilterStrategy
+cheapest_strategy(Attempt *attempt)
+{
+	TableSearch *search = attempt->search;
+	TableRows *rows = attempt->rows;
+	Workload work = describe_work(attempt);
+
+	/* A volatile filter must not be asked twice about a row. */
+	if (!rows->cache->collected &&
+		(rows->shared_quals == NULL || (search->facts->volatile_filter && work.tested > 0)))
+		return STRATEGY_RECHECK;
+	if (!rows->cache->collected && prefers_recheck(attempt) &&
+		(search->facts->shared.reads_whole_table || search->facts->volatile_filter ||
+		 rows->cache->match_count > 0 || !strategy_wants_trial(search) ||
+		 !strategy_try_rows_plan(search, cost_break_even_matches(&work))))
+		return STRATEGY_RECHECK;
+	rows_collect(rows);
+	work = describe_work(attempt);
+	return cost_choose_strategy(&work) == STRATEGY_EXACT ? STRATEGY_EXACT : STRATEGY_MASK;
+}
+
+static double
+cost_of_attempt(const Attempt *attempt, const Workload *work)
+{
+	SearchStats done = attempt->search->counters.stats;
+
+	done.lists_probed -= attempt->stats_before.lists_probed;
+	done.rows_scored -= attempt->stats_before.rows_scored;
+	done.rows_reranked -= attempt->stats_before.rows_reranked;
+	return cost_so_far(work, &done);
+}
+
+/* Collect the matches if that costs no more than it is worth; see the top of this file. */
+static bool
+race_rows_plan(Attempt *attempt, const Workload *work, double worth)
+{
+	TableRows *rows = attempt->rows;
+	double most = worth / work->test_cost;
+
+	if (attempt->search->facts->volatile_filter)
+		return false;
+	if (worth > INDEX_SHARE * work->collect_cost)
+		rows_collect(rows);
+	else if (!attempt->search->facts->shared.reads_whole_table && worth > RACE_START &&
+			 most > 4 * (double) rows->cache->match_count)
+		rows_try_to_collect(rows, most);
+	return rows->cache->collected;
+}
+
+/*
+ * Correct "auto" between rounds: collect the matches once testing rows has cost
+ * its share of that, and give up on the index once it has cost its share of
+ * comparing with every match.  The next round is taken to be twice as wide.
+ */
+static bool
+reconsider(Attempt *attempt, RowFilter *filter, int unfinished)
+{
+	Workload work = describe_work(attempt);
+	double with_next_round = 1 + 2.0 * unfinished / work.queries;
+
+	if (!attempt->rows->cache->collected)
+	{
+		if (!race_rows_plan(attempt, &work, work.tested * with_next_round * work.test_cost))
+			return true;
+		work = describe_work(attempt);
+		if (cost_choose_strategy(&work) == STRATEGY_EXACT)
+			return false;
+		filter->mask = rows_mask(attempt->rows);
+		if (filter->mask != NULL)
+			attempt->strategy = STRATEGY_MASK;
+	}
+	return work.options->max_probes > 0 ||
+		   cost_of_attempt(attempt, &work) * with_next_round <= cost_of_table_scan(&work);
+}
+
+static bool
+start_round(void *arg, RowFilter *filter, int unfinished)
+{
+	Attempt *attempt = arg;
+
+	if (attempt->allowances != NULL)
+	{
+		Workload work = describe_work(attempt);
+		double cost = cost_of_attempt(attempt, &work);
+
+		if (attempt->in_round > 0)
+			attempt->rounds_cost += (cost - attempt->cost_before_round) / attempt->in_round;
+		attempt->cost_before_round = cost;
+		attempt->in_round = unfinished;
+	}
+	return !has_overflowed(attempt) &&
+		   (!attempt->adapts || reconsider(attempt, filter, unfinished));
+}
+
+static void
+count_in_statistics(Relation index, const Answer *answers, int count)
+{
+	for (int i = 0; i < count; i++)
+	{
+		pgstat_count_index_scan(index);
+		pgstat_count_index_tuples(index, answers[i].count);
+		for (int64 n = 0; n < answers[i].count; n++)
+			pgstat_count_heap_fetch(index);
+	}
+}
+
+/* Returns NULL if the exact scan turned out to be cheaper, or the answers too large. */
+static Answer *
+search_with_index(Attempt *attempt, bool use_mask, bool adapt)
+{
+	TableRows *rows = attempt->rows;
+	RowFilter filter = {
+		.arg = attempt,
+		.accept = accept_row,
+		.has_conditions = rows->shared_quals != NULL || rows->query_quals != NULL,
+		.per_query = rows->query_quals != NULL,
+		.mask = use_mask ? rows_mask(rows) : NULL,
+		.refused = rows_refused(rows),
+		.fetch = fetch_vector,
+		.next_round = start_round,
+		.prefetch = prefetch_row,
+	};
+	Answer *answers;
+
+	attempt->adapts = adapt;
+	if (attempt->strategy == STRATEGY_MASK && filter.mask == NULL)
+		attempt->strategy = STRATEGY_RECHECK;
+
+	/* Any write to the table can change the answer; one under way has yet to reach the index. */
+	PredicateLockRelation(rows->table, rows->snapshot);
+	PredicateLockRelation(attempt->search->index, rows->snapshot);
+
+	answers = search_index(attempt->search->index, &attempt->request, &filter);
+	REFUSE_OLD_SNAPSHOT(rows->snapshot, rows->table);
+	if (answers != NULL)
+		count_in_statistics(attempt->search->index, answers, attempt->batch->count);
+	return answers;
+}
+
+static bool
+compare_row(void *arg, ItemPointer row)
+{
+	Attempt *attempt = arg;
+	MemoryContext caller = MemoryContextSwitchTo(attempt->vector_context);
+	Vectors value;
+	bool visible = rows_read_vector(attempt->rows, row, &value);
+
+	MemoryContextSwitchTo(caller);
+	if (visible && space_has_distance(attempt->request.space, &value))
+		exact_add(attempt->exact, row, &value);
+	else if (visible)
+		attempt->all_have_distance = false;
+	MemoryContextReset(attempt->vector_context);
+	return !has_overflowed(attempt) && attempt->given_up < attempt->batch->count;
+}
+
+static Answer *
+scan_table(Attempt *attempt)
+{
+	TableRows *rows = attempt->rows;
+	Answer *answers;
+
+	attempt->exact = exact_begin(&attempt->request, accept_match, attempt);
+	attempt->vector_context =
+		AllocSetContextCreate(CurrentMemoryContext, "batchivf vector", ALLOCSET_DEFAULT_SIZES);
+	attempt->all_have_distance = true;
+	rows_visit_matches(rows, compare_row, attempt);
+	MemoryContextDelete(attempt->vector_context);
+	answers = exact_finish(attempt->exact);
+	if (has_overflowed(attempt))
+		return NULL;
+	if (attempt->given_up < attempt->batch->count)
+		rows->cache->all_have_distance = attempt->all_have_distance;
+	return answers;
+}
+
+/* The index's copies of the vectors are cheaper to read than the table's, if most are needed. */
+static Answer *
+search_exactly(Attempt *attempt)
+{
+	TableSearch *search = attempt->search;
+	bool filtered = attempt->rows->shared_quals != NULL;
+	Workload work;
+
+	attempt->strategy = STRATEGY_EXACT;
+	attempt->rows_held = 0;
+	attempt->rounds_cost = 0;
+	attempt->request.options = options_for(search, attempt->batch, true);
+	if (search->index == NULL || !search->summary.has_vectors ||
+		search->space->metric == METRIC_MAXSIM)
+		return scan_table(attempt);
+
+	if (filtered)
+		rows_collect(attempt->rows);
+	work = describe_work(attempt);
+	if (cost_of_table_scan(&work) <= cost_of_flat_scan(&work))
+		return scan_table(attempt);
+	return search_with_index(attempt, filtered, false);
+}
+
+static FilterStrategy
+first_strategy(Attempt *attempt)
+{
+	TableSearch *search = attempt->search;
+
+	if (search->index == NULL)
+		return STRATEGY_EXACT;
+	if (search->strategy != STRATEGY_AUTO)
+		return search->strategy;
+	if (is_exact(search))
+		return STRATEGY_EXACT;
+	return cheapest_strategy(attempt);
+}
+
+Answer *
+strategy_search(TableSearch *search, const MicroBatch *batch, Allowances *allowances)
+{
+	Attempt attempt = {
+		.search = search,
+		.rows = search->rows,
+		.batch = batch,
+		.allowances = allowances,
+		.request = {.space = search->space,
+					.options = options_for(search, batch, is_exact(search)),
+					.queries = batch->queries,
+					.query_count = batch->count,
+					.first_query_index = batch->first_query_index,
+					.stats = &search->counters.stats,
+					.memory = budget_bytes(BUDGET_CANDIDATES)},
+		.stats_before = search->counters.stats,
+		.payload_bytes = (int64) (budget_bytes(BUDGET_PAYLOADS) / search->facts->tables),
+	};
+	Answer *answers = NULL;
+
+	/* A round can add as many rows as this memory holds candidates, before max_rows is checked. */
+	if (batch->max_rows > 0)
+		attempt.request.memory /= 4;
+	if (batch->payload_share > 0)
+		attempt.payload_bytes = (int64) ((double) attempt.payload_bytes * batch->payload_share);
+	if (allowances != NULL)
+	{
+		attempt.request.given_up = allowances->given_up;
+		attempt.work = palloc0(batch->count * sizeof(QueryWork));
+	}
+
+	attempt.strategy = first_strategy(&attempt);
+	if (attempt.strategy != STRATEGY_EXACT)
+		answers = search_with_index(&attempt, attempt.strategy == STRATEGY_MASK,
+									search->strategy == STRATEGY_AUTO);
+	if (answers == NULL && !has_overflowed(&attempt))
+		answers = search_exactly(&attempt);
+	if (answers == NULL)
+		return NULL;
+
+	for (int query = 0; query < batch->count && search->rows->cache->matches != NULL; query++)
+		answers[query].has_every_row = answers[query].count == search->rows->cache->match_count;
+	search->counters.strategies_used |= 1U << attempt.strategy;
+	return answers;
+}
