@@ -98,6 +98,16 @@ extern PGDLLEXPORT void _PG_init(void);
 #define COPY_PERMISSIONS(to, from) ((to)->rteperminfos = copyObject((from)->rteperminfos))
 #endif
 
+#if PG_VERSION_NUM < 160000
+#define FORGET_OUTER_JOINS(var) ((void) 0)
+#define MAKE_RESTRICTINFO(root, clause, pseudoconstant, level)                                     \
+	make_restrictinfo(root, clause, true, false, pseudoconstant, level, NULL, NULL, NULL)
+#else
+#define FORGET_OUTER_JOINS(var) ((var)->varnullingrels = NULL)
+#define MAKE_RESTRICTINFO(root, clause, pseudoconstant, level)                                     \
+	make_restrictinfo(root, clause, true, false, false, pseudoconstant, level, NULL, NULL, NULL)
+#endif
+
 #if PG_VERSION_NUM < 180000
 #define PATHKEY_ASCENDS(key) ((key)->pk_strategy == BTLessStrategyNumber)
 #define FORM_MINIMAL_TUPLE(desc, values, isnull) heap_form_minimal_tuple(desc, values, isnull)

@@ -3,7 +3,7 @@
  *	  Installs the planner hooks.
  *
  * The library is not preloaded.  Opening a batchivf index, or simplifying a call
- * of batchivf_search, loads it in the middle of planning, in time for these two
+ * of batchivf_search, loads it in the middle of planning, in time for these
  * hooks but not for planner_hook.
  */
 #include "postgres.h"
@@ -22,9 +22,11 @@
 #include "hooks.h"
 #include "planner/scan_path.h"
 #include "planner/upper_paths.h"
+#include "planner/vector_join.h"
 
 static post_parse_analyze_hook_type previous_analysis_hook;
 static set_rel_pathlist_hook_type previous_rel_hook;
+static set_join_pathlist_hook_type previous_join_hook;
 static create_upper_paths_hook_type previous_upper_hook;
 
 static void
@@ -39,6 +41,17 @@ on_relation(PlannerInfo *root, RelOptInfo *rel, Index rti, RangeTblEntry *rte)
 		call_node_consider(root, rel, rte);
 	else if (rte->rtekind == RTE_RELATION && settings_enable_scan && enable_indexscan)
 		scan_path_consider(root, rel, rte);
+}
+
+static void
+on_join(PlannerInfo *root, RelOptInfo *joinrel, RelOptInfo *outer, RelOptInfo *inner,
+		JoinType jointype, JoinPathExtraData *extra)
+{
+	if (previous_join_hook != NULL)
+		previous_join_hook(root, joinrel, outer, inner, jointype, extra);
+
+	if (settings_enable_scan && enable_indexscan && !call_query_is_planning(root))
+		vector_join_consider(root, joinrel, outer, inner, jointype, extra);
 }
 
 static void
@@ -78,6 +91,8 @@ hooks_install(void)
 	post_parse_analyze_hook = on_analysis;
 	previous_rel_hook = set_rel_pathlist_hook;
 	set_rel_pathlist_hook = on_relation;
+	previous_join_hook = set_join_pathlist_hook;
+	set_join_pathlist_hook = on_join;
 	previous_upper_hook = create_upper_paths_hook;
 	create_upper_paths_hook = on_upper_relation;
 }

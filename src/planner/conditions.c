@@ -176,7 +176,7 @@ keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *out
 static void
 sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **shared, List **pairs)
 {
-	Bitmapset *outer = conditions_outer_params(root);
+	Bitmapset *outer = scan_plan_add_join_params(conditions_outer_params(root), plan->join_params);
 	ListCell *cell;
 
 	plan->facts.volatile_filter = contain_volatile_functions((Node *) rel->baserestrictinfo);

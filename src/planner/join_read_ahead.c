@@ -128,6 +128,12 @@ examine_inner_side(const JoinPath *join)
 		if (list_length(inner->params) > before)
 			inner->scans = list_concat(inner->scans, scans_within(subquery));
 	}
+	foreach (cell, IS_SIMPLE_REL(join->innerjoinpath->parent) ? finds.joined_scans : NIL)
+	{
+		inner->scans = lappend(inner->scans, lfirst(cell));
+		inner->params =
+			list_concat_unique_ptr(inner->params, ((ScanPlan *) lfirst(cell))->join_params);
+	}
 	if (inner->scans != NIL)
 		inner->certain = certain_scans(join->innerjoinpath);
 	return inner;
@@ -298,8 +304,8 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 
 static const CustomPathMethods path_methods = {"BatchIvfReadAhead", create_plan_node};
 
-static void
-consider_join(PlannerInfo *root, JoinPath *join)
+void
+join_consider_read_ahead(PlannerInfo *root, JoinPath *join)
 {
 	Path *outer = join->outerjoinpath;
 	InnerSide *inner;
@@ -346,6 +352,6 @@ join_add_read_ahead(PlannerInfo *root)
 				path = IsA(path, ProjectionPath) ? ((ProjectionPath *) path)->subpath
 												 : ((ProjectSetPath *) path)->subpath;
 			if (IsA(path, NestPath))
-				consider_join(root, (JoinPath *) path);
+				join_consider_read_ahead(root, (JoinPath *) path);
 		}
 }

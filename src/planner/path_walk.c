@@ -68,7 +68,9 @@ path_walk(Path *path, PathFinds *finds)
 	ListCell *cell;
 
 	check_stack_depth();
-	if (scan != NULL)
+	if (scan != NULL && scan->join_params != NIL)
+		finds->joined_scans = lappend(finds->joined_scans, scan);
+	else if (scan != NULL)
 		finds->scans = lappend(finds->scans, scan);
 	else if (IsA(path, SubqueryScanPath))
 		finds->subqueries = lappend(finds->subqueries, path);

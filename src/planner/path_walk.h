@@ -12,8 +12,9 @@
 
 typedef struct PathFinds
 {
-	List *scans;	  /* the ScanPlans of this query level */
-	List *subqueries; /* its SubqueryScanPaths, which are not entered */
+	List *scans;		/* the ScanPlans of this query level */
+	List *joined_scans; /* those, kept apart, whose queries come from a join of that level */
+	List *subqueries;	/* its SubqueryScanPaths, which are not entered */
 } PathFinds;
 
 /* The inputs of a path that can stand above a scan, at its own query level; a join's outer first.

@@ -14,6 +14,7 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
+#include "optimizer/paramassign.h"
 #include "optimizer/pathnode.h"
 #include "optimizer/paths.h"
 #include "optimizer/tlist.h"
@@ -92,6 +93,7 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 	CustomScan *node = makeNode(CustomScan);
 
 	conditions_finish(root, path, clauses, &plan);
+	process_subquery_nestloop_params(root, plan.join_params);
 	node->scan.scanrelid = rel->relid;
 	node->scan.plan.targetlist = tlist;
 	node->flags = path->flags;
@@ -124,6 +126,12 @@ make_path(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice 
 	path->path.startup_cost = SEARCH_TUPLES * cpu_tuple_cost;
 	path->path.total_cost = path->path.startup_cost + rel->rows * ROW_TUPLES * cpu_tuple_cost;
 	return &path->path;
+}
+
+Path *
+scan_path_make(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice *choice)
+{
+	return make_path(root, rel, plan, choice);
 }
 
 static void

@@ -15,6 +15,10 @@ extern bool scan_path_applies(PlannerInfo *root, RelOptInfo *rel, const RangeTbl
 /* Plain SQL: give the relation a BatchIvfScan if the query is a kNN search that has an index. */
 extern void scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte);
 
+/* A path for the plan, which is offered to nobody. */
+extern Path *scan_path_make(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan,
+							const IndexChoice *choice);
+
 /* The function: make a scan in SCAN_BATCH, of the plan's vector, the relation's only path. */
 extern void scan_path_for_batch(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan,
 								const IndexChoice *choice);

@@ -16,4 +16,7 @@ extern void join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo
 /* Put a BatchIvfReadAhead on the outer side of each nested loop that is a kNN join. */
 extern void join_add_read_ahead(PlannerInfo *root);
 
+/* The same for one nested loop. */
+extern void join_consider_read_ahead(PlannerInfo *root, JoinPath *join);
+
 #endif

@@ -7,6 +7,7 @@
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
+#include "nodes/pathnodes.h"
 
 #include "compat.h"
 #include "table/scan_plan.h"
@@ -75,5 +76,15 @@ Bitmapset *
 scan_plan_add_params(Bitmapset *params, Node *expression)
 {
 	find_params(expression, &params);
+	return params;
+}
+
+Bitmapset *
+scan_plan_add_join_params(Bitmapset *params, const List *items)
+{
+	ListCell *cell;
+
+	foreach (cell, items)
+		params = bms_add_member(params, lfirst_node(PlannerParamItem, cell)->paramId);
 	return params;
 }

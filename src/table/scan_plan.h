@@ -92,6 +92,9 @@ typedef struct ScanPlan
 	/* Integer lists: each parameter that an InitPlan in scope sets, and that InitPlan's id. */
 	List *init_params;
 	List *init_plans;
+
+	/* While planning: a PlannerParamItem for each value that a join of its own level supplies. */
+	List *join_params;
 } ScanPlan;
 
 /* Fill in the node's custom_exprs and custom_private. */
@@ -102,5 +105,8 @@ extern void scan_plan_load(const CustomScan *node, ScanPlan *plan);
 
 /* Add the executor parameters that the expression names. */
 extern Bitmapset *scan_plan_add_params(Bitmapset *params, Node *expression);
+
+/* Add those of a list of PlannerParamItems. */
+extern Bitmapset *scan_plan_add_join_params(Bitmapset *params, const List *items);
 
 #endif

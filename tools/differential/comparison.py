@@ -123,10 +123,11 @@ def compare(
         return Counter(r._replace(x=NULL) if query.expect(r.query).window else r for r in real)
 
     returned = identities(found)
-    if ids := {row.id for row in returned - identities(reference) if row.id is not None}:
+    others = returned - identities(reference)
+    if ids := {row.id for row in others if row.id is not None}:
         allowed = identities(candidates(ids))
         for row, times in returned.items():
-            if row.id in ids:
+            if row in others:
                 same = [other for other in allowed if other[:2] == row[:2]]
                 check(same, "a row fails its conditions", row, theirs[row.query])
                 check(allowed[row], "a row has a wrong value", row, same)

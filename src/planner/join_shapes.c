@@ -1,0 +1,284 @@
+/*
+ * join_shapes.c
+ *	  Recognises the joins that need only each outer row's nearest rows.
+ *
+ * A LIMIT, a bound on row_number() or rank(), and DISTINCT ON all keep the first
+ * k rows of some set, in an order.  If the keys before the distance, and whatever
+ * divides the rows into sets, read only the outer row, then those k lie among the
+ * k nearest of each outer row.  The nodes above the join stay, and choose them.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_operator.h"
+#include "catalog/pg_type.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
+#include "optimizer/optimizer.h"
+#include "parser/parse_coerce.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
+
+#include "compat.h"
+#include "planner/knn_order.h"
+#include "planner/vector_join.h"
+#include "types/space.h"
+
+static bool
+varies_by_row(Node *expression)
+{
+	return contain_var_clause(expression) || contain_volatile_functions(expression);
+}
+
+bool
+join_match_distance(Expr *expression, ScanPlan *plan)
+{
+	OpExpr *distance = (OpExpr *) expression;
+	Space *space = is_opclause(expression) ? space_for_operator(distance->opno) : NULL;
+	bool commuted;
+
+	if (space == NULL)
+		return false;
+	commuted = varies_by_row(lsecond(distance->args));
+	if (commuted && (varies_by_row(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
+		return false;
+
+	plan->facts.type = space->type;
+	plan->facts.metric = space->metric;
+	plan->distance = expression;
+	plan->vector = list_nth(distance->args, commuted);
+	plan->query = list_nth(distance->args, !commuted);
+	return true;
+}
+
+static bool
+is_joined_optionally(const PlannerInfo *root, int relid, Relids joined)
+{
+	ListCell *cell;
+
+	foreach (cell, root->join_info_list)
+	{
+		SpecialJoinInfo *join = lfirst(cell);
+
+		if (join->jointype == JOIN_LEFT && bms_is_member(relid, join->syn_righthand) &&
+			!bms_overlap(joined, join->syn_righthand))
+			return true;
+	}
+	return false;
+}
+
+/* Are the joins still to come all left joins, with no WHERE clause over them? */
+static bool
+later_joins_keep_rows(const PlannerInfo *root, const RelOptInfo *joinrel)
+{
+	Relids later = bms_difference(root->all_baserels, joinrel->relids);
+	ListCell *cell;
+
+	for (int relid = -1; (relid = bms_next_member(later, relid)) >= 0;)
+	{
+		RelOptInfo *rel = root->simple_rel_array[relid];
+
+		if (rel->has_eclass_joins || !is_joined_optionally(root, relid, joinrel->relids))
+			return false;
+		foreach (cell, rel->joininfo)
+			if (lfirst_node(RestrictInfo, cell)->is_pushed_down)
+				return false;
+	}
+	return true;
+}
+
+static Expr *
+key_expression(const PlannerInfo *root, SortGroupClause *key)
+{
+	return (Expr *) get_sortgroupclause_expr(key, root->parse->targetList);
+}
+
+/* The keys, from the first that reads more than the outer row. */
+static List *
+skip_outer_keys(PlannerInfo *root, List *keys, Relids outer)
+{
+	ListCell *cell;
+
+	foreach (cell, keys)
+	{
+		Node *key = (Node *) key_expression(root, lfirst(cell));
+
+		if (!bms_is_subset(pull_varnos(root, key), outer) || contain_volatile_functions(key))
+			return list_copy_tail(keys, foreach_current_index(cell));
+	}
+	return NIL;
+}
+
+static Expr *
+ascending_key(const PlannerInfo *root, const List *keys)
+{
+	SortGroupClause *key = keys != NIL ? linitial(keys) : NULL;
+
+	if (key == NULL || key->sortop != Float8LessOperator || key->nulls_first)
+		return NULL;
+	return key_expression(root, key);
+}
+
+static Expr *
+make_count(int64 count)
+{
+	return (Expr *) makeConst(INT8OID, -1, InvalidOid, sizeof(int64), Int64GetDatum(count), false,
+							  FLOAT8PASSBYVAL);
+}
+
+/*
+ * The query level's window functions, if they share one window and number its rows,
+ * so that a row's value depends only on those before it.
+ */
+static List *
+numbering_functions(const Query *query, WindowClause **window)
+{
+	WindowFuncLists *found =
+		find_window_functions((Node *) query->targetList, list_length(query->windowClause));
+	List *functions = NIL;
+	ListCell *cell;
+
+	foreach (cell, query->windowClause)
+	{
+		List *own = found->windowFuncs[lfirst_node(WindowClause, cell)->winref];
+
+		if (own == NIL)
+			continue;
+		if (functions != NIL)
+			return NIL;
+		functions = own;
+		*window = lfirst(cell);
+	}
+	foreach (cell, functions)
+	{
+		Oid function = lfirst_node(WindowFunc, cell)->winfnoid;
+
+		if (function != F_ROW_NUMBER && function != F_RANK_ && function != F_DENSE_RANK_)
+			return NIL;
+	}
+	return functions;
+}
+
+/*
+ * What the level above compares a window function with.  PostgreSQL hands that down
+ * as a "run condition", and since these functions only grow, it is an upper bound.
+ */
+static Node *
+run_bound(const WindowClause *window, const WindowFunc *function)
+{
+#if PG_VERSION_NUM >= 170000
+	return function->runCondition != NIL
+			   ? (Node *) linitial_node(WindowFuncRunCondition, function->runCondition)->arg
+			   : NULL;
+#else
+	ListCell *cell;
+
+	foreach (cell, window->runCondition)
+	{
+		List *sides = lfirst_node(OpExpr, cell)->args;
+
+		if (equal(linitial(sides), function))
+			return lsecond(sides);
+		if (equal(lsecond(sides), function))
+			return linitial(sides);
+	}
+	return NULL;
+#endif
+}
+
+/* The bound as a LIMIT, where NULL would mean no limit and not no rows; or NULL. */
+static Expr *
+bound_as_limit(Node *bound)
+{
+	CoalesceExpr *limit = makeNode(CoalesceExpr);
+
+	if (bound == NULL || varies_by_row(bound) || contain_subplans(bound))
+		return NULL;
+	bound = coerce_to_target_type(NULL, bound, exprType(bound), INT8OID, -1, COERCION_IMPLICIT,
+								  COERCE_IMPLICIT_CAST, -1);
+	if (bound == NULL)
+		return NULL;
+	limit->coalescetype = INT8OID;
+	limit->args = list_make2(bound, make_count(0));
+	limit->location = -1;
+	return (Expr *) eval_const_expressions(NULL, (Node *) limit);
+}
+
+static Expr *
+match_limit(PlannerInfo *root, Relids outer, ScanPlan *plan)
+{
+	Query *query = root->parse;
+	List *keys = skip_outer_keys(root, query->sortClause, outer);
+
+	if (query->limitCount == NULL || query->distinctClause != NIL ||
+		(IsA(query->limitCount, Const) && ((Const *) query->limitCount)->constisnull) ||
+		contain_volatile_functions((Node *) list_make2(query->limitCount, query->limitOffset)))
+		return NULL;
+	plan->limit = knn_rows_wanted(query);
+	plan->facts.mode = list_length(keys) > 1 || query->limitOption == LIMIT_OPTION_WITH_TIES
+						   ? SCAN_WITH_TIES
+						   : SCAN_LIMIT;
+	return ascending_key(root, keys);
+}
+
+static Expr *
+match_distinct_on(PlannerInfo *root, Relids outer, ScanPlan *plan)
+{
+	List *keys = skip_outer_keys(root, root->parse->sortClause, outer);
+
+	if (skip_outer_keys(root, root->parse->distinctClause, outer) != NIL)
+		return NULL;
+	plan->limit = make_count(1);
+	plan->facts.mode = list_length(keys) > 1 ? SCAN_WITH_TIES : SCAN_LIMIT;
+	return ascending_key(root, keys);
+}
+
+static Expr *
+match_window(PlannerInfo *root, Relids outer, ScanPlan *plan)
+{
+	WindowClause *window = NULL;
+	List *functions = numbering_functions(root->parse, &window);
+	List *keys;
+	Expr *key;
+	ListCell *cell;
+
+	if (functions == NIL || skip_outer_keys(root, window->partitionClause, outer) != NIL)
+		return NULL;
+	keys = skip_outer_keys(root, window->orderClause, outer);
+	key = ascending_key(root, keys);
+	foreach (cell, functions)
+	{
+		WindowFunc *function = lfirst(cell);
+		bool has_ties = function->winfnoid != F_ROW_NUMBER || list_length(keys) > 1;
+
+		/* Any number of rows may lie within a dense rank, but the first is as in rank(). */
+		plan->limit = bound_as_limit(run_bound(window, function));
+		plan->facts.mode = has_ties ? SCAN_WITH_TIES : SCAN_LIMIT;
+		if (plan->limit != NULL &&
+			(function->winfnoid != F_DENSE_RANK_ || equal(plan->limit, make_count(1))))
+			return key;
+	}
+
+	/* With no bound, a LIMIT in the window's own order does as well. */
+	if (key == NULL || list_length(keys) < list_length(window->orderClause) ||
+		!equal(key, ascending_key(root, root->parse->sortClause)) ||
+		match_limit(root, outer, plan) == NULL)
+		return NULL;
+	plan->facts.mode = SCAN_WITH_TIES;
+	return key;
+}
+
+Expr *
+join_match_limit(PlannerInfo *root, const RelOptInfo *joinrel, Relids outer, ScanPlan *plan)
+{
+	const Query *query = root->parse;
+	Expr *key;
+
+	if (query->groupClause || query->groupingSets || query->hasAggs || query->hasTargetSRFs ||
+		root->hasHavingQual)
+		return NULL;
+	key = query->hasWindowFuncs	 ? match_window(root, outer, plan)
+		  : query->hasDistinctOn ? match_distinct_on(root, outer, plan)
+								 : match_limit(root, outer, plan);
+	return key != NULL && later_joins_keep_rows(root, joinrel) ? key : NULL;
+}
