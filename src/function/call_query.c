@@ -65,7 +65,7 @@ shield_query(Query *query)
 		shield_query(source->subquery);
 }
 
-/* A coordinator knows a shard's NOTICEs by this file's name: see shard_notice.c. */
+/* A coordinator knows a shard's NOTICEs by this file's name: see fdw_internals.h. */
 static void
 notice_skipped(Oid relation)
 {

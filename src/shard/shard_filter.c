@@ -22,6 +22,7 @@
 #include "utils/lsyscache.h"
 #include "utils/partcache.h"
 
+#include "shard/fdw_internals.h"
 #include "shard/shard_filter.h"
 
 typedef struct Hoisting
@@ -136,17 +137,15 @@ shard_filter_make(PlannerInfo *root, RelOptInfo *rel, ShardFilter *filter)
 {
 	ForeignScan *scan;
 	const char *start;
-	char *statement;
 
 	*filter = (ShardFilter){0};
 	if (rel->baserestrictinfo == NIL)
 		return true;
-	start = psprintf("%s WHERE ", strVal(linitial(plan_plain_scan(root, rel, NIL)->fdw_private)));
+	start = psprintf("%s WHERE ", FDW_STATEMENT(plan_plain_scan(root, rel, NIL)));
 	scan = plan_plain_scan(root, rel, prepare_conditions(root, rel, filter));
-	statement = strVal(linitial(scan->fdw_private));
-	if (scan->scan.plan.qual != NIL || strncmp(statement, start, strlen(start)) != 0)
+	if (scan->scan.plan.qual != NIL || strncmp(FDW_STATEMENT(scan), start, strlen(start)) != 0)
 		return false;
-	filter->text = statement + strlen(start);
+	filter->text = FDW_STATEMENT(scan) + strlen(start);
 	filter->params = scan->fdw_exprs;
 	return true;
 }

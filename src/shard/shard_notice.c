@@ -1,32 +1,20 @@
 /*
  * shard_notice.c
  *	  Borrows the notice receiver of postgres_fdw's connection.
- *
- * postgres_fdw exports no way to reach that connection, so it is read from the
- * scan's private state.  If that has another layout, nothing is passed on.
  */
 #include "postgres.h"
 
 #include <dlfcn.h>
 
 #include "miscadmin.h"
-#include "nodes/value.h"
 
+#include "shard/fdw_internals.h"
 #include "shard/shard_notice.h"
 
 /* From libpq-fe.h: postgres_fdw has loaded the library, so this one need not link it. */
 typedef void (*Receiver)(void *arg, const void *result);
 typedef Receiver (*SetReceiver)(void *connection, Receiver receiver, void *arg);
 typedef char *(*ReadField)(const void *result, int field);
-
-/* How postgres_fdw's PgFdwScanState starts. */
-typedef struct RemoteScan
-{
-	void *row_format[3];
-	const char *statement;
-	const List *columns;
-	void *connection;
-} RemoteScan;
 
 struct ShardNotices
 {
@@ -42,17 +30,14 @@ struct ShardNotices
 ShardNotices *
 shard_notices_begin(const ForeignScanState *node, const char *server_name)
 {
-	const List *given = ((const ForeignScan *) node->ss.ps.plan)->fdw_private;
-	const RemoteScan *scan = node->fdw_state;
 	ShardNotices *notices = palloc0(sizeof(ShardNotices));
 
 	notices->server_name = server_name;
 	notices->context = CurrentMemoryContext;
 	notices->set_receiver = (SetReceiver) dlsym(RTLD_DEFAULT, "PQsetNoticeReceiver");
 	notices->read_field = (ReadField) dlsym(RTLD_DEFAULT, "PQresultErrorField");
-	if (notices->set_receiver != NULL && notices->read_field != NULL && scan != NULL &&
-		scan->statement == strVal(linitial(given)) && scan->columns == lsecond(given))
-		notices->connection = scan->connection;
+	if (notices->set_receiver != NULL && notices->read_field != NULL)
+		notices->connection = fdw_connection(node);
 	return notices;
 }
 
@@ -78,7 +63,7 @@ receive(void *arg, const void *result)
 	const char *message = notices->read_field(result, PG_DIAG_MESSAGE_PRIMARY);
 	const char *detail = notices->read_field(result, PG_DIAG_MESSAGE_DETAIL);
 
-	if (file == NULL || message == NULL || strcmp(file, "call_query.c") != 0)
+	if (file == NULL || message == NULL || strcmp(file, SEARCH_NOTICE_FILE) != 0)
 		notices->displaced(NULL, result);
 	else if (is_new(notices, message))
 	{

@@ -4,14 +4,10 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
-#include "access/table.h"
+#include "catalog/pg_am.h"
 #include "catalog/pg_class.h"
-#include "catalog/pg_extension.h"
 #include "catalog/pg_type.h"
 #include "commands/defrem.h"
-#include "commands/extension.h"
 #include "common/shortest_dec.h"
 #include "foreign/fdwapi.h"
 #include "foreign/foreign.h"
@@ -24,11 +20,12 @@
 #include "optimizer/paths.h"
 #include "optimizer/tlist.h"
 #include "utils/builtins.h"
-#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
+#include "utils/syscache.h"
 
 #include "compat.h"
 #include "planner/path_walk.h"
+#include "shard/fdw_internals.h"
 #include "shard/shard_plan.h"
 #include "types/symbol.h"
 
@@ -82,20 +79,10 @@ remote_column(Oid table, const Var *column)
 static const char *
 remote_function(void)
 {
-	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-	Oid schema;
+	Oid handler = GetSysCacheOid1(AMNAME, Anum_pg_am_amhandler, CStringGetDatum("batchivf"));
 
-	ScanKeyInit(&key, Anum_pg_extension_oid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(get_extension_oid("batchivf", false)));
-	scan = systable_beginscan(catalog, ExtensionOidIndexId, true, NULL, 1, &key);
-	tuple = systable_getnext(scan);
-	schema = ((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return quote_qualified_identifier(get_namespace_name(schema), "batchivf_search");
+	return quote_qualified_identifier(get_namespace_name(get_func_namespace(handler)),
+									  "batchivf_search");
 }
 
 static void
@@ -107,19 +94,14 @@ append_number(StringInfo out, const char *argument, double value)
 	appendStringInfo(out, ", %s => '%s'", argument, digits);
 }
 
-static void
-append_if_set(StringInfo out, const char *argument, int value)
-{
-	if (value > 0)
-		appendStringInfo(out, ", %s => %d", argument, value);
-}
-
 /* The arguments and this server's settings, as SQL.  What neither names is left to the shard. */
 static char *
 write_tuning(const ShardRequest *request)
 {
 	SearchOptions options = {0};
 	FilterStrategy strategy = tuning_resolve(&request->tuning, 0, &options);
+	const char *names[] = {"probes", "min_probes", "max_probes"};
+	int probes[] = {options.probes, options.min_probes, options.max_probes};
 	StringInfoData out;
 
 	initStringInfo(&out);
@@ -128,9 +110,9 @@ write_tuning(const ShardRequest *request)
 		append_number(&out, "recall", options.recall);
 	else if (request->tuning.names_target)
 		appendStringInfoString(&out, ", exact => false");
-	append_if_set(&out, "probes", options.probes);
-	append_if_set(&out, "min_probes", options.min_probes);
-	append_if_set(&out, "max_probes", options.max_probes);
+	for (int i = 0; i < lengthof(probes); i++)
+		if (probes[i] > 0)
+			appendStringInfo(&out, ", %s => %d", names[i], probes[i]);
 	if (options.refine > 0)
 		append_number(&out, "refine", options.refine);
 	if (request->skip_unindexed)
@@ -213,10 +195,7 @@ make_scan(const RelOptInfo *rel, const Shard *shard, char *statement, List *fiel
 	scan->fs_server = rel->serverid;
 	SET_FOREIGN_RELATION(scan, rel);
 	scan->fdw_exprs = lappend(list_copy(shard->filter.params), shard->queries);
-
-	/* postgres_fdw's own layout: statement, columns, fetch size and, for EXPLAIN, the table. */
-	scan->fdw_private = list_make4(makeString(statement), retrieved, makeInteger(SMALLEST_FETCH),
-								   makeString(psprintf("%u", rel->relid)));
+	scan->fdw_private = FDW_MAKE_PRIVATE(statement, retrieved, rel->relid);
 	return scan;
 }
 
@@ -238,17 +217,6 @@ can_fetch(List *fields, List *columns)
 	return !contain_subplans((Node *) fields);
 }
 
-static Size
-estimate_row_bytes(List *columns)
-{
-	Size bytes = (Size) 2 * FIXED_VALUE_BYTES;
-	ListCell *cell;
-
-	foreach (cell, columns)
-		bytes += get_typlen(exprType(lfirst(cell))) > 0 ? FIXED_VALUE_BYTES : VARIABLE_VALUE_BYTES;
-	return bytes;
-}
-
 /* Rows from asynchronous scans would arrive, and so break ties, in no fixed order. */
 static const char *
 fetch_every_row(RelOptInfo *rel, const char *reason)
@@ -267,6 +235,7 @@ shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request
 	List *columns = list_union(NIL, pull_var_clause((Node *) fields, PVC_INCLUDE_PLACEHOLDERS));
 	Node *vector = llast(targets);
 	Shard *shard = palloc0(sizeof(Shard));
+	ListCell *cell;
 
 	while (IsA(vector, RelabelType))
 		vector = (Node *) ((RelabelType *) vector)->arg;
@@ -285,7 +254,10 @@ shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request
 		shard->server_name = GetForeignServer(rel->serverid)->servername;
 		shard->tuning = write_tuning(request);
 		shard->queries = generate_new_exec_param(root, BYTEAOID, -1, InvalidOid);
-		shard->row_bytes = estimate_row_bytes(columns);
+		shard->row_bytes = (Size) 2 * FIXED_VALUE_BYTES;
+		foreach (cell, columns)
+			shard->row_bytes +=
+				get_typlen(exprType(lfirst(cell))) > 0 ? FIXED_VALUE_BYTES : VARIABLE_VALUE_BYTES;
 		shard->scan =
 			make_scan(rel, shard, write_statement(shard, table, columns, (Var *) vector, request),
 					  fields, columns);
@@ -309,8 +281,7 @@ shard_plan_attach(PlannedStmt *statement, List *shards)
 		Shard *shard = lfirst(cell);
 		Size rows = budget_bytes(BUDGET_SHARD_ROWS) / list_length(shards) / shard->row_bytes;
 
-		lthird(shard->scan->fdw_private) =
-			makeInteger((int) Min(Max(rows, SMALLEST_FETCH), LARGEST_FETCH));
+		FDW_FETCH_SIZE(shard->scan) = (int) Min(Max(rows, SMALLEST_FETCH), LARGEST_FETCH);
 		append->appendplans = lappend(append->appendplans, shard->scan);
 		append->plan.plan_width = Max(append->plan.plan_width, shard->scan->scan.plan.plan_width);
 	}
