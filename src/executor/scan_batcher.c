@@ -60,7 +60,7 @@ typedef struct Window
 struct Batcher
 {
 	ScanPlan *plan;
-	TableSearch *search;
+	BatchTarget target;
 	ExprContext *context;
 	ExprState *query;
 	ExprState *gates;
@@ -110,7 +110,8 @@ static void
 attach(Batcher *batcher, EState *estate)
 {
 	ScanPlan *plan = batcher->plan;
-	const Bitmapset *pair_params = batcher->search->rows->query_params;
+	TableRows *rows = batcher->target.rows;
+	const Bitmapset *pair_params = rows != NULL ? rows->query_params : NULL;
 	Bitmapset *group_params = scan_plan_add_params(NULL, (Node *) plan->limit);
 	Bitmapset *all;
 	ListCell *cell;
@@ -120,7 +121,7 @@ attach(Batcher *batcher, EState *estate)
 		group_params = scan_plan_add_params(group_params, lsecond(lfirst_node(OpExpr, cell)->args));
 	if (plan->facts.query_quals_can_fail && !plan->facts.runs_for_every_row)
 		group_params = bms_add_members(group_params, pair_params);
-	group_params = bms_union(group_params, batcher->search->rows->shared_params);
+	group_params = bms_union(group_params, batcher->target.shared_params);
 	all = bms_union(bms_union(group_params, pair_params), batcher->vector_params);
 	all = scan_plan_add_params(all, (Node *) plan->gating_quals);
 
@@ -135,20 +136,21 @@ attach(Batcher *batcher, EState *estate)
 	batcher->indirect_params = bms_difference(all, batcher->ahead->params);
 	batcher->group_params =
 		grouping_params(estate, bms_intersect(group_params, batcher->ahead->params));
-	batcher->shared_params = grouping_params(
-		estate, bms_intersect(batcher->search->rows->shared_params, batcher->ahead->params));
-	batcher->gates = ExecInitQual(plan->gating_quals, batcher->search->rows->node);
+	if (rows != NULL)
+		batcher->shared_params =
+			grouping_params(estate, bms_intersect(rows->shared_params, batcher->ahead->params));
+	batcher->gates = ExecInitQual(plan->gating_quals, batcher->target.node);
 	initStringInfo(&batcher->image);
 }
 
 Batcher *
-batcher_begin(ScanPlan *plan, TableSearch *search)
+batcher_begin_for(ScanPlan *plan, BatchTarget target)
 {
 	Batcher *batcher = palloc0(sizeof(Batcher));
-	PlanState *node = search->rows->node;
+	PlanState *node = target.node;
 
 	batcher->plan = plan;
-	batcher->search = search;
+	batcher->target = target;
 	batcher->context = CreateExprContext(node->state);
 	batcher->query = ExecInitExpr(plan->query, node);
 	batcher->scratch =
@@ -158,10 +160,34 @@ batcher_begin(ScanPlan *plan, TableSearch *search)
 	return batcher;
 }
 
+static int
+table_batch_size(void *arg, const MicroBatch *like, int most, Size budget)
+{
+	TableSearch *search = arg;
+	Size kept = table_search_answer_bytes(search, like->k) * search->facts->tables;
+
+	return parallel_batch_size(search, like, most, kept, budget);
+}
+
+static Answer *
+search_table(void *search, const MicroBatch *batch)
+{
+	return parallel_search(search, batch);
+}
+
+Batcher *
+batcher_begin(ScanPlan *plan, TableSearch *search)
+{
+	TableRows *rows = search->rows;
+
+	return batcher_begin_for(plan, (BatchTarget){rows->node, search->space, rows->shared_params,
+												 rows, table_batch_size, search_table, search});
+}
+
 void
 batcher_rescan(Batcher *batcher, const Bitmapset *changed)
 {
-	TableRows *rows = batcher->search->rows;
+	TableRows *rows = batcher->target.rows;
 	ReadAhead *ahead = batcher->ahead;
 
 	if (ahead != NULL && !bms_overlap(changed, batcher->indirect_params))
@@ -173,7 +199,8 @@ batcher_rescan(Batcher *batcher, const Bitmapset *changed)
 		batcher->ahead = NULL;
 		batcher->plan->facts.batching = BATCHING_INDIRECT;
 	}
-	if (batcher->plan->facts.volatile_filter || bms_overlap(changed, rows->shared_params))
+	if (rows != NULL &&
+		(batcher->plan->facts.volatile_filter || bms_overlap(changed, rows->shared_params)))
 		rows_forget(rows);
 }
 
@@ -206,14 +233,14 @@ batcher_start_query(Batcher *batcher)
 	{
 		resetStringInfo(&batcher->image);
 		grouping_image(batcher->shared_params, &batcher->image);
-		rows_switch_group(batcher->search->rows, batcher->image.data, batcher->image.len);
+		rows_switch_group(batcher->target.rows, batcher->image.data, batcher->image.len);
 	}
 }
 
 void
 batcher_read_query(Batcher *batcher, Vectors *query)
 {
-	const Space *space = batcher->search->space;
+	const Space *space = batcher->target.space;
 	bool isnull;
 	Datum value = ExecEvalExpr(batcher->query, batcher->context, &isnull);
 
@@ -227,21 +254,20 @@ static void
 move_window(Batcher *batcher, int depth, int row, const Vectors *query, const MicroBatch *wanted)
 {
 	Window *window = &batcher->windows[depth];
-	TableSearch *search = batcher->search;
+	const BatchTarget *target = &batcher->target;
 	int size = 1;
 
 	if (batcher->ahead != NULL)
 	{
 		MicroBatch like = *wanted;
-		Size kept = table_search_answer_bytes(search, like.k) * search->facts->tables;
 
 		like.queries = query;
 		like.count = 1;
-		size = parallel_batch_size(search, &like, batcher->ahead->count - row, kept,
-								   budget_bytes(BUDGET_QUERIES) >> depth);
+		size = target->batch_size(target->arg, &like, batcher->ahead->count - row,
+								  budget_bytes(BUDGET_QUERIES) >> depth);
 	}
 	if (window->context == NULL)
-		window->context = AllocSetContextCreate(search->rows->node->state->es_query_cxt,
+		window->context = AllocSetContextCreate(target->node->state->es_query_cxt,
 												"batchivf answers", ALLOCSET_DEFAULT_SIZES);
 	MemoryContextReset(window->context);
 	window->batch = batcher->batch_seen;
@@ -350,7 +376,7 @@ select_member(void *arg, int query)
 	Batcher *batcher = arg;
 
 	read_ahead_select(batcher->ahead, batcher->members[query]);
-	rows_switch_query(batcher->search->rows, batcher->ahead->params);
+	rows_switch_query(batcher->target.rows, batcher->ahead->params);
 }
 
 /*
@@ -398,7 +424,7 @@ search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBa
 	batcher->searched += depth == 0 ? batch.count : 0;
 
 	MemoryContextSwitchTo(window->context);
-	answers = parallel_search(batcher->search, &batch);
+	answers = batcher->target.search(batcher->target.arg, &batch);
 	if (batch.select_query != NULL)
 		select_member(batcher, 0);
 	for (int i = 0; i < batch.count; i++)

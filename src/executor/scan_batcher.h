@@ -13,8 +13,25 @@
 
 typedef struct Batcher Batcher;
 
+/* Where a batcher sends its micro-batches. */
+typedef struct BatchTarget
+{
+	PlanState *node;
+	const Space *space;
+	const Bitmapset *shared_params; /* a micro-batch's queries have equal values for these */
+	TableRows *rows;				/* NULL unless it is a local table */
+
+	/* How many queries, from 1 to "most", fit in the budget if each is like the one given. */
+	int (*batch_size)(void *arg, const MicroBatch *like, int most, Size budget);
+
+	/* An Answer per query, in the current memory context. */
+	Answer *(*search)(void *arg, const MicroBatch *batch);
+	void *arg;
+} BatchTarget;
+
 /* Updates plan->facts.batching whenever it finds that it cannot batch. */
 extern Batcher *batcher_begin(ScanPlan *plan, TableSearch *search);
+extern Batcher *batcher_begin_for(ScanPlan *plan, BatchTarget target);
 
 /* The scan starts again, with new values for the parameters in "changed". */
 extern void batcher_rescan(Batcher *batcher, const Bitmapset *changed);

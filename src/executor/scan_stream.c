@@ -114,9 +114,8 @@ stream_rescan(Stream *stream, const Bitmapset *changed)
 	batcher_rescan(stream->batcher, changed);
 }
 
-/* The range that is searched may be wider than the bound where that is NaN or infinite. */
-static void
-narrow_range(MicroBatch *wanted, Oid comparison, double bound)
+void
+stream_narrow_range(MicroBatch *wanted, Oid comparison, double bound)
 {
 	if (isnan(bound))
 		bound = INFINITY;
@@ -151,7 +150,8 @@ evaluate_bounds(Stream *stream)
 		if (isnull)
 			return false;
 		stream->bound_values[foreach_current_index(qual)] = DatumGetFloat8(value);
-		narrow_range(&stream->wanted, lfirst_node(OpExpr, qual)->opfuncid, DatumGetFloat8(value));
+		stream_narrow_range(&stream->wanted, lfirst_node(OpExpr, qual)->opfuncid,
+							DatumGetFloat8(value));
 	}
 	return stream->rows_wanted > 0;
 }
