@@ -169,6 +169,8 @@ rescan(CustomScanState *node)
 		stream_rescan(scan->stream, node->ss.ps.chgParam);
 		return;
 	}
+	if (bms_overlap(node->ss.ps.chgParam, scan->search->rows->shared_params))
+		rows_forget(scan->search->rows);
 	MemoryContextReset(scan->answers_context);
 	scan->answers = NULL;
 	scan->query = 0;

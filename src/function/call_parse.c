@@ -17,6 +17,7 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "function/call_each.h"
 #include "function/call_parse.h"
 
 /* An error's position is in the filter, not in the statement that the client sent. */
@@ -196,6 +197,7 @@ call_parse(const Call *call, List *fields, ParamListInfo *params)
 	error_context_stack = &context;
 	state->p_sourcetext = call->filter;
 	setup_parse_variable_parameters(state, &types, &count);
+	state->p_post_columnref_hook = call_each_resolve_name;
 	query = transformStmt(state, (Node *) make_select(call, relation, fields));
 	check_variable_parameters(state, query);
 	free_parsestate(state);

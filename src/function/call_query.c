@@ -79,6 +79,7 @@ call_query_plan(const Call *call, List *fields)
 	CallQuery *result = palloc0(sizeof(CallQuery));
 	Query *query = linitial(QueryRewrite(call_parse(call, fields, &result->params)));
 	Node *vector = (Node *) llast_node(TargetEntry, query->targetList)->expr;
+	bool has_subqueries = query->hasSubLinks;
 	VectorKind kind;
 
 	/* A column of the wrong type is the first thing to hear of. */
@@ -89,11 +90,12 @@ call_query_plan(const Call *call, List *fields)
 		exprType(vector), call->metric != 0 ? call->metric : call_find_metric(call, query));
 
 	shield_query(query);
+	result->each = call_each_wrap(&query, &result->params);
 	result->params->paramCompileArg = &call_marker;
 	result->params->paramFetchArg = result;
 	/* Only with this option does the planner say which subqueries a worker may run. */
 	result->plan = pg_plan_query(query, call->filter != NULL ? call->filter : "",
-								 query->hasSubLinks ? CURSOR_OPT_PARALLEL_OK : 0, result->params);
+								 has_subqueries ? CURSOR_OPT_PARALLEL_OK : 0, result->params);
 	result->plan->jitFlags = PGJIT_NONE;
 	if (!CommandIsReadOnly(result->plan))
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -115,8 +117,12 @@ bool
 call_query_is_planning(const PlannerInfo *root)
 {
 	ParamListInfo params = root->glob->boundParams;
+	CallEach *each;
 
-	return root->parent_root == NULL && params != NULL && params->paramCompileArg == &call_marker &&
+	if (params == NULL || params->paramCompileArg != &call_marker)
+		return false;
+	each = ((CallQuery *) params->paramFetchArg)->each;
+	return (each != NULL ? call_each_is_planning(each, root) : root->parent_root == NULL) &&
 		   bms_membership(root->all_baserels) == BMS_SINGLETON;
 }
 
@@ -169,8 +175,10 @@ static void
 plan_shard(PlannerInfo *root, RelOptInfo *rel, CallQuery *query)
 {
 	const Call *call = query->call;
-	ShardRequest request = {query->space->metric, call->k,		call->min_distance,
-							call->max_distance,	  call->tuning, call->skip_unindexed};
+	bool in_join = query->each != NULL && root->init_plans != NIL;
+	ShardRequest request = {
+		query->space->metric, call->k, call->min_distance, call->max_distance, call->tuning,
+		call->skip_unindexed, in_join};
 	const char *unsearched = shard_plan_table(root, rel, &request, &query->shards);
 
 	if (unsearched != NULL)

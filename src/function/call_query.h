@@ -14,6 +14,7 @@
 #include "nodes/plannodes.h"
 
 #include "function/call.h"
+#include "function/call_each.h"
 
 typedef struct CallQuery
 {
@@ -21,6 +22,7 @@ typedef struct CallQuery
 	const Space *space;
 	PlannedStmt *plan; /* returns the fields, then the vector if the row is unsearched */
 	ParamListInfo params;
+	CallEach *each; /* NULL unless the filter uses query_index */
 
 	List *shards; /* foreign tables that search themselves; see shard_plan.h */
 

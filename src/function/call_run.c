@@ -42,6 +42,7 @@ CallRun *
 call_run_begin(const Call *call, List *fields, Snapshot snapshot, int instrument, int eflags)
 {
 	CallRun *run = palloc0(sizeof(CallRun));
+	bool only_scans;
 	ListCell *cell;
 
 	run->call = call;
@@ -68,7 +69,11 @@ call_run_begin(const Call *call, List *fields, Snapshot snapshot, int instrument
 	if (run->query->shards != NIL)
 		run->shards = shard_run_begin(run->query->shards, run->query->space->metric,
 									  run->executor->planstate);
-	if (list_length(run->scans) != 1 || run->query->unsearched != NULL || run->shards != NULL)
+	only_scans = run->query->unsearched == NULL && run->shards == NULL;
+	if (run->query->each != NULL)
+		run->group_params =
+			call_each_begin(run->query->each, run->executor->estate, only_scans ? run->scans : NIL);
+	if (list_length(run->scans) != 1 || !only_scans || run->query->each != NULL)
 		prepare_merge(run);
 	return run;
 }
@@ -88,7 +93,7 @@ call_run_start(CallRun *run, const QueryBatch *queries)
 	bool all_skipped = run->call->skip_unindexed && !run->query->has_only_tables;
 
 	run->queries = *queries;
-	run->next_query = all_skipped ? queries->count : 0;
+	run->batch_first = all_skipped ? queries->count : 0;
 	run->in_batch = false;
 	run->hit.query_index = 0;
 }
@@ -109,7 +114,7 @@ most_range_rows(const CallRun *run)
 static int
 most_range_queries(CallRun *run)
 {
-	double last = run->channel.batch.count;
+	double last = run->batch_count;
 	double fitting = last * (double) most_range_rows(run) / 2 / (double) (run->batch_hits + 1);
 
 	if (run->channel.overflowed)
@@ -125,12 +130,12 @@ micro_batch_size(CallRun *run)
 	SearchOptions exact = {.k = batch.k == SEARCH_ALL_ROWS ? 1 : Min(batch.k, INT_MAX)};
 	Size merged = run->merge_context != NULL ? 2 * exact.k * merged_row_bytes(run) : 0;
 	Size budget = budget_bytes(BUDGET_QUERIES);
-	int size = run->queries.count - run->next_query;
+	int size = run->queries.count - run->batch_first;
 	ListCell *cell;
 
 	if (batch.k == SEARCH_ALL_ROWS)
 		size = Min(size, most_range_queries(run));
-	batch.queries = run->queries.queries + run->next_query;
+	batch.queries = run->queries.queries + run->batch_first;
 	batch.count = size = (int) Min(size, budget / (merged + MERGED_ROW_BYTES) + 1);
 	if (run->query->unsearched != NULL)
 	{
@@ -165,11 +170,22 @@ next_row(CallRun *run)
 	return row;
 }
 
-/*
- * Have every table search the micro-batch, and keep each query's best.  Within
- * a table, the order of arrival breaks ties by row position.
- */
+/* Start the plan, or start it again, for the batch in the channel. */
 static void
+start_plan(CallRun *run)
+{
+	MemoryContext caller = MemoryContextSwitchTo(run->executor->estate->es_query_cxt);
+
+	if (run->shards != NULL)
+		shard_run_set_batch(run->shards, &run->channel.batch, run->query->each != NULL);
+	if (run->has_run)
+		ExecReScan(run->executor->planstate);
+	run->has_run = true;
+	MemoryContextSwitchTo(caller);
+}
+
+/* Have every table search the batch in the channel, and return each query's best rows. */
+static Nearest *
 search_tables(CallRun *run)
 {
 	const MicroBatch *batch = &run->channel.batch;
@@ -184,26 +200,97 @@ search_tables(CallRun *run)
 		.first_query_index = batch->first_query_index,
 		.stats = &run->unsearched_stats,
 	};
-	MemoryContext caller;
+	Merge *merge = merge_begin(&request, run->merged->tts_tupleDescriptor, batch->max_rows);
 	TupleTableSlot *row;
 
-	MemoryContextReset(run->merge_context);
-	caller = MemoryContextSwitchTo(run->merge_context);
-	run->merge = merge_begin(&request, run->merged->tts_tupleDescriptor, batch->max_rows);
-	MemoryContextSwitchTo(caller);
-
+	start_plan(run);
 	while ((row = next_row(run)) != NULL)
 	{
 		CHECK_FOR_INTERRUPTS();
 		if (run->channel.query >= 0)
-			merge_add(run->merge, run->channel.query, run->channel.distance, run->channel.table,
-					  row);
+			merge_add(merge, run->channel.query, run->channel.distance, run->channel.table, row);
 		else
-			merge_add_unsearched(run->merge, row);
+			merge_add_unsearched(merge, row);
 	}
-	run->channel.overflowed |= !merge_finish(run->merge);
+	run->channel.overflowed |= !merge_finish(merge);
+	if (batch->max_rows > 0)
+		run->channel.batch.max_rows = Max(merge->room, 1);
+	return merge->nearest;
+}
+
+static void
+select_query(void *arg, int position)
+{
+	const CallRun *run = arg;
+
+	call_each_select(run->query->each, run->batch_first + position + 1);
+}
+
+static void
+select_member(void *arg, int member)
+{
+	select_query(arg, ((CallRun *) arg)->members[member]);
+}
+
+/*
+ * Search the micro-batch one group at a time.  A query of another length than its
+ * group's first waits to start a group itself, so that an error has its number.
+ */
+static void
+search_groups(CallRun *run)
+{
+	MicroBatch *batch = &run->channel.batch;
+	int count = run->batch_count;
+	int *next_in_group = query_groups_link(run->group_params, count, select_query, run);
+	Vectors *open =
+		memcpy(palloc(count * sizeof(Vectors)), batch->queries, count * sizeof(Vectors));
+	Vectors *queries = palloc(count * sizeof(Vectors));
+
+	run->members = palloc(count * sizeof(int));
+	batch->queries = queries;
+	batch->select_query = select_member;
+	batch->select_arg = run;
+	for (int first = 0; first < count && !run->channel.overflowed; first++)
+	{
+		const Nearest *nearest;
+
+		if (open[first].count == 0)
+			continue;
+		batch->count = 0;
+		batch->first_query_index = run->batch_first + first + 1;
+		for (int query = first; query < count; query = next_in_group[query])
+			if (open[query].count > 0 && open[query].dims == open[first].dims)
+			{
+				run->members[batch->count] = query;
+				queries[batch->count++] = open[query];
+				open[query].count = 0;
+			}
+		select_query(run, first);
+		nearest = search_tables(run);
+		for (int member = 0; member < batch->count; member++)
+			run->answers[run->members[member]] = nearest[member].answer;
+	}
+}
+
+static void
+merge_micro_batch(CallRun *run)
+{
+	MemoryContext caller = MemoryContextSwitchTo(run->merge_context);
+
+	MemoryContextReset(run->merge_context);
+	run->answers = palloc0(run->batch_count * sizeof(Answer));
 	run->merged_query = 0;
 	run->merged_position = 0;
+	if (run->query->each != NULL)
+		search_groups(run);
+	else
+	{
+		const Nearest *nearest = search_tables(run);
+
+		for (int query = 0; query < run->batch_count; query++)
+			run->answers[query] = nearest[query].answer;
+	}
+	MemoryContextSwitchTo(caller);
 }
 
 static void
@@ -212,46 +299,42 @@ start_micro_batch(CallRun *run)
 	MicroBatch *batch = &run->channel.batch;
 
 	batch->count = micro_batch_size(run);
-	batch->queries = run->queries.queries + run->next_query;
-	batch->first_query_index = run->next_query + 1;
+	batch->queries = run->queries.queries + run->batch_first;
+	batch->first_query_index = run->batch_first + 1;
 	if (run->shards != NULL)
-	{
 		batch->count = shard_run_batch_size(batch->queries, batch->count);
-		shard_run_set_batch(run->shards, batch);
-	}
 	batch->max_rows = batch->k == SEARCH_ALL_ROWS && batch->count > 1 ? most_range_rows(run) : 0;
 	run->channel.overflowed = false;
-	run->next_query += batch->count;
-	run->query_total += batch->count;
+	run->batch_count = batch->count;
 	run->batch_hits = 0;
 	run->in_batch = true;
+	run->query_total += batch->count;
 	run->batch_total++;
-	if (run->has_run)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(run->executor->estate->es_query_cxt);
-
-		ExecReScan(run->executor->planstate);
-		MemoryContextSwitchTo(caller);
-	}
-	run->has_run = true;
 	if (run->merge_context != NULL)
-		search_tables(run);
+		merge_micro_batch(run);
+	else
+		start_plan(run);
 }
 
-/* Its answers outgrew their memory, before any was returned, so it is searched again in parts. */
+/* One whose answers outgrew their memory has returned none, and is searched again in parts. */
 static void
-take_back_micro_batch(CallRun *run)
+end_micro_batch(CallRun *run)
 {
-	Assert(run->batch_hits == 0);
-	run->next_query -= run->channel.batch.count;
-	run->query_total -= run->channel.batch.count;
-	run->batch_total--;
+	Assert(!run->channel.overflowed || run->batch_hits == 0);
+	run->in_batch = false;
+	if (!run->channel.overflowed)
+		run->batch_first += run->batch_count;
+	else
+	{
+		run->query_total -= run->batch_count;
+		run->batch_total--;
+	}
 }
 
 static void
 set_hit(CallRun *run, int query, double distance, TupleTableSlot *row)
 {
-	int query_index = (int) run->channel.batch.first_query_index + query;
+	int query_index = run->batch_first + query + 1;
 	int rank = query_index == run->hit.query_index ? run->hit.rank + 1 : 1;
 
 	slot_getallattrs(row);
@@ -262,9 +345,9 @@ set_hit(CallRun *run, int query, double distance, TupleTableSlot *row)
 static bool
 next_merged(CallRun *run)
 {
-	for (; run->merged_query < run->channel.batch.count; run->merged_query++)
+	for (; run->merged_query < run->batch_count; run->merged_query++)
 	{
-		const Answer *answer = &run->merge->nearest[run->merged_query].answer;
+		const Answer *answer = &run->answers[run->merged_query];
 
 		if (run->merged_position < answer->count)
 		{
@@ -297,12 +380,11 @@ call_run_next(CallRun *run)
 	{
 		CHECK_FOR_INTERRUPTS();
 		if (run->in_batch && !run->channel.overflowed &&
-			(run->merge != NULL ? next_merged(run) : next_passed_on(run)))
+			(run->merge_context != NULL ? next_merged(run) : next_passed_on(run)))
 			return &run->hit;
-		if (run->in_batch && run->channel.overflowed)
-			take_back_micro_batch(run);
-		run->in_batch = false;
-		if (run->next_query == run->queries.count)
+		if (run->in_batch)
+			end_micro_batch(run);
+		if (run->batch_first == run->queries.count)
 			return NULL;
 		start_micro_batch(run);
 	}

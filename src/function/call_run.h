@@ -34,14 +34,19 @@ typedef struct CallRun
 	BatchChannel channel;
 
 	QueryBatch queries;
-	int next_query; /* the first after the micro-batch */
+	int batch_first; /* the micro-batch, as positions in those */
+	int batch_count;
 	bool in_batch;
 	bool has_run; /* the executor needs a rescan */
 	int64 batch_hits;
 
+	/* With query_index in the filter, a micro-batch is searched a group at a time. */
+	GroupingParams *group_params;
+	int *members; /* the group's queries, as positions in the micro-batch */
+
 	/* Unless one scan's rows can be passed on as they come. */
 	MemoryContext merge_context;
-	Merge *merge;
+	Answer *answers;
 	TupleTableSlot *merged;
 	int merged_query;
 	int64 merged_position;

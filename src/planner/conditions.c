@@ -10,6 +10,7 @@
 
 #include "access/sysattr.h"
 #include "access/table.h"
+#include "catalog/partition.h"
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
@@ -22,7 +23,7 @@
 #include "optimizer/tlist.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
-#include "utils/partcache.h"
+#include "utils/rel.h"
 
 #include "planner/conditions.h"
 #include "planner/knn_order.h"
@@ -73,16 +74,46 @@ equals_outer_column(Node *clause)
 		   (IsA(right, Param) && scan_plan_add_params(NULL, left) == NULL);
 }
 
-/* Run-time pruning may skip this partition for some outer rows, which must not search it. */
+/* The columns of "parent" that have the names of these columns of its partition. */
+static Bitmapset *
+columns_in_parent(const Bitmapset *columns, Oid partition, Oid parent)
+{
+	Bitmapset *result = NULL;
+
+	for (int bit = -FirstLowInvalidHeapAttributeNumber; (bit = bms_next_member(columns, bit)) >= 0;)
+	{
+		AttrNumber column = (AttrNumber) (bit + FirstLowInvalidHeapAttributeNumber);
+
+		result = bms_add_member(result, get_attnum(parent, get_attname(partition, column, false)) -
+											FirstLowInvalidHeapAttributeNumber);
+	}
+	return result;
+}
+
+/* May the condition prune this partition for some outer rows?  "<>" prunes only lists. */
 static bool
 may_prune(PlannerInfo *root, const RelOptInfo *rel, Node *clause)
 {
-	Relation table = table_open(root->simple_rte_array[rel->relid]->relid, NoLock);
-	Node *bounds = IS_OTHER_REL(rel) ? (Node *) RelationGetPartitionQual(table) : NULL;
+	bool is_unequal = is_opclause(clause) && get_oprrest(((OpExpr *) clause)->opno) == F_NEQSEL;
+	Oid partition = root->simple_rte_array[rel->relid]->relid;
+	bool prunes = false;
 
-	table_close(table, NoLock);
-	return bms_overlap(columns_of(bounds, 1), columns_of(clause, rel->relid)) &&
-		   !(is_opclause(clause) && get_oprrest(((OpExpr *) clause)->opno) == F_NEQSEL);
+	for (const RelOptInfo *parent = rel; IS_OTHER_REL(parent) && !prunes;)
+	{
+		Relation table;
+
+		parent = root->simple_rel_array[root->append_rel_array[parent->relid]->parent_relid];
+		if (parent->part_scheme == NULL ||
+			(is_unequal && parent->part_scheme->strategy != PARTITION_STRATEGY_LIST))
+			continue;
+		table = table_open(root->simple_rte_array[parent->relid]->relid, NoLock);
+		prunes = has_partition_attrs(
+			table,
+			columns_in_parent(columns_of(clause, rel->relid), partition, RelationGetRelid(table)),
+			NULL);
+		table_close(table, NoLock);
+	}
+	return prunes;
 }
 
 /*
@@ -96,7 +127,7 @@ is_query_qual(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan, No
 {
 	if (!bms_overlap(scan_plan_add_params(NULL, clause), outer) || contain_subplans(clause))
 		return false;
-	return contains(clause, plan->distance) ||
+	return (plan->distance != NULL && contains(clause, plan->distance)) ||
 		   !(equals_outer_column(clause) || may_prune(root, rel, clause));
 }
 

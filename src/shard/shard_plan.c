@@ -244,7 +244,7 @@ shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request
 	else if (!is_user_column(vector) || !can_fetch(fields, columns))
 		return fetch_every_row(
 			rel, "a shard cannot compute the view's columns, so all its rows are fetched");
-	else if (!shard_filter_make(root, rel, &shard->filter))
+	else if (request->lacks_init_plans || !shard_filter_make(root, rel, &shard->filter))
 		return fetch_every_row(rel,
 							   "the filter cannot be sent to a shard, so its rows are fetched");
 	else

@@ -24,6 +24,7 @@ typedef struct ShardRequest
 	double max_distance;
 	Tuning tuning;
 	bool skip_unindexed;
+	bool lacks_init_plans; /* the shards' scans will run where the filter's InitPlans cannot */
 } ShardRequest;
 
 typedef struct Shard

@@ -258,7 +258,7 @@ evaluate_filter(const ShardRun *run, const ShardFilter *filter)
 }
 
 void
-shard_run_set_batch(ShardRun *run, const MicroBatch *batch)
+shard_run_set_batch(ShardRun *run, const MicroBatch *batch, bool new_values)
 {
 	MemoryContext caller = MemoryContextSwitchTo(run->request_context);
 	bool is_first = run->values == NULL;
@@ -276,9 +276,9 @@ shard_run_set_batch(ShardRun *run, const MicroBatch *batch)
 
 		*param_of(run, shard->queries) =
 			(ParamExecData){.value = PointerGetDatum(request), .isnull = request == NULL};
-		if (is_first)
+		if (is_first || new_values)
 			evaluate_filter(run, &shard->filter);
-		else
+		if (!is_first)
 			node->chgParam = bms_add_member(node->chgParam, shard->queries->paramid);
 	}
 	MemoryContextSwitchTo(caller);

@@ -16,7 +16,7 @@ extern ShardRun *shard_run_begin(List *shards, Metric metric, PlanState *plan);
 extern int shard_run_batch_size(const Vectors *queries, int count);
 
 /* Call before the plan is started, or started again, for the micro-batch. */
-extern void shard_run_set_batch(ShardRun *run, const MicroBatch *batch);
+extern void shard_run_set_batch(ShardRun *run, const MicroBatch *batch, bool new_values);
 
 /* If this row of the plan is from a shard, describe it in the channel as a local scan would. */
 extern void shard_run_read_row(const ShardRun *run, TupleTableSlot *row, BatchChannel *channel);

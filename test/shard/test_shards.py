@@ -117,6 +117,21 @@ def filtered(condition, arguments="exact => true"):
     return f"{arguments}, filter => $filter${condition}$filter$"
 
 
+def test_a_filter_for_each_query(conn, queries):
+    for condition, is_sent in [
+        ("part = ('{0,3,1,1,2,NULL}'::int[])[query_index]", True),
+        ("price < 100 * query_index AND id <> query_index", True),
+        ("price < (SELECT 100 * query_index)", False),
+    ]:
+        expected = [
+            (number, *row[1:])
+            for number, query in enumerate(queries[:6], 1)
+            for row in truth(conn, [query], condition.replace("query_index", str(number)))
+        ]
+        assert search(conn, queries[:6], "items", filtered(condition)) == expected, condition
+        assert bool(requests(plan_of(conn, queries[:6], "items", filtered(condition)))) == is_sent
+
+
 def test_exact_search_equals_one_table(conn, queries):
     expected = truth(conn, queries)
     for arguments in ("exact => true", THOROUGH):
