@@ -139,11 +139,12 @@ extern PGDLLEXPORT void _PG_init(void);
 
 /* For plan nodes that are made without the planner. */
 #if PG_VERSION_NUM < 160000
-#define SET_FOREIGN_RELATION(scan, rel) ((scan)->fs_relids = (rel)->relids)
+#define SET_FOREIGN_RELIDS(scan, relids) ((scan)->fs_relids = (relids))
+#define SET_FOREIGN_RELATION(scan, rel) SET_FOREIGN_RELIDS(scan, (rel)->relids)
 #else
+#define SET_FOREIGN_RELIDS(scan, relids) ((scan)->fs_relids = (scan)->fs_base_relids = (relids))
 #define SET_FOREIGN_RELATION(scan, rel)                                                            \
-	((scan)->fs_relids = (scan)->fs_base_relids = (rel)->relids,                                   \
-	 (scan)->checkAsUser = (rel)->userid)
+	(SET_FOREIGN_RELIDS(scan, (rel)->relids), (scan)->checkAsUser = (rel)->userid)
 #endif
 
 #if PG_VERSION_NUM < 180000

@@ -19,6 +19,8 @@
 #include "optimizer/pathnode.h"
 #include "optimizer/paths.h"
 #include "optimizer/tlist.h"
+#include "parser/parsetree.h"
+#include "rewrite/rewriteManip.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
@@ -250,6 +252,7 @@ shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request
 	else
 	{
 		shard->table = rel->relid;
+		shard->table_id = table;
 		shard->table_name = get_rel_name(table);
 		shard->server_name = GetForeignServer(rel->serverid)->servername;
 		shard->tuning = write_tuning(request);
@@ -267,6 +270,25 @@ shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request
 	return NULL;
 }
 
+/* The tables of a subquery get new numbers when the planner flattens the range table. */
+static void
+renumber_table(Shard *shard, List *range_table)
+{
+	ForeignScan *scan = shard->scan;
+	Index table = 1;
+
+	if (shard->table <= list_length(range_table) &&
+		rt_fetch(shard->table, range_table)->relid == shard->table_id)
+		return;
+	while (rt_fetch(table, range_table)->relid != shard->table_id)
+		table++;
+	scan->fdw_scan_tlist = copyObject(scan->fdw_scan_tlist);
+	ChangeVarNodes((Node *) scan->fdw_scan_tlist, (int) shard->table, (int) table, 0);
+	SET_FOREIGN_RELIDS(scan, bms_make_singleton((int) table));
+	scan->fdw_private = FDW_MAKE_PRIVATE(FDW_STATEMENT(scan), FDW_COLUMNS(scan), table);
+	shard->table = table;
+}
+
 void
 shard_plan_attach(PlannedStmt *statement, List *shards)
 {
@@ -281,6 +303,7 @@ shard_plan_attach(PlannedStmt *statement, List *shards)
 		Shard *shard = lfirst(cell);
 		Size rows = budget_bytes(BUDGET_SHARD_ROWS) / list_length(shards) / shard->row_bytes;
 
+		renumber_table(shard, statement->rtable);
 		FDW_FETCH_SIZE(shard->scan) = (int) Min(Max(rows, SMALLEST_FETCH), LARGEST_FETCH);
 		append->appendplans = lappend(append->appendplans, shard->scan);
 		append->plan.plan_width = Max(append->plan.plan_width, shard->scan->scan.plan.plan_width);

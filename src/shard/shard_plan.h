@@ -30,6 +30,7 @@ typedef struct ShardRequest
 typedef struct Shard
 {
 	Index table; /* in the range table */
+	Oid table_id;
 	char *table_name;
 	char *server_name;
 	ShardFilter filter;

@@ -130,6 +130,10 @@ def test_a_filter_for_each_query(conn, queries):
         ]
         assert search(conn, queries[:6], "items", filtered(condition)) == expected, condition
         assert bool(requests(plan_of(conn, queries[:6], "items", filtered(condition)))) == is_sent
+    conn.execute("DROP TABLE items_3; DELETE FROM whole WHERE part = 3")
+    assert search(conn, queries[:6], "items", filtered("id >= query_index - 6")) == truth(
+        conn, queries[:6]
+    )
 
 
 def test_exact_search_equals_one_table(conn, queries):
