@@ -67,7 +67,11 @@ on_upper_relation(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 		join_restore_order(root, input, output);
 	}
 	else if (stage == UPPERREL_FINAL)
+	{
 		join_add_read_ahead(root);
+		if (!call_query_is_planning(root))
+			subquery_add_read_ahead(root, output);
+	}
 }
 
 static void

@@ -1,55 +1,70 @@
 /*
  * read_ahead.h
- *	  BatchIvfReadAhead, which buffers the outer rows of a kNN join so that the
- *	  scans on its inner side can search for many of them at once.
+ *	  BatchIvfReadAhead, which buffers the outer rows of a kNN join or of a
+ *	  correlated subquery, so that the scans there can search for many at once.
  */
 #ifndef BATCHIVF_READ_AHEAD_H
 #define BATCHIVF_READ_AHEAD_H
 
 #include "nodes/extensible.h"
 
-/* The items of the plan node's custom_private. */
-enum
+/* One join or subquery that the node's rows go to.  Several nodes may feed the same subquery. */
+typedef struct FeedPlan
 {
-	READ_AHEAD_SELF,	/* Integer: the executor parameter through which scans find the node */
-	READ_AHEAD_EAGER,	/* Boolean: every outer row will be asked for */
-	READ_AHEAD_PARAMS,	/* integer list: the parameters that the join sets from an outer row */
-	READ_AHEAD_COLUMNS, /* integer list: the column, from 0, that gives each of them */
-};
+	bool is_subquery;
+	int self;	   /* the executor parameter through which the scans find their ReadAhead */
+	List *params;  /* integers: the parameters that are set from an outer row */
+	List *columns; /* integers: the input's column, from 0, that gives each of them; or -1 */
+	List *guard;   /* conditions on the input's row, with no subquery and no parameter */
+} FeedPlan;
 
-typedef struct BufferedRow
+/* How many of the node's rows will be asked for. */
+typedef struct Demand
 {
-	MinimalTuple tuple;
-	NullableDatum params[FLEXIBLE_ARRAY_MEMBER]; /* the used ones, detoasted */
-} BufferedRow;
+	bool every_row; /* but for the LIMIT */
+	Node *count;	/* of a LIMIT that counts the node's rows; or NULL */
+	Node *offset;
+} Demand;
 
+/* The outer rows, as the scans of one join or subquery see them. */
 typedef struct ReadAhead
 {
-	CustomScanState node;
-
-	/* What the scans may read. */
 	Bitmapset *params; /* those that come from the outer row */
-	int64 batch;	   /* counts the fillings of the buffer */
+	int64 batch;	   /* changes whenever the rows do */
 	int count;
 	int current; /* the row that the join is working on */
 
-	BufferedRow **rows;
-	TupleTableSlot *slot;
-	MemoryContext context;
-	int next_size;
-	bool exhausted;
-	int64 rows_read;
-
-	/* The parameters that some scan reads, and their columns. */
-	int used_count;
-	int *used_params;
-	int *used_columns;
+	/* The rest is private. */
+	EState *estate;
+	List *waiting;	   /* scans that started before any node did */
+	List *used_params; /* the UsedParams */
+	struct Feed *feed; /* that the rows belong to; or NULL */
+	struct BufferedRow **rows;
+	int *columns; /* of each used parameter */
+	int64 batches;
+	bool is_subquery;
+	MemoryContext lone_context; /* NULL until a node has started */
 } ReadAhead;
 
 extern const CustomScanMethods read_ahead_plan_methods;
 
-/* For a scan that is starting up and reads "params".  NULL if the node is not running. */
+/* The node's target list and qual may be any expressions over its one child's columns. */
+extern Plan *read_ahead_make_plan(List *tlist, List *children, List *feeds, const Demand *demand);
+
+/*
+ * For a scan that is starting up: calls "attach" as soon as a node that feeds it
+ * has started.  That is later for a subquery, whose plan is started first.
+ */
+extern void read_ahead_await(EState *estate, int self_param, void (*attach)(void *arg), void *arg);
+
+/* For use in that callback, by a scan that reads "params". */
 extern ReadAhead *read_ahead_attach(EState *estate, int self_param, const Bitmapset *params);
+
+/* Call as each query starts.  Afterwards the current row has the parameters' present values. */
+extern void read_ahead_start_query(ReadAhead *ahead);
+
+/* False if the scans are known not to run for this later row.  It may raise the row's error. */
+extern bool read_ahead_may_need(ReadAhead *ahead, int row);
 
 /* Set the parameters as the join will for this row.  Select the current row again afterwards. */
 extern void read_ahead_select(ReadAhead *ahead, int row);

@@ -107,8 +107,10 @@ reads_outer_row_indirectly(const Batcher *batcher, const EState *estate, const B
 }
 
 static void
-attach(Batcher *batcher, EState *estate)
+attach(void *arg)
 {
+	Batcher *batcher = arg;
+	EState *estate = batcher->target.node->state;
 	ScanPlan *plan = batcher->plan;
 	TableRows *rows = batcher->target.rows;
 	const Bitmapset *pair_params = rows != NULL ? rows->query_params : NULL;
@@ -126,7 +128,7 @@ attach(Batcher *batcher, EState *estate)
 	all = scan_plan_add_params(all, (Node *) plan->gating_quals);
 
 	batcher->ahead = read_ahead_attach(estate, plan->facts.read_ahead_param, all);
-	if (batcher->ahead == NULL || !bms_overlap(all, batcher->ahead->params) ||
+	if (!bms_overlap(all, batcher->ahead->params) ||
 		reads_outer_row_indirectly(batcher, estate, all))
 	{
 		batcher->ahead = NULL;
@@ -156,7 +158,7 @@ batcher_begin_for(ScanPlan *plan, BatchTarget target)
 	batcher->scratch =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf queries", ALLOCSET_DEFAULT_SIZES);
 	if (plan->facts.batching == BATCHING_ON)
-		attach(batcher, node->state);
+		read_ahead_await(node->state, plan->facts.read_ahead_param, attach, batcher);
 	return batcher;
 }
 
@@ -217,6 +219,7 @@ batcher_start_query(Batcher *batcher)
 
 	if (ahead == NULL)
 		return;
+	read_ahead_start_query(ahead);
 	if (batcher->batch_seen != ahead->batch)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(batcher));
@@ -302,7 +305,7 @@ add_queries(Batcher *batcher, const Window *window)
 			continue;
 		CHECK_FOR_INTERRUPTS();
 		read_ahead_select(ahead, row);
-		if (!ExecQualAndReset(batcher->gates, batcher->context))
+		if (!read_ahead_may_need(ahead, row) || !ExecQualAndReset(batcher->gates, batcher->context))
 			continue;
 		batcher_read_query(batcher, query);
 		if (query->count > 0 && query->dims == batcher->queries[0].dims)

@@ -377,7 +377,7 @@ conditions_finish(PlannerInfo *root, const CustomPath *path, List *clauses, Scan
 		else if (list_member_ptr(all, lfirst(cell)))
 			plan->query_quals = lappend(plan->query_quals, clause);
 	}
-	if (plan->facts.batching == BATCHING_ON)
+	if (plan->facts.batching != BATCHING_NEEDLESS)
 	{
 		plan->facts.query_quals_can_fail = can_fail(plan->query_quals);
 		note_init_plans(root, plan);

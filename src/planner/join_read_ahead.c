@@ -1,6 +1,6 @@
 /*
  * join_read_ahead.c
- *	  Plans BatchIvfReadAhead.
+ *	  Plans BatchIvfReadAhead for kNN joins, and judges what may be read ahead.
  *
  * The node changes neither rows nor order, and costs next to nothing, so it is
  * put into the nested loops in place, once the planner has made them all.
@@ -17,6 +17,7 @@
 
 #include "executor/node.h"
 #include "executor/read_ahead.h"
+#include "planner/join_read_ahead.h"
 #include "planner/path_walk.h"
 #include "planner/upper_paths.h"
 #include "settings.h"
@@ -30,11 +31,11 @@ typedef struct InnerSide
 } InnerSide;
 
 static List *
-scans_within(SubqueryScanPath *subquery)
+scans_within(Path *path)
 {
 	PathFinds finds = {0};
 
-	path_walk(subquery->subpath, &finds);
+	path_walk(path, &finds);
 	for (int i = 0; i < list_length(finds.subqueries); i++)
 		path_walk(((SubqueryScanPath *) list_nth(finds.subqueries, i))->subpath, &finds);
 	return finds.scans;
@@ -49,9 +50,8 @@ is_table(const RelOptInfo *rel)
 /* Might a condition that names no column, and that no scan tests, keep the subquery from running?
  */
 static bool
-is_gated(const SubqueryScanPath *subquery)
+is_gated(const PlannerInfo *level)
 {
-	const PlannerInfo *level = subquery->path.parent->subroot;
 	int relid;
 
 	return level == NULL || (level->hasPseudoConstantQuals &&
@@ -88,7 +88,7 @@ certain_scans(Path *path)
 	if (scan != NULL)
 		return scan->facts.has_other_gates ? NIL : list_make1(scan);
 	if (IsA(path, SubqueryScanPath))
-		return is_gated((SubqueryScanPath *) path)
+		return is_gated(path->parent->subroot)
 				   ? NIL
 				   : certain_scans(((SubqueryScanPath *) path)->subpath);
 	if (IsA(path, HashPath) || IsA(path, MergePath) || may_read_nothing(path))
@@ -97,6 +97,19 @@ certain_scans(Path *path)
 		if (foreach_current_index(cell) == 0 || is_table(path->parent))
 			found = list_concat(found, certain_scans(lfirst(cell)));
 	return found;
+}
+
+bool
+ahead_runs_every_scan(PlannerInfo *level)
+{
+	ListCell *cell;
+
+	if (is_gated(level))
+		return false;
+	foreach (cell, fetch_upper_rel(level, UPPERREL_FINAL, NULL)->pathlist)
+		if (list_difference_ptr(scans_within(lfirst(cell)), certain_scans(lfirst(cell))) != NIL)
+			return false;
+	return true;
 }
 
 static bool
@@ -126,7 +139,7 @@ examine_inner_side(const JoinPath *join)
 							   join->outerjoinpath->parent->relids))
 				inner->params = lappend(inner->params, lfirst(param));
 		if (list_length(inner->params) > before)
-			inner->scans = list_concat(inner->scans, scans_within(subquery));
+			inner->scans = list_concat(inner->scans, scans_within(subquery->subpath));
 	}
 	foreach (cell, IS_SIMPLE_REL(join->innerjoinpath->parent) ? finds.joined_scans : NIL)
 	{
@@ -163,8 +176,8 @@ hides_side_effects(Node *node, void *arg)
 	return expression_tree_walker(node, hides_side_effects, root);
 }
 
-static bool
-has_side_effects(PlannerInfo *root, void *node)
+bool
+ahead_has_side_effects(PlannerInfo *root, void *node)
 {
 	return contain_volatile_functions(node) || hides_side_effects(node, root);
 }
@@ -194,13 +207,25 @@ reading_is_observable(PlannerInfo *root, Relids relids)
 		if (rel == NULL ||
 			!(bms_is_member(i, relids) || bms_overlap(rel->top_parent_relids, relids)))
 			continue;
-		if (has_side_effects(root, list_make4(rte->subquery, rte->functions, rte->values_lists,
-											  rte->tablefunc)) ||
-			has_side_effects(
-				root, list_make3(rel->baserestrictinfo, rel->joininfo, rel->reltarget->exprs)) ||
-			(rte->rtekind == RTE_CTE && has_side_effects(root, find_cte(root, rte))))
+		if (ahead_has_side_effects(root, list_make4(rte->subquery, rte->functions,
+													rte->values_lists, rte->tablefunc)) ||
+			ahead_has_side_effects(root, list_make2(rel->baserestrictinfo, rel->joininfo)) ||
+			(rte->rtekind == RTE_CTE && ahead_has_side_effects(root, find_cte(root, rte))))
 			return true;
 	}
+	return false;
+}
+
+static bool
+computes_side_effects(PlannerInfo *root, List *paths)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	foreach (cell, paths)
+		if (ahead_has_side_effects(root, ((Path *) lfirst(cell))->pathtarget->exprs) ||
+			computes_side_effects(root, path_children(lfirst(cell))))
+			return true;
 	return false;
 }
 
@@ -216,18 +241,22 @@ carries_row_identity(const Path *path)
 	return false;
 }
 
-static Batching
-judge_outer_side(PlannerInfo *root, const Path *outer)
+Batching
+ahead_judge_outer_side(PlannerInfo *root, Path *outer, bool with_target)
 {
+	bool is_upper = IS_UPPER_REL(outer->parent);
+
 	if (!settings_enable_batching)
 		return BATCHING_DISABLED;
-	if (reading_is_observable(root, outer->parent->relids))
+	if (reading_is_observable(root, is_upper ? root->all_baserels : outer->parent->relids) ||
+		computes_side_effects(root, with_target ? list_make1(outer) : path_children(outer)) ||
+		(is_upper && ahead_has_side_effects(root, root->parse->havingQual)))
 		return BATCHING_SIDE_EFFECTS;
 	return carries_row_identity(outer) ? BATCHING_UPDATES_PARTITIONS : BATCHING_ON;
 }
 
-static Batching
-judge_scan(const ScanPlan *scan)
+Batching
+ahead_judge_scan(const ScanPlan *scan)
 {
 	if (scan->facts.volatile_filter)
 		return BATCHING_VOLATILE_FILTER;
@@ -236,9 +265,9 @@ judge_scan(const ScanPlan *scan)
 	return BATCHING_ON;
 }
 
-/* The column, from 0, that has this outer value; or -1.  Outer joins may have marked either. */
-static int
-find_column(List *tlist, Node *item)
+/* Outer joins may have marked either the value or the column. */
+int
+ahead_find_column(List *tlist, Node *item)
 {
 	ListCell *cell;
 
@@ -253,12 +282,14 @@ find_column(List *tlist, Node *item)
 		if (IsA(item, PlaceHolderVar) && IsA(column, PlaceHolderVar) &&
 			((PlaceHolderVar *) item)->phid == ((PlaceHolderVar *) column)->phid)
 			return foreach_current_index(cell);
+		if (equal(item, column))
+			return foreach_current_index(cell);
 	}
 	return -1;
 }
 
-static bool
-reads_every_row(const PlannerInfo *root)
+bool
+ahead_reads_every_row(const PlannerInfo *root)
 {
 	for (; root != NULL; root = root->parent_root)
 		if (root->tuple_fraction > 0)
@@ -273,36 +304,39 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 {
 	InnerSide *inner = linitial(path->custom_private);
 	List *input = ((Plan *) linitial(children))->targetlist;
-	int self = assign_special_exec_param(root);
-	List *params = NIL;
-	List *columns = NIL;
+	FeedPlan feed = {.self = assign_special_exec_param(root)};
+	Demand demand = {.every_row = ahead_reads_every_row(root)};
 	ListCell *cell;
 
 	foreach (cell, inner->params)
 	{
 		PlannerParamItem *param = lfirst(cell);
-		int column = find_column(input, param->item);
+		int column = ahead_find_column(input, param->item);
 
 		if (column < 0)
 			continue;
-		params = lappend_int(params, param->paramId);
-		columns = lappend_int(columns, column);
+		feed.params = lappend_int(feed.params, param->paramId);
+		feed.columns = lappend_int(feed.columns, column);
 	}
 	foreach (cell, inner->scans)
 	{
 		ScanPlan *scan = lfirst(cell);
 
-		scan->facts.batching = judge_scan(scan);
-		scan->facts.read_ahead_param = self;
+		scan->facts.batching = ahead_judge_scan(scan);
+		scan->facts.read_ahead_param = feed.self;
 		scan->facts.runs_for_every_row = list_member_ptr(inner->certain, scan);
 	}
 
-	return pass_through_plan(
-		&read_ahead_plan_methods, tlist, children,
-		list_make4(makeInteger(self), makeBoolean(reads_every_row(root)), params, columns));
+	return read_ahead_make_plan(tlist, children, list_make1(&feed), &demand);
 }
 
 static const CustomPathMethods path_methods = {"BatchIvfReadAhead", create_plan_node};
+
+bool
+ahead_serves_join(const Path *path)
+{
+	return IsA(path, CustomPath) && ((const CustomPath *) path)->methods == &path_methods;
+}
 
 void
 join_consider_read_ahead(PlannerInfo *root, JoinPath *join)
@@ -313,17 +347,17 @@ join_consider_read_ahead(PlannerInfo *root, JoinPath *join)
 	bool useful = false;
 	ListCell *cell;
 
-	if (IsA(outer, CustomPath) && ((CustomPath *) outer)->methods == &path_methods)
+	if (ahead_serves_join(outer))
 		return;
 	inner = examine_inner_side(join);
 	if (inner->scans == NIL)
 		return;
 
-	verdict = judge_outer_side(root, outer);
+	verdict = ahead_judge_outer_side(root, outer, true);
 	foreach (cell, inner->scans)
 	{
 		ScanPlan *scan = lfirst(cell);
-		Batching own = verdict == BATCHING_ON ? judge_scan(scan) : verdict;
+		Batching own = verdict == BATCHING_ON ? ahead_judge_scan(scan) : verdict;
 
 		if (own == BATCHING_ON)
 			useful = true;

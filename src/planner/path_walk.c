@@ -13,19 +13,34 @@
 
 #define ONLY_CHILD(Type)                                                                           \
 	case T_##Type:                                                                                 \
-		return list_make1(((Type *) path)->subpath)
+		return list_make1(&((Type *) path)->subpath)
+
+static List *
+places_in(List *paths)
+{
+	List *places = NIL;
+	ListCell *cell;
+
+	foreach (cell, paths)
+		places = lappend(places, &lfirst(cell));
+	return places;
+}
 
 List *
-path_children(Path *path)
+path_child_places(Path *path)
 {
 	switch (nodeTag(path))
 	{
 		ONLY_CHILD(AggPath);
+		ONLY_CHILD(GatherMergePath);
+		ONLY_CHILD(GatherPath);
 		ONLY_CHILD(GroupPath);
 		ONLY_CHILD(GroupingSetsPath);
 		ONLY_CHILD(LimitPath);
+		ONLY_CHILD(LockRowsPath);
 		ONLY_CHILD(MaterialPath);
 		ONLY_CHILD(MemoizePath);
+		ONLY_CHILD(ModifyTablePath);
 		ONLY_CHILD(ProjectionPath);
 		ONLY_CHILD(ProjectSetPath);
 		ONLY_CHILD(UniquePath);
@@ -33,21 +48,32 @@ path_children(Path *path)
 		ONLY_CHILD(WindowAggPath);
 		case T_SortPath:
 		case T_IncrementalSortPath:
-			return list_make1(((SortPath *) path)->subpath);
+			return list_make1(&((SortPath *) path)->subpath);
 		case T_AppendPath:
-			return ((AppendPath *) path)->subpaths;
+			return places_in(((AppendPath *) path)->subpaths);
 		case T_MergeAppendPath:
-			return ((MergeAppendPath *) path)->subpaths;
+			return places_in(((MergeAppendPath *) path)->subpaths);
 		case T_CustomPath:
-			return ((CustomPath *) path)->custom_paths;
+			return places_in(((CustomPath *) path)->custom_paths);
 		case T_NestPath:
 		case T_MergePath:
 		case T_HashPath:
-			return list_make2(((JoinPath *) path)->outerjoinpath,
-							  ((JoinPath *) path)->innerjoinpath);
+			return list_make2(&((JoinPath *) path)->outerjoinpath,
+							  &((JoinPath *) path)->innerjoinpath);
 		default:
 			return NIL;
 	}
+}
+
+List *
+path_children(Path *path)
+{
+	List *children = path_child_places(path);
+	ListCell *cell;
+
+	foreach (cell, children)
+		lfirst(cell) = *(Path **) lfirst(cell);
+	return children;
 }
 
 ScanPlan *

@@ -21,6 +21,9 @@ typedef struct PathFinds
  */
 extern List *path_children(Path *path);
 
+/* The same as pointers to where the path keeps them, so that they can be replaced. */
+extern List *path_child_places(Path *path);
+
 /* The plan that a BatchIvfScan path will become, which may still be changed; else NULL. */
 extern ScanPlan *scan_path_plan(const Path *path);
 

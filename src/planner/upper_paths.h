@@ -19,4 +19,7 @@ extern void join_add_read_ahead(PlannerInfo *root);
 /* The same for one nested loop. */
 extern void join_consider_read_ahead(PlannerInfo *root, JoinPath *join);
 
+/* Likewise below each evaluation of a correlated subquery that holds a BatchIvfScan. */
+extern void subquery_add_read_ahead(PlannerInfo *root, RelOptInfo *final);
+
 #endif

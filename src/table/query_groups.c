@@ -11,6 +11,7 @@
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
 
+#include "compat.h"
 #include "table/query_groups.h"
 
 typedef struct GroupingParam
@@ -56,6 +57,17 @@ grouping_params(EState *estate, const Bitmapset *params)
 }
 
 /* An InitPlan that has yet to run is the same for all the queries of a batch. */
+/* A value may be a pointer to memory, which says nothing of what is there. */
+static void
+append_varlena(StringInfo image, Datum value)
+{
+	struct varlena *plain = PG_DETOAST_DATUM_PACKED(value);
+
+	appendBinaryStringInfo(image, (char *) plain, (int) VARSIZE_ANY(plain));
+	if (PointerGetDatum(plain) != value)
+		pfree(plain);
+}
+
 void
 grouping_image(const GroupingParams *params, StringInfo image)
 {
@@ -66,6 +78,8 @@ grouping_image(const GroupingParams *params, StringInfo image)
 		appendStringInfoChar(image, (char) has_value);
 		if (has_value && p->by_value)
 			appendBinaryStringInfo(image, (const char *) &p->param->value, sizeof(Datum));
+		else if (has_value && p->length == -1)
+			append_varlena(image, p->param->value);
 		else if (has_value)
 			appendBinaryStringInfo(image, DatumGetPointer(p->param->value),
 								   (int) datumGetSize(p->param->value, false, p->length));

@@ -63,6 +63,7 @@ BATCHED = {
     "k per row": join(limit="LIMIT 1 + q.tenant"),
     "aggregated": f"""SELECT q.id, a.ids FROM queries q,
                       LATERAL (SELECT array_agg(id) AS ids FROM ({nearest()}) n) a""",
+    "scalar": f"SELECT id, (SELECT id FROM ({nearest(limit='LIMIT 1')}) n) FROM queries q",
     "two searches": join() + f", LATERAL ({nearest('flag', limit='LIMIT 1')}) m WHERE m.d >= 0",
 }
 
@@ -182,7 +183,6 @@ def test_a_join_that_is_not_batched_says_why(conn, rng):
         (join(where="random() < 2 + id"), "filter is volatile"),
         (join(query=indirect), "through a subquery"),
         (join(where="tenant = (SELECT q.tenant + 0 LIMIT 1)"), "through a subquery"),
-        (f"SELECT id, (SELECT id FROM ({nearest(limit='LIMIT 1')}) n) FROM queries q", "LATERAL"),
     ]:
         [scan] = scans(conn, query)
         assert reason in scan["Not Batched"], query
