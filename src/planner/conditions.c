@@ -271,7 +271,7 @@ narrow_relation(PlannerInfo *root, const RelOptInfo *rel, List *conditions)
 		index->rel = copy;
 		index->amcanorderbyop = false; /* an approximate index would leave rows out */
 		index->indrestrictinfo = list_difference_ptr(
-			index->indrestrictinfo, list_difference_ptr(rel->baserestrictinfo, conditions));
+			conditions, list_difference_ptr(rel->baserestrictinfo, index->indrestrictinfo));
 		copy->indexlist = lappend(copy->indexlist, index);
 	}
 	return copy;
