@@ -10,6 +10,7 @@
 #include "utils/builtins.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
+#include "utils/numeric.h"
 
 #include "function/call.h"
 #include "function/call_relation.h"
@@ -110,18 +111,47 @@ read_tuning(const NullableDatum *args, Tuning *tuning)
 		tuning->strategy = settings_strategy_from_name(read_text(args, ARG_FILTER_STRATEGY));
 }
 
-/* No key is defined yet. */
 static void
-check_options(Jsonb *options)
+read_each(const JsonbValue *numbers, Call *call)
+{
+	const char *name = "\"each\" in options";
+	const char *rule = "an array of the numbers of params";
+	int params = call->params != NULL && ARR_NDIM(call->params) > 0 ? ARR_DIMS(call->params)[0] : 0;
+
+	require(numbers->type == jbvBinary && JsonContainerIsArray(numbers->val.binary.data), name,
+			rule);
+	for (uint32 i = 0; i < JsonContainerSize(numbers->val.binary.data); i++)
+	{
+		JsonbValue *element = getIthJsonbValueFromContainer(numbers->val.binary.data, i);
+		double number;
+
+		require(element->type == jbvNumeric, name, rule);
+		number = DatumGetFloat8(
+			DirectFunctionCall1(numeric_float8_no_overflow, NumericGetDatum(element->val.numeric)));
+		require(number >= 1 && number <= params && number == floor(number), name, rule);
+		call->each = bms_add_member(call->each, (int) number);
+	}
+}
+
+static void
+read_options(Jsonb *options, Call *call)
 {
 	JsonbIterator *iterator = JsonbIteratorInit(&options->root);
-	JsonbValue key;
+	JsonbValue value;
 
 	require(JB_ROOT_IS_OBJECT(options), "options", "a JSON object");
-	JsonbIteratorNext(&iterator, &key, true);
-	if (JsonbIteratorNext(&iterator, &key, true) == WJB_KEY)
-		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				errmsg("unknown key \"%.*s\" in options", key.val.string.len, key.val.string.val));
+	JsonbIteratorNext(&iterator, &value, true);
+	while (JsonbIteratorNext(&iterator, &value, true) == WJB_KEY)
+	{
+		char *key = pnstrdup(value.val.string.val, value.val.string.len);
+
+		JsonbIteratorNext(&iterator, &value, true);
+		if (strcmp(key, "each") == 0)
+			read_each(&value, call);
+		else
+			ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+					errmsg("unknown key \"%s\" in options", key));
+	}
 }
 
 Call *
@@ -150,7 +180,7 @@ call_from_options(const NullableDatum *args)
 		given(args, ARG_SKIP_UNINDEXED) && DatumGetBool(args[ARG_SKIP_UNINDEXED].value);
 	read_tuning(args, &call->tuning);
 	if (given(args, ARG_OPTIONS))
-		check_options(DatumGetJsonbP(args[ARG_OPTIONS].value));
+		read_options(DatumGetJsonbP(args[ARG_OPTIONS].value), call);
 	return call;
 }
 

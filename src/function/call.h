@@ -52,6 +52,7 @@ typedef struct Call
 	char *column;
 	char *filter;	   /* or NULL */
 	ArrayType *params; /* or NULL */
+	Bitmapset *each;   /* the numbers of the params that are arrays, of a value for each query */
 	Metric metric;	   /* or 0 */
 	int64 k;		   /* or SEARCH_ALL_ROWS */
 	double min_distance;

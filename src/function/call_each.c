@@ -5,10 +5,12 @@
 #include "postgres.h"
 
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "utils/array.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
 #include "executor/scan_node.h"
@@ -23,7 +25,7 @@
 /* A column of the outer row. */
 typedef struct EachColumn
 {
-	Node *source; /* query_index, or an array subscripted by it */
+	Node *source; /* query_index, an array subscripted by it, or a listed parameter */
 	int first_index;
 	int count; /* of the array's elements; -1 for query_index itself */
 	Datum *values;
@@ -34,7 +36,8 @@ typedef struct EachColumn
 struct CallEach
 {
 	List *columns;
-	int depth; /* while the query is walked: the levels up to the outer row */
+	Bitmapset *listed; /* the parameters that have a value for each query, bound as text[] */
+	int depth;		   /* while the query is walked: the levels up to the outer row */
 	ParamListInfo params;
 	int first_param; /* the outer row reads the last of those, from this one on */
 	ParamExecData *exec_params;
@@ -63,11 +66,19 @@ is_query_index(const Node *node)
 }
 
 static bool
-uses_query_index(Node *node, void *unused)
+is_listed(const Node *node, const Bitmapset *listed)
+{
+	return node != NULL && IsA(node, Param) && ((const Param *) node)->paramkind == PARAM_EXTERN &&
+		   bms_is_member(((const Param *) node)->paramid, listed);
+}
+
+static bool
+varies_by_query(Node *node, void *listed)
 {
 	if (node != NULL && IsA(node, Query))
-		return query_tree_walker((Query *) node, uses_query_index, unused, 0);
-	return is_query_index(node) || expression_tree_walker(node, uses_query_index, unused);
+		return query_tree_walker((Query *) node, varies_by_query, listed, 0);
+	return is_query_index(node) || is_listed(node, listed) ||
+		   expression_tree_walker(node, varies_by_query, listed);
 }
 
 /* If the expression is "array[query_index]", and the array is known, that array; else NULL. */
@@ -84,7 +95,7 @@ subscripted_array(const CallEach *each, Node *node)
 		!OidIsValid(get_element_type(element->refcontainertype)))
 		return NULL;
 	array = strip_implicit_coercions((Node *) element->refexpr);
-	if (!IsA(array, Const) && !IsA(array, Param))
+	if ((!IsA(array, Const) && !IsA(array, Param)) || is_listed(array, each->listed))
 		return NULL;
 	array = eval_const_expressions(&root, (Node *) element->refexpr);
 	return IsA(array, Const) ? (Const *) array : NULL;
@@ -108,6 +119,55 @@ read_elements(EachColumn *column, const Const *constant)
 					  &column->isnull, &column->count);
 }
 
+/* Where a value is, for an error in reading it. */
+typedef struct ValuePlace
+{
+	int parameter;
+	int query_index;
+} ValuePlace;
+
+static void
+name_value(void *arg)
+{
+	const ValuePlace *place = arg;
+
+	errcontext("parameter $%d of the filter of batchivf_search, where query_index is %d",
+			   place->parameter, place->query_index);
+}
+
+/* Read each query's text as the type that the parser gave the parameter. */
+static void
+read_listed(EachColumn *column, const Param *param, const ParamExternData *texts)
+{
+	ValuePlace place = {.parameter = param->paramid};
+	ErrorContextCallback context = {error_context_stack, name_value, &place};
+	FmgrInfo input;
+	Oid function;
+	Oid io_param;
+
+	if (texts->isnull || ARR_NDIM(DatumGetArrayTypeP(texts->value)) > 1)
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				errmsg("parameter $%d must be a one-dimensional array, since \"each\" lists it",
+					   param->paramid),
+				errhint("Put a value that is itself an array in double quotes."));
+	column->first_index = 1;
+	deconstruct_array(DatumGetArrayTypeP(texts->value), TEXTOID, -1, false, TYPALIGN_INT,
+					  &column->values, &column->isnull, &column->count);
+	getTypeInputInfo(param->paramtype, &function, &io_param);
+	fmgr_info(function, &input);
+
+	error_context_stack = &context;
+	for (int i = 0; i < column->count; i++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		place.query_index = i + 1;
+		column->values[i] = InputFunctionCall(
+			&input, column->isnull[i] ? NULL : TextDatumGetCString(column->values[i]), io_param,
+			-1);
+	}
+	error_context_stack = context.previous;
+}
+
 /* The column's number, from 1. */
 static AttrNumber
 find_or_add_column(CallEach *each, Node *source, const Const *array)
@@ -122,6 +182,9 @@ find_or_add_column(CallEach *each, Node *source, const Const *array)
 	*column = (EachColumn){.source = source, .count = -1, .exec_param = -1};
 	if (array != NULL)
 		read_elements(column, array);
+	else if (is_listed(source, each->listed))
+		read_listed(column, (Param *) source,
+					&each->params->params[((Param *) source)->paramid - 1]);
 	each->columns = lappend(each->columns, column);
 	return (AttrNumber) list_length(each->columns);
 }
@@ -142,7 +205,7 @@ refer_to_outer_row(Node *node, void *arg)
 		return node;
 	}
 	array = subscripted_array(each, node);
-	if (array == NULL && !is_query_index(node))
+	if (array == NULL && !is_query_index(node) && !is_listed(node, each->listed))
 		return expression_tree_mutator(node, refer_to_outer_row, each);
 	return (Node *) makeVar(1, find_or_add_column(each, node, array), exprType(node),
 							exprTypmod(node), exprCollation(node), each->depth);
@@ -215,17 +278,18 @@ make_outer_row(CallEach *each)
 }
 
 CallEach *
-call_each_wrap(Query **query, ParamListInfo *params)
+call_each_wrap(Query **query, ParamListInfo *params, Bitmapset *listed)
 {
 	CallEach *each;
 	Query *inner;
 	Query *join;
 	ListCell *cell;
 
-	if (!uses_query_index((Node *) *query, NULL))
+	if (!varies_by_query((Node *) *query, listed))
 		return NULL;
 	each = palloc0(sizeof(CallEach));
 	each->params = *params;
+	each->listed = listed;
 	inner = (Query *) refer_to_outer_row((Node *) *query, each);
 	llast_node(TargetEntry, inner->targetList)->resname = INNER_MARK;
 
@@ -243,6 +307,22 @@ call_each_wrap(Query **query, ParamListInfo *params)
 	*query = join;
 	*params = each->params;
 	return each;
+}
+
+void
+call_each_check_count(const CallEach *each, int queries)
+{
+	ListCell *cell;
+
+	foreach (cell, each->columns)
+	{
+		const EachColumn *column = lfirst(cell);
+
+		if (is_listed(column->source, each->listed) && column->count != queries)
+			ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+					errmsg("parameter $%d needs one value for each query: it has %d, for %d",
+						   ((Param *) column->source)->paramid, column->count, queries));
+	}
 }
 
 bool

@@ -7,8 +7,9 @@
  *		SELECT ... FROM (SELECT $n, $m OFFSET 0) q, LATERAL (the call's query)
  *
  * The row holds one query's number and its elements of the arrays that the filter
- * subscripts with that number.  So PostgreSQL prunes partitions and reruns
- * subqueries for it, and the scans treat its conditions as they do a join's.
+ * subscripts with that number, and its values of the parameters that the option
+ * "each" lists.  So PostgreSQL prunes partitions and reruns subqueries for it, and
+ * the scans treat its conditions as they do a join's.
  */
 #ifndef BATCHIVF_CALL_EACH_H
 #define BATCHIVF_CALL_EACH_H
@@ -24,10 +25,13 @@ typedef struct CallEach CallEach;
 extern Node *call_each_resolve_name(ParseState *state, ColumnRef *name, Node *column);
 
 /*
- * If the rewritten query uses query_index, make it the inner side of the join and
- * extend its parameters.  Otherwise return NULL, and change nothing.
+ * If the rewritten query uses query_index or a parameter that is "listed", make it the
+ * inner side of the join and extend its parameters.  Otherwise return NULL, and change nothing.
  */
-extern CallEach *call_each_wrap(Query **query, ParamListInfo *params);
+extern CallEach *call_each_wrap(Query **query, ParamListInfo *params, Bitmapset *listed);
+
+/* Refuse a batch unless each listed parameter has a value for each of its queries. */
+extern void call_each_check_count(const CallEach *each, int queries);
 
 /* Is this the inner side being planned?  If so, note how it reads the outer row. */
 extern bool call_each_is_planning(CallEach *each, const PlannerInfo *root);

@@ -128,9 +128,12 @@ make_select(const Call *call, Relation relation, List *fields)
 	return select;
 }
 
-/* The values count as constants, so that indexes, pruning and statistics apply to them. */
+/*
+ * The values count as constants, so that indexes, pruning and statistics apply to them.
+ * Those in "each" are bound as text[], and call_each.c takes them out of the query.
+ */
 static ParamListInfo
-bind_params(ArrayType *texts, const Oid *types, int count)
+bind_params(ArrayType *texts, const Bitmapset *each, const Oid *types, int count)
 {
 	ParamListInfo params = makeParamList(count);
 	Datum *values = NULL;
@@ -158,6 +161,8 @@ bind_params(ArrayType *texts, const Oid *types, int count)
 
 		number = i + 1;
 		param->ptype = OidIsValid(types[i]) ? types[i] : TEXTOID;
+		if (bms_is_member(number, each))
+			param->ptype = TEXTARRAYOID;
 		param->pflags = PARAM_FLAG_CONST;
 		param->isnull = isnull[i];
 		getTypeInputInfo(param->ptype, &input, &io_param);
@@ -212,6 +217,6 @@ call_parse(const Call *call, List *fields, ParamListInfo *params)
 	if (call->item_relation != call->relation)
 		check_field_types(call, fields, query->targetList);
 
-	*params = bind_params(call->params, types, count);
+	*params = bind_params(call->params, call->each, types, count);
 	return query;
 }

@@ -90,7 +90,7 @@ call_query_plan(const Call *call, List *fields)
 		exprType(vector), call->metric != 0 ? call->metric : call_find_metric(call, query));
 
 	shield_query(query);
-	result->each = call_each_wrap(&query, &result->params);
+	result->each = call_each_wrap(&query, &result->params, call->each);
 	result->params->paramCompileArg = &call_marker;
 	result->params->paramFetchArg = result;
 	/* Only with this option does the planner say which subqueries a worker may run. */

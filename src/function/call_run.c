@@ -92,6 +92,8 @@ call_run_start(CallRun *run, const QueryBatch *queries)
 {
 	bool all_skipped = run->call->skip_unindexed && !run->query->has_only_tables;
 
+	if (run->query->each != NULL)
+		call_each_check_count(run->query->each, queries->count);
 	run->queries = *queries;
 	run->batch_first = all_skipped ? queries->count : 0;
 	run->in_batch = false;

@@ -89,7 +89,8 @@ def test_queries_are_batched_as_in_a_join(conn, rng, where, batches):
 
 def test_a_column_of_that_name_wins(conn):
     conn.execute(
-        "CREATE TABLE items AS SELECT i AS id, 9 - i AS query_index, ARRAY[i]::real[] AS v FROM generate_series(1, 8) i"
+        """CREATE TABLE items AS SELECT i AS id, 9 - i AS query_index, ARRAY[i]::real[] AS v
+           FROM generate_series(1, 8) i"""
     )
     found = together(conn, "{{0},{9}}", "query_index = $1", "3", options="'l2'")
     assert found == [(1, 6, 6), (2, 6, 3)]
@@ -101,3 +102,31 @@ def test_an_error_names_its_query(conn, rng):
     with pytest.raises(psycopg.DataError) as error:
         together(conn, str([good, good, good, [1, 2]]), FILTERS[0], "{1,2,1,2}")
     assert error.value.diag.message_detail == "Its query_index is 4."
+
+
+def test_the_option_each(conn, rng):
+    queries = make_items(conn, rng, rows=3600, queries=4, partitions=6)
+    options = THOROUGH + """, options => '{"each": [1]}'"""
+    for where in FILTERS:
+        expected = one_by_one(conn, queries, where, "{3,NULL,5,3}")
+        listed = where.replace(ELEMENT, "$1::int")
+        assert together(conn, queries, listed, "{3,NULL,5,3}", options=options) == expected, where
+    assert together(
+        conn, queries, f"tenant = {ELEMENT}", '{"{1}","{1,2}","{}",NULL}', options=options
+    ) == one_by_one(conn, queries, f"tenant = {ELEMENT}", "{1,2}")
+
+
+def test_bad_uses_of_the_option_each(conn, rng):
+    queries = make_items(conn, rng, rows=100, queries=2)
+    numbers = ["1", "null", '{"1": 1}', '["1"]', "[0]", "[2]", "[1.5]", "[1e999]", "[[1]]"]
+    for each, values, message in [
+        *((each, "{1,2}", "must be an array of the numbers of params") for each in numbers),
+        ("[1]", "{1}", r"\$1 needs one value for each query: it has 1, for 2"),
+        ("[1]", "{1,2,3}", "it has 3, for 2"),
+        ("[1]", "{{1},{2}}", "must be a one-dimensional array"),
+        ("[1]", None, "must be a one-dimensional array"),
+        ("[1]", "7", r"(?s)malformed array.*parameter \$1"),
+        ("[1]", "{1,x}", r"(?s)type integer.*\$1 .* query_index is 2"),
+    ]:
+        with pytest.raises(psycopg.DataError, match=message):
+            together(conn, queries, "id = $1", values, options=f"options => '{{\"each\": {each}}}'")
