@@ -17,12 +17,14 @@ ISOLATED = [
 ONLY_LOOPBACK = "import socket; assert [name for _, name in socket.if_nameindex()] == ['lo']"
 
 # After each example: many micro-batches on several workers, NULL queries, two keys, a column of
-# text, and a table that is emptied once the session is open.
+# text, a filter for each query, and a table that is emptied once the session is open.
 HARDER = """
-keyed = [(n, f"q{{n}}", None if n % 9 == 0 else v) for n, v in enumerate(queries.tolist())]
+keyed = [(n, f"q{{n}}", None if n % 9 == 0 else v, n % 3)
+         for n, v in enumerate(queries.tolist())]
 with psycopg.connect(dsn, autocommit=True) as conn:
     conn.execute("CREATE TABLE copy AS SELECT *, id::text AS name, now() AS at FROM items")
-    options = dict(k=5, metric="l2", batch_size=7, columns=["name", "at"])
+    options = dict(k=5, metric="l2", batch_size=7, columns=["name", "at"],
+                   filter="tenant = $1 AND id > $2", params=[*map(batchivf.each, ["t", "id"])])
     with batchivf.open_search(dsn, "copy", "embedding", **options) as session:
         conn.execute("DELETE FROM copy")
         more = {search}
@@ -45,7 +47,10 @@ def check(cluster, tmp_path):
             environment={"HOME": str(tmp_path), **environment},
         )
         assert example == shop.expected()
-        assert harder == [pair for pair in example if (pair[0] - 1) % 9]
+        own = {n: f"items WHERE tenant = {n % 3} AND id > {n}" for n in range(100) if n % 9}
+        assert harder == [
+            p for n, rows in own.items() for p in shop.expected(rows) if p[0] == n + 1
+        ]
 
     return run
 
@@ -61,7 +66,7 @@ ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_
 """
     search = """batchivf.ray.search(
             session, ray.data.from_arrow(
-                pyarrow.table(list(zip(*keyed)), ["id", "label", "v"])).repartition(3),
+                pyarrow.table(list(zip(*keyed)), ["id", "label", "v", "t"])).repartition(3),
             key=["id", "label"], vector="v", actors=2, batch_size=30).take_all()"""
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
@@ -80,6 +85,6 @@ options = {"spark.ui.enabled": "false", "spark.sql.execution.arrow.maxRecordsPer
 SparkSession.builder.master("local[2]").config(map=options).getOrCreate()
 """
     search = """batchivf.spark.search(
-            session, spark.createDataFrame(keyed, "id long, label string, v array<double>"),
+            session, spark.createDataFrame(keyed, "id long, label string, v array<double>, t int"),
             key=["id", "label"], vector="v").collect()"""
     check(start, "PySpark", search, environment)

@@ -9,6 +9,7 @@ import django
 import numpy as np
 import pgvector.django
 import pytest
+from batchivf import each
 from batchivf.django import BatchIvfExtension, BatchIvfIndex, Distance, VectorField, search
 from django.apps import AppConfig
 from django.apps.registry import Apps
@@ -131,6 +132,51 @@ def test_filters_come_first(shop):
     assert list(books.values_list("hit_query_index", "id")) == shop.expected(range(21, 60, 3))
 
 
+def test_a_filter_for_each_query(shop):
+    items = Item.objects
+    a, b = Maker.objects.order_by("name")
+    tagged = Tag.objects.filter(item=OuterRef("pk"))
+    for rows, values in [
+        (lambda v: items.filter(maker=v), [a, b, b, a, b]),
+        (lambda v: items.filter(maker__name=v, id__gt=20), list("abbca")),
+        (lambda v: items.exclude(maker_id=v).filter(doc__n=2), [a.pk, b.pk] * 2 + [0]),
+        (lambda v: items.filter(id__gte=v), [57.5, 58, 3, 58.1, 99]),
+        (lambda v: items.filter(id__range=(v, 58)), [57, 58, 3, 50, 99]),
+        (lambda v: items.filter(id__in=v), [[1, 2], [], [7], [None, 9], range(30)]),
+        (lambda v: items.exclude(maker__in=v), [[a], [b, None], [], [a, b], [b.pk]]),
+        (lambda v: items.filter(Q(name__contains=v) | Q(id=4)), ["7%", "_", "%", "'", "$1"]),
+        (lambda v: items.filter(name__iexact=v), [f"{n}% IT'S" for n in range(5)]),
+        (lambda v: items.filter(doc__n=v), [0, 1, 2, 3, "1"]),
+        (lambda v: items.filter(doc__contains=v), [{"n": n} for n in range(5)]),
+        (lambda v: items.filter(id__lt=F("maker_id") * v), [1, 2, 3, 4, 5]),
+        (lambda v: items.filter(tag__id=v), list(Tag.objects.values_list("id", flat=True)[:5])),
+        (lambda v: items.exclude(tag__item_id__gt=v), [0, 10, 20, 30, 40]),
+        (lambda v: items.filter(Exists(tagged.filter(item__gt=v))), [0, 50, 20, 55, 40]),
+        (lambda v: items.annotate(tags=Count("tag")).filter(tags=v), [0, 1, 2, 3, 2]),
+    ]:
+        expected = [
+            pair
+            for n, value in enumerate(values, 1)
+            if (ids := list(rows(value).values_list("id", flat=True)))
+            for pair in shop.expected(ids)
+            if pair[0] == n
+        ]
+        given = rows(each(values))
+        for _ in range(2):
+            found = search(given, "embedding", shop.queries, k=3)
+            assert pairs(found) == expected != [], values
+        assert found.count() == len(expected)
+    with pytest.raises(ValueError, match="it has 2, for 5"):
+        list(search(items.filter(id=each([1, 2])), "embedding", shop.queries))
+
+
+def test_keys_and_included_fields(create):
+    index = BatchIvfIndex(name="i", fields=["maker", "embedding"], include=["name"], metric="ip")
+    assert str(index.clone().create_sql(Item, connection.schema_editor())).endswith(
+        'USING batchivf ("maker_id" , "The Vector" array_ip_ops) INCLUDE ("name")'
+    )
+
+
 def test_result_is_a_queryset(shop):
     expected = shop.expected(range(60))
     found = search(
@@ -225,6 +271,9 @@ def test_values_match_what_the_orm_matches(create):
         row.objects.create(id=n + 1, v=[n], **{f"{name}_value": k[n] for name, k in kinds.items()})
     for name, kind in kinds.items():
         assert assert_same_rows(row.objects.filter(**{f"{name}_value": kind[2]})) == [3]
+        rows = row.objects.filter(**{f"{name}_value": each(kind[1:])})
+        found = pairs(search(rows, "v", [[0], [0]], metric="l2"))
+        assert found == [(1, 2), (2, 3)][: 1 if kind[2] is None else 2], name
     assert assert_same_rows(row.objects.filter(words_value__contains="\\")) == [3]
     # 0.1 is a numeric if the client binds it, and a float8 if the server does.
     tenths = assert_same_rows(row.objects.alias(x=F("id") * 0.1).filter(x=0.3))

@@ -29,6 +29,12 @@ def test_example(shop, heading, result, rows):
     assert shop.run(capture, *blocks(heading), result=result) == shop.expected(rows)
 
 
+def test_each_example(shop):
+    found = shop.run(*blocks("A filter for each query"), result=PAIRS)
+    tenants = [shop.expected(f"items WHERE tenant = {n}") for n in range(10)]
+    assert found == [tenants[n // 5 % 10][n] for n in range(500)]
+
+
 def test_django_example(shop):
     models, usage = blocks("Django")
     (shop.folder / "store").mkdir()

@@ -266,6 +266,7 @@ def test_params_match_what_the_driver_matches(conn):
         expected = [row[0] for row in conn.execute(own, {"p": param}, prepare=False)]
         assert len(expected) == 1
         assert matches(conn, condition, param) == expected, (sql_type, condition)
+        assert matches(conn, condition, batchivf.each([param])) == expected, (sql_type, condition)
         arguments = {"metric": "l2", "filter": condition, "params": [param]}
         with batchivf.open_search(conn.info.dsn, "items", "v", **arguments) as session:
             [found] = session.map_batches([[0]])
@@ -291,6 +292,7 @@ def test_params_that_the_driver_cannot_place_take_the_filters_types(conn):
         assert matches(conn, condition, param) == [2]
         with conn.transaction():
             assert matches(conn, condition, param) == [2]
+            assert matches(conn, condition, batchivf.each([param])) == [2]
         arguments = {"metric": "l2", "filter": condition, "params": [param]}
         with batchivf.open_search(conn.info.dsn, "items", "v", **arguments) as session:
             assert [found["id"].tolist() for found in session.map_batches([[0]])] == [[2]]

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import produce_migrations, render_python_code
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
+from batchivf import each
 from batchivf.sqlalchemy import index, search
 from pgvector.sqlalchemy import HALFVEC, VECTOR
 from sqlalchemy import orm
@@ -119,6 +120,42 @@ def test_filters_come_first(engine, shop):
             assert all(isinstance(row[3], model) for row in rows)
         nothing = search(Item.embedding, shop.queries, where=Item.id.in_([]))
         assert session.execute(nothing).all() == []
+
+
+def test_a_filter_for_each_query(engine, shop):
+    with orm.Session(engine) as session:
+        for where, values in [
+            (lambda v: Item.id % 7 == v, [0, 3, 3, 9, 6]),
+            (lambda v: (Item.id >= v) & (Item.name != "$1"), [117, 118.2, 3, 118.7, 200]),
+            (lambda v: Item.id == sa.any_(v), [[1, 2], [], [7], [None, 9], [2**40, 3]]),
+            (lambda v: Item.id.in_([v, 5]), [1, 2, 3, 4, 5]),
+            (lambda v: Item.color == v, [Color.RED, Color.BLUE, "RED", Color.RED, "BLUE"]),
+            (lambda v: Item.name.like(v), ["7%", "_", "%", "%'s", "11_\\%%"]),
+            (lambda v: Item.doc.contains(v), [{"n": n} for n in range(5)]),
+            (lambda v: Item.doc["n"].as_integer() == v, [0, 1, 2, 3, 4]),
+            (lambda v: Item.tags.any(Tag.item_id > v), [0, 110.5, 20, 115, 109.5]),
+            (lambda v: (Tag.item_id == Item.id) & (Tag.name == v), ["new", "old"] * 2 + ["new"]),
+            (lambda v: sa.text("id < :n").bindparams(n=v), [1, 2, 3, 4, 50]),
+        ]:
+            expected = [
+                pair
+                for n, value in enumerate(values, 1)
+                if (ids := session.scalars(sa.select(Item.id).where(where(value))).all())
+                for pair in shop.expected(ids)
+                if pair[0] == n
+            ]
+            statement = search(Item.embedding, shop.queries, k=3, where=where(each(values)))
+            assert pairs(session.execute(statement)) == expected != [], values
+        with pytest.raises(ValueError, match="it has 2, for 5"):
+            session.execute(search(Item.embedding, shop.queries, where=Item.id == each([1, 2])))
+
+
+def test_keys_and_included_columns(engine):
+    row = model("t", tenant=sa.Column("Tenant", sa.Text), at=sa.Column("made", sa.Date))
+    made = index("i", row.v, metric="ip", keys=[row.tenant, "id"], include=[row.at])
+    assert str(sa.schema.CreateIndex(made).compile(engine)).endswith(
+        'USING batchivf ("Tenant", id, v array_ip_ops) INCLUDE (made)'
+    )
 
 
 def test_statement_composes(engine, shop):
@@ -246,6 +283,10 @@ def test_values_match_what_the_orm_matches(engine):
             sa.tuple_(row.id, row.words).in_([(2, odd), (1, odd)]),
         ]:
             assert assert_same_rows(session, row, where) == [2]
+        for name, kind in kinds.items():
+            where = getattr(row, name) == each(kind[1:])
+            found = pairs(session.execute(search(row.v, [[0], [0]], metric="l2", where=where)))
+            assert found == [(1, 1), (2, 2)][: 1 if kind[2] is None else 2], name
 
 
 @pytest.mark.parametrize("declared", [None, "tenant"])

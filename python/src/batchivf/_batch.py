@@ -130,13 +130,20 @@ def as_batch(queries: Any, multivector: bool = False, first_index: int = 1) -> B
     return batch
 
 
-def micro_batches(items: Iterable[Any], size: int, multivector: bool) -> Iterator[Batch]:
+def is_single(queries: Any, batch: Batch) -> bool:
+    """Was the batch read from one query, and not from a sequence of them?"""
+    if len(batch) != 1 or not batch.given:
+        return queries is None
+    return floats(queries).ndim < batch.values.ndim
+
+
+def micro_batches(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
     """Cut and join a stream of batches into those of `size` queries; the last may have fewer."""
     parts: list[Batch] = []
     held = 0
     first_index = 1
-    for item in items:
-        rest = as_batch(item, multivector, first_index + held)
+    for batch in batches:
+        rest = batch
         while len(rest):
             parts.append(rest[: size - held])
             rest = rest[size - held :]

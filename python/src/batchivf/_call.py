@@ -68,6 +68,11 @@ def row_of(table: str) -> str:
     return f"CASE WHEN false THEN (SELECT COALESCE(t.*) FROM {table} t) END"
 
 
+def may_be_multivector(bound: Mapping[str, Any]) -> bool:
+    """Without the catalog, only a metric that is named rules it out."""
+    return str(bound.get("metric") or "maxsim").lower() == "maxsim"
+
+
 def bind_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Check the arguments' names, and give all but `params` types that any driver can send."""
     bound: dict[str, Any] = {}

@@ -17,6 +17,16 @@ def name_keys(ticket: Ticket, key: str | Sequence[str]) -> dict[str, str]:
     return names
 
 
+def input_columns(ticket: Ticket, keys: Iterable[str], vector: str) -> list[str]:
+    """Name the columns that a search reads, once each."""
+    names = [*keys, vector]
+    for param in ticket.search.each:
+        if param.column is None:
+            raise TypeError("rows are searched in no fixed order here: give each() a column's name")
+        names.append(param.column)
+    return list(dict.fromkeys(names))
+
+
 def result_schema(ticket: Ticket) -> pyarrow.Schema:
     """Return the output's columns that follow the keys."""
     return ticket.search.no_neighbors().to_arrow().drop_columns("query_index").schema
@@ -30,12 +40,12 @@ def search_keyed(
 ) -> Iterator[pyarrow.Table]:
     waiting: list[pyarrow.Table] = []
 
-    def vectors() -> Iterator[pyarrow.Array]:
+    def noting_keys() -> Iterator[pyarrow.RecordBatch | pyarrow.Table]:
         for rows in batches:
             waiting.append(pyarrow.table({new: rows.column(old) for old, new in keys.items()}))
-            yield rows.column(vector)
+            yield rows
 
-    for found in session.map_batches(vectors()):
+    for found in session.map_batches(noting_keys(), vector=vector):
         held = pyarrow.concat_tables(waiting)
         waiting[:] = [held.slice(len(found.queries))]
         output = held.take(found.query_index - found.queries.start)

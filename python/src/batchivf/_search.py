@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from psycopg.rows import tuple_row
 
 from batchivf._batch import Batch, as_batch
 from batchivf._call import DEFAULT_K, OUTPUTS, SearchArguments, bind_arguments, from_clause, quote
+from batchivf._each import Each, fit
 from batchivf._neighbors import NUMPY_TYPES, Neighbors, numpy_column
 from batchivf._params import typed_params, untyped_params
 
@@ -66,9 +68,9 @@ WITH RECURSIVE reached(oid) AS (
 SELECT indexrelid::pg_catalog.regclass::pg_catalog.text,
        pg_catalog.split_part(opcname, '_', 2), attname
 FROM pg_catalog.pg_index
-JOIN pg_catalog.pg_opclass c ON c.oid = indclass[0]
+JOIN pg_catalog.pg_opclass c ON c.oid = indclass[indnkeyatts - 1]
 JOIN pg_catalog.pg_am am ON am.oid = opcmethod AND amname = 'batchivf'
-LEFT JOIN pg_catalog.pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
+LEFT JOIN pg_catalog.pg_attribute ON attrelid = indrelid AND attnum = indkey[indnkeyatts - 1]
 WHERE indisvalid AND indrelid = ANY (ARRAY(SELECT oid FROM reached))
       AND (SELECT relkind FROM pg_catalog.pg_class WHERE oid = indexrelid) = 'i'"""
 
@@ -133,6 +135,18 @@ class Search:
             output_types[output] = "_float4" if is_vector else types[source]
         return Search(rows[0][5], rows[0][:2], column, bound, expressions, output_types)
 
+    @property
+    def params(self) -> list[Any]:
+        return self.arguments.get("params") or []
+
+    @property
+    def each(self) -> list[Each]:
+        return [param for param in self.params if isinstance(param, Each)]
+
+    def given(self, params: Sequence[Any], batch: Batch, multivector: bool = False) -> "Search":
+        """Return the search with these parameters, whose each() must fit the batch."""
+        return replace(self, arguments=self.arguments | {"params": fit(params, batch, multivector)})
+
     def start(self, conn: Connection, batch: Batch) -> tuple["Search", list[NDArray[Any]]]:
         """Search a first batch; return the search with `params` as text, and the batch's columns.
 
@@ -140,8 +154,8 @@ class Search:
         with those, such as `name = $1` with a number, gives them its own.
         """
         typed = replace(self, arguments=typed_params(self.arguments, conn))
-        params = self.arguments.get("params") or ()
-        if all(isinstance(value, str | None) for value in params):
+        values = chain(*(p.values if isinstance(p, Each) else [p] for p in self.params))
+        if all(isinstance(value, str | None) for value in values):
             return typed, typed.statement(batch).run(conn)
         # Inside a transaction, only a savepoint lets a second statement follow an error.
         idle = conn.info.transaction_status == TransactionStatus.IDLE
@@ -235,6 +249,9 @@ def search(
     """
     plan = Search.describe(conn, table, column, columns, arguments)
     batch = as_batch(queries)
+    if plan.each:
+        one_value = len(batch) > 1 and len(plan.each[0].values) == 1
+        plan = plan.given(plan.params, batch, one_value and plan.is_multivector(conn))
     plan, found = plan.start(conn, batch)
     count = len(batch)
     # Rows for a second query prove, without asking the catalog, that a 2-D array was a batch.

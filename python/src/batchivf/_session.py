@@ -15,10 +15,11 @@ from psycopg import errors, sql
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
 
-from batchivf._batch import as_batch, micro_batches
+from batchivf._batch import Batch, as_batch, micro_batches
 from batchivf._call import SearchArguments, quote
+from batchivf._each import StreamParams, column_names
 from batchivf._neighbors import Neighbors
-from batchivf._search import Columns, Connection, Search, Statement, Table, fetch
+from batchivf._search import Columns, Connection, Search, Table, fetch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -108,12 +109,12 @@ class Worker:
                 ) from error
         return self.conn
 
-    def run(self, statement: Statement) -> list[Any]:
+    def run(self, statement: Callable[[Connection], T]) -> T:
         """A statement's rows arrive whole or not at all, so a retry repeats and skips none."""
         attempt = 0
         while True:
             try:
-                return statement.run(self.ready())
+                return statement(self.ready())
             except ConnectionLost:
                 raise
             except psycopg.Error as error:
@@ -148,7 +149,8 @@ class Worker:
 
 def locate_error(error: psycopg.Error, queries: range) -> None:
     """The server counts queries from the start of the micro-batch; say which one of the stream."""
-    if named := re.search(r"query_index is (\d+)", error.diag.message_detail or ""):
+    told = f"{error.diag.message_detail}\n{error.diag.context}"
+    if named := re.search(r"query_index is (\d+)", told):
         place = f"In the whole stream, its query_index is {queries[int(named[1]) - 1]}."
         error.args = (f"{error}\n{place}",)
 
@@ -179,14 +181,22 @@ class SearchSession:
         return self.snapshots[0]
 
     def map_batches(
-        self, batches: Iterable[Any], *, progress: bool = False, total: int | None = None
+        self,
+        batches: Iterable[Any],
+        *,
+        vector: str | None = None,
+        progress: bool = False,
+        total: int | None = None,
     ) -> Iterator[Neighbors]:
         """Search a stream whose items are batches of any size, or single queries.
 
         Yields the results of each micro-batch, in order; query_index runs on from 1 through the
         whole stream.  `progress` shows a bar, out of `total` queries if that is given.
+
+        If each() names a column, or `vector` does, the items are dicts, data frames or Arrow
+        tables.  `vector` has the queries; by default it is their only other column.
         """
-        if hasattr(batches, "shape"):
+        if hasattr(batches, "shape") or column_names(batches) is not None:
             batches = [batches]
         with ExitStack() as stack:
             bar = None
@@ -196,7 +206,7 @@ class SearchSession:
                 bar = stack.enter_context(tqdm(total=total, unit="queries", unit_scale=True))
             pending: deque[Future[Neighbors]] = deque()
             stack.callback(lambda: [future.cancel() for future in pending])
-            for found in self._pipeline(batches, pending):
+            for found in self._pipeline(batches, vector, pending):
                 if bar is not None:
                     bar.update(len(found.queries))
                 yield found
@@ -230,14 +240,16 @@ class SearchSession:
         return future
 
     def _pipeline(
-        self, batches: Iterable[Any], pending: deque[Future[Neighbors]]
+        self, items: Iterable[Any], vector: str | None, pending: deque[Future[Neighbors]]
     ) -> Iterator[Neighbors]:
         ticket = self.ticket
         queries = range(1, 1)
-        for batch in micro_batches(batches, ticket.batch_size, ticket.multivector):
+        params = StreamParams(ticket.search.params)
+        batches = params.read(items, vector, ticket.multivector)
+        for batch in micro_batches(batches, ticket.batch_size):
             self._check_open()
             queries = range(queries.stop, queries.stop + len(batch))
-            pending.append(self._submit(self._run, ticket.search.statement(batch), queries))
+            pending.append(self._submit(self._run, self._statement(batch, params), queries))
             while pending and (
                 len(pending) >= IN_FLIGHT_PER_CONNECTION * len(self._workers) or pending[0].done()
             ):
@@ -251,7 +263,17 @@ class SearchSession:
         if self._closed:
             raise ValueError("the session is closed: read its results inside the `with` block")
 
-    def _run(self, statement: Statement, queries: range) -> Neighbors:
+    def _statement(self, batch: Batch, params: StreamParams) -> Callable[[Connection], list[Any]]:
+        """Return what searches a micro-batch later, even if the producer reuses its buffer."""
+        search = self.ticket.search
+        if not search.each:
+            return search.statement(batch).run
+        # The values' types are known only now, and a connection's adapters write them.
+        own = search.given(params.take(len(batch)), batch)
+        kept = Batch(batch.values.copy(), batch.missing)
+        return lambda conn: own.start(conn, kept)[1]
+
+    def _run(self, statement: Callable[[Connection], list[Any]], queries: range) -> Neighbors:
         worker = self._idle.get()
         try:
             return self.ticket.search.neighbors(worker.run(statement), queries)
@@ -298,7 +320,7 @@ def open_search(
             stack.callback(holders[-1].close)
         servers = tuple(map(hold_snapshot, holders, dsns))
         search = Search.describe(holders[0], table, column, columns, arguments)
-        if search.arguments.get("params"):
+        if search.params and not search.each:
             search, _ = search.start(holders[0], as_batch([]))
         ticket = Ticket(search, search.is_multivector(holders[0]), servers, batch_size, retries)
         session = SearchSession(ticket, connections)

@@ -15,7 +15,15 @@ from django.db.models.functions import Cast
 from django.db.models.sql.constants import INNER
 
 from batchivf._batch import Batch, as_batch, floats
-from batchivf._call import OPERATORS, TuningArguments, bind_arguments, select_keys
+from batchivf._call import (
+    OPERATORS,
+    TuningArguments,
+    bind_arguments,
+    may_be_multivector,
+    select_keys,
+)
+from batchivf._django_each import split_off_each
+from batchivf._each import fit
 from batchivf._index import IndexOptions, checked_metric, operator_class, storage_parameters
 from batchivf._params import orm_filter
 
@@ -97,7 +105,7 @@ class Distance(models.Func):
 
 
 class BatchIvfIndex(PostgresIndex):
-    """A batchivf index on one field: a VectorField, or one of pgvector's."""
+    """A batchivf index whose last field is a VectorField, or pgvector's; any others are keys."""
 
     suffix = "batchivf"
 
@@ -107,13 +115,18 @@ class BatchIvfIndex(PostgresIndex):
         fields: Sequence[str],
         name: str,
         metric: str,
+        include: Sequence[str] | None = None,
         condition: Any = None,
         db_tablespace: str | None = None,
         **options: "Unpack[IndexOptions]",
     ) -> None:
-        super().__init__(fields=fields, name=name, condition=condition, db_tablespace=db_tablespace)
-        if len(self.fields) != 1:
-            raise ValueError("a batchivf index has exactly one field")
+        super().__init__(
+            fields=fields,
+            name=name,
+            include=include,
+            condition=condition,
+            db_tablespace=db_tablespace,
+        )
         self.metric = checked_metric(metric)
         self.options = options
         self.parameters = storage_parameters(options)
@@ -126,9 +139,9 @@ class BatchIvfIndex(PostgresIndex):
         return [f"{name} = {value}" for name, value in self.parameters.items()]
 
     def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
-        column_type = model._meta.get_field(self.fields[0]).db_type(schema_editor.connection)
+        column_type = model._meta.get_field(self.fields[-1]).db_type(schema_editor.connection)
         typed = self.clone()
-        typed.opclasses = [operator_class(column_type, self.metric)]
+        typed.opclasses = [""] * (len(self.fields) - 1) + [operator_class(column_type, self.metric)]
         return PostgresIndex.create_sql(typed, model, schema_editor, using, **kwargs)
 
 
@@ -143,14 +156,19 @@ class Hits:
     arguments: dict[str, Any]
     condition: tuple[str, Sequence[Any]] | None
 
-    def filter_arguments(self, connection: Any) -> dict[str, Any]:
-        """Bind the condition's values as this connection binds those of any query."""
+    def filtered(self, connection: Any) -> dict[str, Any]:
+        """Return the arguments, with the condition's values bound as in any query."""
         if self.condition is None:
-            return {}
-        if not connection.features.uses_server_side_binding:
-            return {"filter": connection.ops.compose_sql(*self.condition)}
+            return self.arguments
+
+        def literal(value: Any) -> str:
+            return str(connection.ops.compose_sql("%s", [value]))
+
+        sql, values = self.condition
+        values = fit(values, self.batch, may_be_multivector(self.arguments))
         connection.ensure_connection()
-        return orm_filter(*self.condition, connection.connection)
+        on_client = None if connection.features.uses_server_side_binding else literal
+        return orm_filter(self.arguments, sql, values, connection.connection, on_client)
 
     def as_sql(self, connection: Any) -> tuple[str, list[Any]]:
         quote = connection.ops.quote_name
@@ -159,7 +177,7 @@ class Hits:
             quote(self.column)[1:-1].replace('""', '"').replace("%%", "%"),
             [quote(key) for key in self.keys],
             self.batch,
-            self.arguments | self.filter_arguments(connection),
+            self.filtered(connection),
         )
 
 
@@ -253,7 +271,7 @@ def search(
         [key.column for key in key_fields(owner)],
         as_batch(queries),
         bind_arguments(arguments),
-        prefilter(queryset, owner),
+        prefilter(split_off_each(queryset, connections[queryset.db]), owner),
     )
 
     query = queryset.query

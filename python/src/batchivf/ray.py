@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow
 from ray.data import ActorPoolStrategy, Dataset
 
-from batchivf._keyed import name_keys, search_keyed
+from batchivf._keyed import input_columns, name_keys, search_keyed
 from batchivf._session import SearchSession, Ticket
 
 __all__ = ["search"]
@@ -49,7 +49,7 @@ def search(
         # An actor mostly waits for the server.
         "num_cpus": 0.25,
     }
-    return dataset.select_columns([*keys, vector]).map_batches(
+    return dataset.select_columns(input_columns(ticket, keys, vector)).map_batches(
         Searcher,
         fn_constructor_args=(ticket, keys, vector),
         batch_format="pyarrow",

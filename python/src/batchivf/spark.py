@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import StructField, StructType
 
-from batchivf._keyed import name_keys, result_schema, search_keyed
+from batchivf._keyed import input_columns, name_keys, result_schema, search_keyed
 from batchivf._session import SearchSession
 
 __all__ = ["search"]
@@ -34,5 +34,5 @@ def search(
             for table in search_keyed(own, batches, keys, vector):
                 yield from table.to_batches()
 
-    quoted = ["`" + name.replace("`", "``") + "`" for name in (*keys, vector)]
+    quoted = ["`" + name.replace("`", "``") + "`" for name in input_columns(ticket, keys, vector)]
     return frame.select(*quoted).mapInArrow(search_partition, StructType(fields))

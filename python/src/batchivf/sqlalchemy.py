@@ -1,6 +1,6 @@
 """SQLAlchemy 2: the index in a model, and a search that returns its instances."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -11,10 +11,12 @@ from psycopg.types.json import set_json_dumps
 from sqlalchemy import event
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import InstrumentedAttribute
+from sqlalchemy.sql import operators, visitors
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from batchivf._batch import Batch, as_batch
-from batchivf._call import OUTPUTS, TuningArguments, bind_arguments, select_keys
+from batchivf._call import OUTPUTS, TuningArguments, bind_arguments, may_be_multivector, select_keys
+from batchivf._each import Each, fit
 from batchivf._index import IndexOptions, checked_metric, operator_class, storage_parameters
 from batchivf._params import offline_adapters, orm_filter
 
@@ -47,24 +49,31 @@ def index(
     column: Any,
     *,
     metric: str,
+    keys: Sequence[Any] = (),
+    include: Sequence[Any] = (),
     where: Any = None,
     **options: "Unpack[IndexOptions]",
 ) -> sa.Index:
     """Return a batchivf index on a column, given by name or itself; `where` makes it partial.
 
+    `keys` are the columns before the vector, and `include` those of INCLUDE.
     It is a plain Index, so Alembic's migrations need nothing from this package.
     """
     metric = checked_metric(metric)
+    if isinstance(keys, str) or isinstance(include, str):
+        raise TypeError("keys and include must be lists of columns")
     result = sa.Index(
         name,
+        *keys,
         column,
         postgresql_using="batchivf",
         postgresql_with=storage_parameters(options),
         postgresql_where=where,
+        postgresql_include=[getattr(included, "name", included) for included in include],
     )
 
     def name_operator_class(*_: Any) -> None:
-        [indexed] = result.columns
+        *_keys, indexed = result.columns
         opclass = operator_class(indexed.type.compile(filter_dialect()), metric)
         result.dialect_options["postgresql"]["ops"] = {indexed.key: opclass}
 
@@ -74,6 +83,32 @@ def index(
     else:
         event.listen(result, "after_parent_attach", name_operator_class)
     return result
+
+
+def processed(value: Any, process: Any) -> Any:
+    if process is None:
+        return value
+    if isinstance(value, Each):
+        return Each([process(one) for one in value.values], value.column)
+    return process(value)
+
+
+def type_each(where: Any) -> Any:
+    """Type each() as its values would be: `integer_column > 1.5` must not round them."""
+
+    def has_each(element: Any) -> bool:
+        return isinstance(element, sa.BindParameter) and isinstance(element.value, Each)
+
+    def retype(bind: sa.BindParameter[Any]) -> None:
+        if isinstance(bind.value, Each):
+            given = [value for value in bind.value.values if value is not None]
+            # One fraction among integers decides.
+            sample = min(given, key=lambda value: isinstance(value, int), default=None)
+            bind.type = bind.type.coerce_compared_value(operators.eq, sample)
+
+    if not isinstance(where, sa.ClauseElement) or not any(map(has_each, visitors.iterate(where))):
+        return where
+    return visitors.cloned_traverse(where, {}, {"bindparam": retype})
 
 
 @dataclass(frozen=True)
@@ -93,7 +128,7 @@ class Writer:
         state = compiled.construct_expanded_state(escape_names=False)
         processors: dict[str, Any] = {**compiled._bind_processors, **state.processors}
         values = [(state.parameters[key], processors.get(key)) for key in state.positiontup or ()]
-        return state.statement, [process(value) if process else value for value, process in values]
+        return state.statement, [processed(*pair) for pair in values]
 
     def table(self, table: sa.Table) -> str:
         sql, _ = self.compile(sa.select(sa.literal_column("1")).select_from(table))
@@ -124,20 +159,21 @@ class Call:
     batch: Batch
     arguments: dict[str, Any]
 
-    def prefilter(self, writer: Writer) -> dict[str, Any]:
-        """Express the entity's rows that pass `where` as a condition on the table alone."""
+    def filtered(self, writer: Writer) -> dict[str, Any]:
+        """Return the arguments, with the entity and `where` as a condition on the table alone."""
         mapper = sa.inspect(self.entity)
         names = [mapper.get_property_by_column(key).key for key in self.keys]
         rows = sa.select(*(getattr(self.entity, name) for name in names)).select_from(self.entity)
         sql, values = writer.compile(rows if self.where is None else rows.where(self.where))
         everything, _ = writer.compile(sa.select(*self.keys))
         if sql == everything:
-            return {}
+            return self.arguments
         if sql.startswith(prefix := f"{everything} \nWHERE "):
             sql = sql.removeprefix(prefix)
         else:
             sql = f"({', '.join(map(writer.column, self.keys))}) IN ({sql})"
-        return orm_filter(sql, values, writer.adapters())
+        values = fit(values, self.batch, may_be_multivector(self.arguments))
+        return orm_filter(self.arguments, sql, values, writer.adapters())
 
     def text(self, writer: Writer) -> sa.TextClause:
         sql, values = select_keys(
@@ -145,7 +181,7 @@ class Call:
             writer.catalog_name(self.column),
             [writer.column(key) for key in self.keys],
             self.batch,
-            self.arguments | self.prefilter(writer),
+            self.filtered(writer),
         )
         named = {f"value{n}": value for n, value in enumerate(values)}
         text = sa.text(sql.replace(":", r"\:") % tuple(f":{name}" for name in named))
@@ -197,7 +233,8 @@ def search(
     entity = column.class_
     [indexed] = column.property.columns
     keys = list(indexed.table.primary_key) or list(sa.inspect(entity).primary_key)
-    call = Call(entity, indexed, keys, where, as_batch(queries), bind_arguments(arguments))
+    bound = bind_arguments(arguments)
+    call = Call(entity, indexed, keys, type_each(where), as_batch(queries), bound)
     hits = Hits(call).subquery()
     same_row = sa.and_(*(key == hits.c[f"key{n}"] for n, key in enumerate(keys)))
     return (
