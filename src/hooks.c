@@ -61,11 +61,10 @@ on_upper_relation(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 	if (previous_upper_hook != NULL)
 		previous_upper_hook(root, stage, input, output, extra);
 
-	if (stage == UPPERREL_ORDERED)
-	{
-		merge_replace_sorts(root, output);
+	if (stage == (root->parse->hasWindowFuncs ? UPPERREL_WINDOW : UPPERREL_ORDERED))
 		join_restore_order(root, input, output);
-	}
+	if (stage == UPPERREL_ORDERED)
+		merge_replace_sorts(root, output);
 	else if (stage == UPPERREL_FINAL)
 	{
 		join_add_read_ahead(root);

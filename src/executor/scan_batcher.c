@@ -34,8 +34,10 @@
 #include "utils/memutils.h"
 #include "utils/resowner.h"
 
+#include "executor/formula.h"
 #include "executor/read_ahead.h"
 #include "executor/scan_batcher.h"
+#include "parallel/group_search.h"
 #include "parallel/parallel_search.h"
 
 /* A deeper search is batched once at least one query in this many has needed it. */
@@ -116,11 +118,11 @@ attach(void *arg)
 	const Bitmapset *pair_params = rows != NULL ? rows->query_params : NULL;
 	Bitmapset *group_params = scan_plan_add_params(NULL, (Node *) plan->limit);
 	Bitmapset *all;
-	ListCell *cell;
 
 	batcher->vector_params = scan_plan_add_params(NULL, (Node *) plan->query);
-	foreach (cell, plan->range_quals)
-		group_params = scan_plan_add_params(group_params, lsecond(lfirst_node(OpExpr, cell)->args));
+	group_params = scan_plan_add_params(
+		group_params,
+		formula_detach((Node *) list_make2(plan->range_quals, plan->groups), plan->distance));
 	if (plan->facts.query_quals_can_fail && !plan->facts.runs_for_every_row)
 		group_params = bms_add_members(group_params, pair_params);
 	group_params = bms_union(group_params, batcher->target.shared_params);
@@ -166,7 +168,8 @@ static int
 table_batch_size(void *arg, const MicroBatch *like, int most, Size budget)
 {
 	TableSearch *search = arg;
-	Size kept = table_search_answer_bytes(search, like->k) * search->facts->tables;
+	Size kept =
+		table_search_answer_bytes(search, Max(like->k, like->exact_k)) * search->facts->tables;
 
 	return parallel_batch_size(search, like, most, kept, budget);
 }
@@ -174,7 +177,7 @@ table_batch_size(void *arg, const MicroBatch *like, int most, Size budget)
 static Answer *
 search_table(void *search, const MicroBatch *batch)
 {
-	return parallel_search(search, batch);
+	return group_search(search, batch);
 }
 
 Batcher *

@@ -124,6 +124,8 @@ scan_explain(CustomScanState *node, List *ancestors, ExplainState *es)
 	show_index(scan->search, es);
 	if (plan->distance != NULL)
 		show_expression("Order By", plan->distance, context, es);
+	if (plan->groups != NIL)
+		show_expression("Nearest Groups", (Expr *) plan->groups, context, es);
 	show_quals("Distance Cond", plan->range_quals, context, es);
 	show_quals("Filter", plan->shared_quals, context, es);
 	show_quals("Query Filter", plan->query_quals, context, es);

@@ -3,41 +3,51 @@
  *	  Turns searches for a fixed number of rows into a scan that returns as many
  *	  rows as one without the index.
  *
- * A scan first searches for the rows that its LIMIT wants.  If the nodes above
- * ask for more, it searches deeper and skips what it has returned.  A search
- * that comes back short has found every row with a distance; the rest, NaN and
- * then NULL, follow from a sort.  That sort also takes over, for all remaining
- * rows, when a search would not fit in memory.
+ * Rows come in three runs.  Those whose distance is NULL or NaN lead or trail, as
+ * the statement sorts them, and come from a sort.  Between them are the ranked
+ * rows, which come from one search: the first that is deep enough for the rows that
+ * are wanted and their ties.  A search that comes back short has found every ranked
+ * row.  The sort takes over from a search that would not fit in memory, or would
+ * cost more than its share of a scan of the table.
+ *
+ * In SCAN_OPEN_ENDED nobody knows what is deep enough.  Each search's rows are
+ * returned, and then a deeper one's that have not come before.
  */
 #include "postgres.h"
 
 #include <math.h>
 
-#include "catalog/pg_operator.h"
-#include "catalog/pg_type.h"
 #include "executor/executor.h"
-#include "miscadmin.h"
-#include "utils/float.h"
 #include "utils/fmgroids.h"
 #include "utils/memutils.h"
-#include "utils/tuplesort.h"
 
 #include "executor/scan_batcher.h"
+#include "executor/scan_sort.h"
 #include "executor/scan_stream.h"
+#include "parallel/group_search.h"
 
-#define DEPTH_GROWTH 4
+/* A deeper search is for this many doublings more. */
+#define DEPTH_DOUBLINGS 2
 
-/* A join may drop rows, so under one the first search is for this many times the LIMIT. */
-#define JOIN_MARGIN 2
+/* Rows may be dropped above an open-ended scan, so it starts with this many times the LIMIT. */
+#define OPEN_MARGIN 2
 
-/* A search for up to this many rows is never replaced by the sort. */
+/* A search for up to this many rows fits in any memory. */
 #define ALWAYS_SEARCHED 2048
+
+/* Under a larger LIMIT than that, a distance bound is first searched for so many rows. */
+#define FIRST_RANGE_ROWS 64
+#define RANGE_GROWTH 8
+
+/* Products of single-precision vectors within these lengths neither overflow nor vanish. */
+#define ORDINARY_LENGTH 1e10
 
 typedef enum Phase
 {
 	PHASE_NEW,
+	PHASE_LEADERS,
 	PHASE_ANSWER,
-	PHASE_SORT,
+	PHASE_REST,
 	PHASE_DONE
 } Phase;
 
@@ -46,69 +56,94 @@ struct Stream
 	const ScanPlan *plan;
 	TableSearch *search;
 	Batcher *batcher;
-	MemoryContext context; /* of one scan */
+	Ranking *ranking;
+	RowSort *leaders;
+	RowSort *rest;
 	ExprState *limit;
-	List *bounds; /* an ExprState for each of the range_quals */
-	double *bound_values;
+	ExprState *page;
 
+	/* The steps of one page share all that follows. */
+	int step;
+	int last_step; /* 0 unless BatchIvfPages has said otherwise */
+	MemoryContext context;
+	bool started;
+	int64 base; /* the rows or groups that step 0 wants; SEARCH_ALL_ROWS without a LIMIT */
+	Vectors query;
+	bool has_read_query;
+	int range_depths; /* taken by the shallow searches of a range */
+	Answer answer;
+	bool is_complete; /* the answer has every ranked row, or group */
+	bool is_exact;	  /* it comes from an exact scan, which must not be repeated */
+	int sorted_kinds; /* "rest" has taken over, for these */
+
+	/* One scan. */
 	Phase phase;
-	int64 rows_wanted; /* SEARCH_ALL_ROWS without a LIMIT */
+	int64 wanted; /* rows; groups are counted by the search */
 	int64 returned;
 	double last_distance;
 	bool last_is_null;
-
-	MicroBatch wanted;
-	int depth;
-	Answer answer;
+	int doublings; /* of the answer's k */
 	int64 position;
-	RowSet *earlier; /* the rows of the shallower answers */
-
-	/* The sort, of (distance, row id).  It is rarely needed, so all this is set up on first use. */
-	ExprState *distance;
-	TupleTableSlot *sort_input;
-	TupleTableSlot *sort_output;
-	Tuplesortstate *sort;
-	bool only_unranked;
-	bool met_unranked;
-	int64 sort_room; /* if all rows tie: how many more are needed */
+	RowSet *earlier; /* in SCAN_OPEN_ENDED: the rows of the shallower answers */
 };
+
+static bool
+admits_distance(void *ranking, double distance)
+{
+	return ranking_admits(ranking, distance, false);
+}
 
 Stream *
 stream_begin(ScanPlan *plan, TableSearch *search)
 {
 	Stream *stream = palloc0(sizeof(Stream));
-	ListCell *cell;
 
 	stream->plan = plan;
 	stream->search = search;
 	stream->batcher = batcher_begin(plan, search);
+	stream->ranking = ranking_begin(plan, search->rows->node);
+	stream->leaders = row_sort_begin(search, stream->ranking);
+	stream->rest = row_sort_begin(search, stream->ranking);
 	stream->context =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf scan", ALLOCSET_SMALL_SIZES);
-	stream->bound_values = palloc(list_length(plan->range_quals) * sizeof(double));
 	stream->limit = rows_compile(search->rows, plan->limit);
-	foreach (cell, plan->range_quals)
-		stream->bounds = lappend(
-			stream->bounds, rows_compile(search->rows, lsecond(lfirst_node(OpExpr, cell)->args)));
+	stream->page = rows_compile(search->rows, plan->page);
+	if (plan->groups != NIL)
+		group_search_begin(search, (List *) formula_detach((Node *) plan->groups, plan->distance),
+						   admits_distance, stream->ranking);
 	return stream;
 }
 
 void
 stream_end(Stream *stream)
 {
-	if (stream->sort != NULL)
-	{
-		ExecClearTuple(stream->sort_output);
-		tuplesort_end(stream->sort);
-	}
-	stream->sort = NULL;
+	row_sort_clear(stream->leaders);
+	row_sort_clear(stream->rest);
+}
+
+static void
+forget_query(Stream *stream)
+{
+	stream_end(stream);
+	MemoryContextReset(stream->context);
+	stream->started = false;
+	stream->earlier = NULL;
+}
+
+void
+stream_set_step(Stream *stream, int step, int last_step)
+{
+	if (step == 0)
+		forget_query(stream);
+	stream->step = step;
+	stream->last_step = last_step;
 }
 
 void
 stream_rescan(Stream *stream, const Bitmapset *changed)
 {
-	stream_end(stream);
-	MemoryContextReset(stream->context);
-	stream->earlier = NULL;
+	if (stream->step == 0)
+		forget_query(stream);
 	stream->returned = 0;
 	stream->phase = PHASE_NEW;
 	batcher_rescan(stream->batcher, changed);
@@ -117,300 +152,366 @@ stream_rescan(Stream *stream, const Bitmapset *changed)
 void
 stream_narrow_range(MicroBatch *wanted, Oid comparison, double bound)
 {
-	if (isnan(bound))
-		bound = INFINITY;
-	if (comparison == F_FLOAT8LT && !isinf(bound))
-		bound = nextafter(bound, -INFINITY);
-	else if (comparison == F_FLOAT8GT)
-		bound = nextafter(bound, INFINITY);
+	Span range = ranking_plain_range(comparison == F_FLOAT8LT || comparison == F_FLOAT8LE,
+									 comparison == F_FLOAT8LE || comparison == F_FLOAT8GE, bound);
 
-	if (comparison == F_FLOAT8LT || comparison == F_FLOAT8LE)
-		wanted->max_distance = Min(wanted->max_distance, bound);
-	else
-		wanted->min_distance = Max(wanted->min_distance, bound);
+	wanted->min_distance = Max(wanted->min_distance, range.low);
+	wanted->max_distance = Min(wanted->max_distance, range.high);
 }
 
-/* Returns false if no row can be wanted. */
 static bool
-evaluate_bounds(Stream *stream)
+is_open_ended(const Stream *stream)
 {
-	ExprContext *context = stream->search->rows->context;
-	ListCell *qual;
-	ListCell *bound;
-	bool isnull;
-	Datum value;
+	return stream->plan->facts.mode == SCAN_OPEN_ENDED;
+}
 
-	ResetExprContext(context);
-	value = ExecEvalExprSwitchContext(stream->limit, context, &isnull);
-	stream->rows_wanted = isnull ? SEARCH_ALL_ROWS : DatumGetInt64(value);
-	stream->wanted = (MicroBatch){.min_distance = -INFINITY, .max_distance = INFINITY};
-	forboth (qual, stream->plan->range_quals, bound, stream->bounds)
-	{
-		value = ExecEvalExprSwitchContext(lfirst(bound), context, &isnull);
-		if (isnull)
-			return false;
-		stream->bound_values[foreach_current_index(qual)] = DatumGetFloat8(value);
-		stream_narrow_range(&stream->wanted, lfirst_node(OpExpr, qual)->opfuncid,
-							DatumGetFloat8(value));
-	}
-	return stream->rows_wanted > 0;
+static bool
+keeps_ties(const Stream *stream)
+{
+	return stream->plan->facts.mode == SCAN_WITH_TIES;
+}
+
+static int64
+saturate(double count)
+{
+	return count < 1e18 ? (int64) count : SEARCH_ALL_ROWS;
+}
+
+/* How many rows the scan returns at this step, ties aside. */
+static int64
+rows_at_step(const Stream *stream, int step)
+{
+	if (is_open_ended(stream) || stream->plan->groups != NIL)
+		return SEARCH_ALL_ROWS;
+	return saturate(ldexp((double) stream->base, step));
+}
+
+static const Vectors *
+current_query(Stream *stream)
+{
+	if (!stream->has_read_query)
+		batcher_read_query(stream->batcher, &stream->query);
+	stream->has_read_query = true;
+	return &stream->query;
 }
 
 static void
-prepare_sort(Stream *stream)
+fill_sort(Stream *stream, RowSort *sort, int kinds, bool from_index)
 {
-	TableRows *rows = stream->search->rows;
-	EState *estate = rows->node->state;
-	MemoryContext caller = MemoryContextSwitchTo(estate->es_query_cxt);
-	TupleDesc desc = CreateTemplateTupleDesc(2);
+	SortRequest request = {.kinds = kinds,
+						   .from_index = from_index,
+						   .excluded = stream->earlier,
+						   .wanted = rows_at_step(stream, stream->last_step),
+						   .with_ties = keeps_ties(stream),
+						   .all_tie = kinds == ROWS_NULL || current_query(stream)->count == 0,
+						   .rereadable = stream->last_step > 0};
 
-	TupleDescInitEntry(desc, 1, NULL, FLOAT8OID, -1, 0);
-	TupleDescInitEntry(desc, 2, NULL, TIDOID, -1, 0);
-	stream->sort_input = ExecInitExtraTupleSlot(estate, desc, &TTSOpsVirtual);
-	stream->sort_output = ExecInitExtraTupleSlot(estate, desc, &TTSOpsMinimalTuple);
-	stream->distance = rows_compile(rows, stream->plan->distance);
-	MemoryContextSwitchTo(caller);
+	row_sort_fill(sort, &request);
 }
 
-/* As SQL compares: NaN is above infinity, and equal to itself. */
-static bool
-is_in_range(const Stream *stream, double distance, bool isnull)
+static void
+hand_over_to_sort(Stream *stream, int kinds)
 {
-	ListCell *cell;
+	fill_sort(stream, stream->rest, kinds, false);
+	stream->sorted_kinds = kinds;
+	stream->phase = PHASE_REST;
+}
 
-	foreach (cell, stream->plan->range_quals)
-	{
-		Oid comparison = lfirst_node(OpExpr, cell)->opfuncid;
-		int order =
-			float8_cmp_internal(distance, stream->bound_values[foreach_current_index(cell)]);
+/*
+ * pgvector's sums can overflow to NaN for a row that the index takes to have a
+ * distance.  Only the table shows such rows.  Missing one is a loss of recall,
+ * unless it changes the number of rows, or the search is meant to miss nothing.
+ */
+static bool
+must_look_for_overflow(Stream *stream, bool count_depends)
+{
+	const TableSearch *search = stream->search;
+	const Vectors *query = current_query(stream);
+	double squares = 0;
 
-		if (isnull || !(comparison == F_FLOAT8LT   ? order < 0
-						: comparison == F_FLOAT8LE ? order <= 0
-						: comparison == F_FLOAT8GT ? order > 0
-												   : order >= 0))
-			return false;
-	}
+	if (!space_pair_may_be_nan(search->space))
+		return false;
+	for (int64 i = 0; i < (int64) query->count * query->dims; i++)
+		squares += (double) query->values[i] * query->values[i];
+	return count_depends || search->options.recall >= 1 ||
+		   search->options.probes >= Max(search->summary.lists, 1) ||
+		   sqrt(squares) > ORDINARY_LENGTH || sqrt(squares) < 1 / ORDINARY_LENGTH;
+}
+
+/* Sort the rows of these kinds, for a query that has a distance.  False if there are none. */
+static bool
+sort_unranked(Stream *stream, RowSort *sort, int kinds, bool count_depends)
+{
+	TableSearch *search = stream->search;
+	bool overflows = (kinds & ROWS_NAN) && must_look_for_overflow(stream, count_depends);
+
+	if (!overflows && search->space->metric != METRIC_COSINE)
+		kinds &= ~ROWS_NAN;
+	if (kinds == 0 || (!overflows && search->rows->cache->all_have_distance))
+		return false;
+	fill_sort(stream, sort, kinds, !overflows && search->index != NULL);
+	return !row_sort_is_empty(sort);
+}
+
+static void
+start_trailers(Stream *stream)
+{
+	Ranking *ranking = stream->ranking;
+
+	stream->phase = PHASE_DONE;
+	if (ranking->trailing == 0 || stream->answer.has_every_row)
+		return;
+	if (!space_has_distance(stream->search->space, current_query(stream)))
+		hand_over_to_sort(stream, ranking->trailing);
+	else if (stream->search->options.max_probes == 0 &&
+			 sort_unranked(stream, stream->rest, ranking->trailing,
+						   ranking->range.high == INFINITY))
+		stream->phase = PHASE_REST;
+}
+
+static int64
+most_searched(const Stream *stream)
+{
+	Size each = stream->plan->groups != NIL ? GROUP_BYTES : sizeof(Neighbor) << DEPTH_DOUBLINGS;
+
+	return (int64) Max(budget_bytes(BUDGET_QUERIES) / each, ALWAYS_SEARCHED);
+}
+
+/* One row beyond those wanted shows whether any ties with the last. */
+static int64
+k_after(const Stream *stream, int doublings)
+{
+	double first = (double) stream->base;
+
+	if (is_open_ended(stream))
+		first *= OPEN_MARGIN;
+	else if (keeps_ties(stream) && stream->plan->groups == NIL)
+		first++;
+	return saturate(ldexp(first, doublings));
+}
+
+/*
+ * Returns false if the sort should take over.  A search for groups turns to its
+ * own exact scan, and a small one in a join shares that scan with other queries.
+ */
+static bool
+search_at(Stream *stream, int depth, int64 k)
+{
+	Span range = stream->ranking->range;
+	MicroBatch batch = {.k = k, .min_distance = range.low, .max_distance = range.high};
+	bool is_shared = stream->plan->facts.batching == BATCHING_ON && k <= ALWAYS_SEARCHED;
+	int64 found;
+
+	if (depth >= MAX_DEPTHS || k > most_searched(stream) || stream->is_exact ||
+		(depth > 0 && !is_shared && stream->plan->groups == NIL &&
+		 !table_search_depth_pays(stream->search, current_query(stream), k, 1)))
+		return false;
+	if (stream->last_step > 0 || keeps_ties(stream))
+		batch.exact_k = Max(Min(k_after(stream, stream->last_step), most_searched(stream)), k + 1);
+
+	stream->answer = (Answer){0};
+	if (range.low <= range.high)
+		stream->answer = batcher_answer(stream->batcher, depth, &batch);
+	found = stream->answer.count - stream->answer.tied;
+	stream->is_exact = found > k;
+	stream->is_complete = found < (stream->is_exact ? batch.exact_k : k);
 	return true;
 }
 
+/* So that the cost follows the rows in range, and not a LIMIT that only stands for "all". */
+static void
+try_shallow_range(Stream *stream)
+{
+	if (stream->ranking->range.high == INFINITY || stream->base <= ALWAYS_SEARCHED)
+		return;
+	for (int64 k = FIRST_RANGE_ROWS; k <= stream->base / RANGE_GROWTH; k *= RANGE_GROWTH)
+		if (!search_at(stream, stream->range_depths++, k) || stream->is_complete)
+			return;
+}
+
+/* Each depth must stand for one k, since the batcher keeps the answers by depth. */
 static bool
-sort_row(void *arg, ItemPointer row)
+search_doubled(Stream *stream)
 {
-	Stream *stream = arg;
-	TableRows *rows = stream->search->rows;
-	TupleTableSlot *slot = ExecClearTuple(stream->sort_input);
+	int depth = stream->last_step > 0 ? stream->doublings : stream->doublings / DEPTH_DOUBLINGS;
 
-	CHECK_FOR_INTERRUPTS();
-	if (stream->earlier != NULL && rowset_contains(stream->earlier, row))
-		return true;
-	if (!rows_pass_query(rows, row))
-		return true;
-
-	slot->tts_values[0] =
-		ExecEvalExprSwitchContext(stream->distance, rows->context, &slot->tts_isnull[0]);
-	if (!is_in_range(stream, DatumGetFloat8(slot->tts_values[0]), slot->tts_isnull[0]))
-		return true;
-	if (stream->only_unranked && !slot->tts_isnull[0] &&
-		!isnan(DatumGetFloat8(slot->tts_values[0])))
-		return true;
-	slot->tts_values[1] = PointerGetDatum(row);
-	slot->tts_isnull[1] = false;
-	tuplesort_puttupleslot(stream->sort, ExecStoreVirtualTuple(slot));
-	return --stream->sort_room > 0;
+	return search_at(stream, stream->range_depths + depth, k_after(stream, stream->doublings));
 }
 
+/* Does the answer hold all that is still wanted of it? */
 static bool
-sort_index_row(void *arg, ItemPointer row)
+is_deep_enough(Stream *stream)
 {
-	Stream *stream = arg;
+	const Answer *answer = &stream->answer;
+	int64 missing = stream->wanted - stream->returned;
+	int64 last = -1;
 
-	if (!rows_pass_shared(stream->search->rows, row))
+	if (stream->is_complete || is_open_ended(stream))
 		return true;
-	stream->met_unranked = true;
-	return sort_row(stream, row);
+	if (stream->plan->groups != NIL)
+		return answer->count - answer->tied >= k_after(stream, stream->step);
+	while (missing > 0 && ++last < answer->count)
+		missing -= ranking_admits(stream->ranking, answer->neighbors[last].distance, false);
+	return missing == 0 &&
+		   (!keeps_ties(stream) || !ranking_ties(stream->ranking, answer->neighbors[last].distance,
+												 answer->neighbors[answer->count - 1].distance));
 }
 
-/* Sort the rows that have not been returned: all, or only those that have no distance. */
+/* Start on the ranked rows, with a search of so many doublings or more. */
 static void
-start_sort(Stream *stream, bool only_unranked, bool all_tie)
+start_ranked(Stream *stream, int doublings)
 {
-	TableSearch *search = stream->search;
-	AttrNumber columns[] = {1, 2};
-	Oid operators[] = {Float8LessOperator, TIDLessOperator};
-	Oid collations[] = {InvalidOid, InvalidOid};
-	bool nulls_first[] = {false, false};
-	bool bounded = stream->plan->facts.mode == SCAN_LIMIT;
+	bool kept = stream->is_complete || (stream->is_exact && !is_open_ended(stream));
 
-	if (stream->distance == NULL)
-		prepare_sort(stream);
-	stream->sort = tuplesort_begin_heap(
-		stream->sort_input->tts_tupleDescriptor, 2, columns, operators, collations, nulls_first,
-		budget_sort_kb(search->facts->tables), NULL, TUPLESORT_ALLOWBOUNDED);
-	if (bounded)
-		tuplesort_set_bound(stream->sort, stream->rows_wanted);
-	stream->only_unranked = only_unranked;
-	stream->met_unranked = false;
-	stream->sort_room = bounded && all_tie ? stream->rows_wanted : SEARCH_ALL_ROWS;
-
-	if (only_unranked && space_pair_may_be_nan(search->space))
-		rows_visit_matches(search->rows, sort_row, stream);
-	else if (only_unranked && search->index != NULL)
-	{
-		search_unranked_rows(search->index, sort_index_row, stream);
-		search->rows->cache->all_have_distance = !stream->met_unranked;
-	}
-	else
-		rows_scan(search->rows, sort_row, stream);
-	tuplesort_performsort(stream->sort);
-	stream->phase = PHASE_SORT;
-}
-
-/* After a search that came back short: go on to the rows whose distance is NaN or NULL. */
-static void
-start_unranked(Stream *stream)
-{
-	TableSearch *search = stream->search;
-	Vectors query;
-
-	stream->phase = PHASE_DONE;
-	if (stream->wanted.max_distance < INFINITY || stream->answer.has_every_row)
-		return;
-	batcher_read_query(stream->batcher, &query);
-	if (!space_has_distance(search->space, &query))
-		start_sort(stream, false, query.count == 0);
-	else if (search->options.max_probes > 0)
-		return;
-	else if (space_pair_may_be_nan(search->space))
-		start_sort(stream, true, false);
-	else if (!search->rows->cache->all_have_distance)
-		start_sort(stream, true, search->space->metric != METRIC_COSINE);
-}
-
-/* "k" is a double so that it cannot overflow. */
-static void
-start_search(Stream *stream, int depth, double k)
-{
-	double most = (double) budget_bytes(BUDGET_QUERIES) / (sizeof(Neighbor) * DEPTH_GROWTH);
-
-	if (depth == MAX_DEPTHS || k > Max(most, ALWAYS_SEARCHED))
-	{
-		start_sort(stream, false, false);
-		return;
-	}
 	stream->phase = PHASE_ANSWER;
-	stream->depth = depth;
 	stream->position = 0;
-	stream->wanted.k = (int64) k;
-	stream->answer = (Answer){0};
-	if (stream->wanted.min_distance <= stream->wanted.max_distance)
-		stream->answer = batcher_answer(stream->batcher, depth, &stream->wanted);
+	stream->doublings = doublings;
+	if (kept && is_deep_enough(stream))
+		return;
+	for (; stream->sorted_kinds == 0 && search_doubled(stream);
+		 stream->doublings += DEPTH_DOUBLINGS)
+		if (is_deep_enough(stream))
+			return;
+	hand_over_to_sort(stream, ROWS_ANY & ~stream->ranking->leading);
 }
 
+/* A row that leads may not be its group's best.  Then every group's best ranked row is needed. */
 static void
+move_past_leaders(Stream *stream)
+{
+	if (stream->returned >= stream->wanted)
+		stream->phase = PHASE_DONE;
+	else if (stream->returned == 0 || !stream->plan->facts.leaders_may_lose)
+		start_ranked(stream, stream->step);
+	else if (stream->is_complete ||
+			 (stream->sorted_kinds == 0 &&
+			  search_at(stream, MAX_DEPTHS - 1, most_searched(stream)) && stream->is_complete))
+		start_ranked(stream, 0);
+	else
+		hand_over_to_sort(stream, ROWS_ANY & ~stream->ranking->leading);
+}
+
+/* Returns false if no row can be wanted.  An open-ended page must not depend on its OFFSET. */
+static bool
 start_query(Stream *stream)
 {
-	ScanMode mode = stream->plan->facts.mode;
-	double k;
+	ExprContext *context = stream->search->rows->context;
+	bool by_page = stream->page != NULL && (stream->last_step > 0 || is_open_ended(stream));
+	bool isnull;
+	Datum count;
 
-	stream->phase = PHASE_DONE;
-	if (!evaluate_bounds(stream))
-		return;
+	ResetExprContext(context);
+	count = ExecEvalExprSwitchContext(by_page ? stream->page : stream->limit, context, &isnull);
+	stream->base = isnull ? SEARCH_ALL_ROWS : DatumGetInt64(count);
+	if (stream->base <= 0 || !ranking_start(stream->ranking))
+		return false;
+
 	batcher_start_query(stream->batcher);
-	k = (double) stream->rows_wanted;
-	start_search(stream, 0,
-				 mode == SCAN_OPEN_ENDED ? k * JOIN_MARGIN : k + (mode == SCAN_WITH_TIES));
+	stream->started = true;
+	stream->has_read_query = stream->is_complete = stream->is_exact = false;
+	stream->range_depths = stream->sorted_kinds = 0;
+	if (!stream->ranking->usable || stream->base == SEARCH_ALL_ROWS ||
+		(stream->ranking->leading != 0 &&
+		 (stream->search->index == NULL ||
+		  !space_has_distance(stream->search->space, current_query(stream)))))
+		stream->sorted_kinds = ROWS_ANY;
+	else
+		try_shallow_range(stream);
+	return true;
+}
+
+static void
+start_scan(Stream *stream)
+{
+	stream->phase = PHASE_DONE;
+	if (!stream->started && !start_query(stream))
+		return;
+	stream->wanted = rows_at_step(stream, stream->step);
+	if (stream->sorted_kinds == ROWS_ANY)
+		hand_over_to_sort(stream, ROWS_ANY);
+	else if (sort_unranked(stream, stream->leaders, stream->ranking->leading, false))
+		stream->phase = PHASE_LEADERS;
+	else
+		start_ranked(stream, stream->step);
 }
 
 static void
 move_past_answer(Stream *stream)
 {
-	bool complete = stream->answer.count < stream->wanted.k;
-
-	if (stream->earlier == NULL && !complete)
+	if (stream->returned >= stream->wanted || !(stream->is_complete || is_open_ended(stream)))
+	{
+		stream->phase = PHASE_DONE;
+		return;
+	}
+	if (stream->earlier == NULL && !stream->is_complete)
 		stream->earlier = rowset_create(MaxAllocSize);
 	for (int64 i = 0; stream->earlier != NULL && i < stream->answer.count; i++)
 		if (!rowset_add(stream->earlier, &stream->answer.neighbors[i].row))
 			ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 					errmsg("a batchivf scan has returned more rows than it can keep track of"));
-	if (complete)
-		start_unranked(stream);
+	if (stream->is_complete)
+		start_trailers(stream);
 	else
-		start_search(stream, stream->depth + 1, (double) stream->wanted.k * DEPTH_GROWTH);
+		start_ranked(stream, stream->doublings + DEPTH_DOUBLINGS);
 }
 
 static bool
-next_sorted(Stream *stream, Neighbor *next, bool *isnull)
+next_in_answer(Stream *stream, Neighbor *next, bool *isnull)
 {
-	TupleTableSlot *slot = stream->sort_output;
-
-	if (!tuplesort_gettupleslot(stream->sort, true, false, slot, NULL))
-		return false;
-	slot_getallattrs(slot);
-	*isnull = slot->tts_isnull[0];
-	next->distance = *isnull ? 0 : DatumGetFloat8(slot->tts_values[0]);
-	next->row = *(ItemPointer) DatumGetPointer(slot->tts_values[1]);
-	next->payload = NULL;
-	return true;
+	*isnull = false;
+	while (stream->position < stream->answer.count)
+	{
+		*next = stream->answer.neighbors[stream->position++];
+		if (ranking_admits(stream->ranking, next->distance, false) &&
+			(stream->earlier == NULL || !rowset_contains(stream->earlier, &next->row)))
+			return true;
+	}
+	return false;
 }
 
-/* The next row that has not come before.  After a deeper search it may be nearer than the last. */
 static bool
-next_unseen(Stream *stream, Neighbor *next, bool *isnull)
+next_row(Stream *stream, Neighbor *next, bool *isnull)
 {
-	while (stream->phase == PHASE_ANSWER)
+	for (;;)
 	{
 		MemoryContext caller;
 
-		while (stream->position < stream->answer.count)
-		{
-			*next = stream->answer.neighbors[stream->position++];
-			*isnull = false;
-			if (is_in_range(stream, next->distance, false) &&
-				(stream->earlier == NULL || !rowset_contains(stream->earlier, &next->row)))
-				return true;
-		}
+		if (stream->phase == PHASE_DONE)
+			return false;
+		if (stream->phase == PHASE_REST)
+			return row_sort_next(stream->rest, next, isnull);
+		if (stream->phase == PHASE_ANSWER && next_in_answer(stream, next, isnull))
+			return true;
+		if (stream->phase == PHASE_LEADERS && row_sort_next(stream->leaders, next, isnull))
+			return true;
+
 		caller = MemoryContextSwitchTo(stream->context);
-		move_past_answer(stream);
+		if (stream->phase == PHASE_NEW)
+			start_scan(stream);
+		else if (stream->phase == PHASE_LEADERS)
+			move_past_leaders(stream);
+		else
+			move_past_answer(stream);
 		MemoryContextSwitchTo(caller);
 	}
-	return stream->phase == PHASE_SORT && next_sorted(stream, next, isnull);
 }
 
-/* Past the LIMIT only ties count.  A nearer row, which the first search missed, comes too late. */
+/* Under an order that is not the distance's, a NULL distance may tie with any other. */
 static bool
-next_tie(Stream *stream, Neighbor *next, bool *isnull)
+ties_with_last(Stream *stream, const Neighbor *next, bool isnull)
 {
-	while (next_unseen(stream, next, isnull))
-	{
-		int order = *isnull || stream->last_is_null
-						? *isnull - stream->last_is_null
-						: float8_cmp_internal(next->distance, stream->last_distance);
-
-		if (order >= 0)
-			return order == 0;
-	}
-	return false;
+	if (isnull || stream->last_is_null)
+		return isnull == stream->last_is_null || !stream->ranking->usable;
+	return ranking_ties(stream->ranking, next->distance, stream->last_distance);
 }
 
 bool
 stream_next(Stream *stream, Neighbor *next, bool *distance_is_null)
 {
-	ScanMode mode = stream->plan->facts.mode;
-	bool found;
+	bool past_limit = stream->phase != PHASE_NEW && stream->returned >= stream->wanted;
 
-	if (stream->phase == PHASE_NEW)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(stream->context);
-
-		start_query(stream);
-		MemoryContextSwitchTo(caller);
-	}
-
-	if (stream->returned < stream->rows_wanted || mode == SCAN_OPEN_ENDED)
-		found = next_unseen(stream, next, distance_is_null);
-	else
-		found = mode == SCAN_WITH_TIES && next_tie(stream, next, distance_is_null);
-	if (!found)
+	if ((past_limit && !keeps_ties(stream)) || !next_row(stream, next, distance_is_null) ||
+		(past_limit && !ties_with_last(stream, next, *distance_is_null)))
 	{
 		stream->phase = PHASE_DONE;
 		return false;

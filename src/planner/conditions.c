@@ -215,7 +215,7 @@ sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **share
 	{
 		RestrictInfo *info = lfirst(cell);
 		Node *clause = (Node *) info->clause;
-		Expr *range = plan->distance != NULL ? knn_match_range(plan, info->clause) : NULL;
+		Expr *range = plan->distance != NULL ? knn_match_bound(plan, info->clause) : NULL;
 		bool is_policy = info->security_level < root->qual_security_level;
 
 		if (info->pseudoconstant)

@@ -14,12 +14,15 @@
 #include "optimizer/pathnode.h"
 #include "utils/lsyscache.h"
 
-#include "planner/knn_order.h"
+#include "planner/demand.h"
 #include "planner/path_walk.h"
 #include "planner/upper_paths.h"
 
 /* Reading a vector from TOAST, in units of cpu_tuple_cost; a judgement.  The planner counts 0. */
 #define TOAST_TUPLES 100
+
+/* The rows that a demand is taken to count when that is not yet known. */
+#define UNKNOWN_COUNT 10
 
 /* The planner knows only the width in the row, which for a TOAST pointer is at most this. */
 #define TOAST_POINTER_WIDTH 18
@@ -37,15 +40,34 @@ open_ended_scan(Path *path)
 	return NULL;
 }
 
+/* The first rows that the demand counts, in the order that the path claims. */
 static Path *
-sort_first_rows(PlannerInfo *root, RelOptInfo *ordered, Path *path)
+sort_first_rows(PlannerInfo *root, RelOptInfo *rel, Path *path, const Demand *demand)
 {
-	int64 estimate = root->limit_tuples > 0 ? (int64) Min(root->limit_tuples, 1e18) : 10;
-	LimitPath *first =
-		create_limit_path(root, ordered, path, NULL, (Node *) knn_rows_wanted(root->parse),
-						  LIMIT_OPTION_COUNT, 0, estimate);
+	Const *count = (Const *) estimate_expression_value(root, (Node *) demand->count);
+	int64 estimate = IsA(count, Const) && !count->constisnull
+						 ? Max(DatumGetInt64(count->constvalue), 1)
+						 : UNKNOWN_COUNT;
+	LimitPath *first = create_limit_path(root, rel, path, NULL, (Node *) demand->count,
+										 LIMIT_OPTION_COUNT, 0, estimate);
 
-	return (Path *) create_sort_path(root, ordered, &first->path, root->sort_pathkeys, -1);
+	return (Path *) create_sort_path(root, rel, &first->path, root->query_pathkeys, -1);
+}
+
+/* Windows must see their rows in order, so the sort goes under the lowest. */
+static void
+sort_under_windows(PlannerInfo *root, RelOptInfo *rel, WindowAggPath *window, const Demand *demand)
+{
+	Path *input = window->subpath;
+	Cost per_row = (window->path.total_cost - input->total_cost) / Max(input->rows, 1);
+
+	if (IsA(input, WindowAggPath))
+		sort_under_windows(root, rel, (WindowAggPath *) input, demand);
+	else
+		input = window->subpath = sort_first_rows(root, rel, input, demand);
+	window->path.rows = input->rows;
+	window->path.startup_cost = input->startup_cost;
+	window->path.total_cost = input->total_cost + per_row * input->rows;
 }
 
 static bool
@@ -59,31 +81,35 @@ is_toasted(PlannerInfo *root, const ScanPlan *scan)
 }
 
 void
-join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo *ordered)
+join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo *sorted)
 {
 	ScanPlan *scan = NULL;
 	List *others = NIL;
+	Demand demand;
 	ListCell *cell;
 
-	if (root->parse->limitCount == NULL || bms_membership(root->all_baserels) != BMS_MULTIPLE)
+	if (bms_membership(root->all_baserels) != BMS_MULTIPLE)
 		return;
-	foreach (cell, ordered->pathlist)
+	foreach (cell, sorted->pathlist)
 	{
 		ScanPlan *found = open_ended_scan(lfirst(cell));
 
-		if (found == NULL)
-			others = lappend(others, lfirst(cell));
-		else
+		if (found == NULL || !demand_of_level(root, &demand))
 		{
-			scan = found;
-			lfirst(cell) = sort_first_rows(root, ordered, lfirst(cell));
+			others = lappend(others, lfirst(cell));
+			continue;
 		}
+		scan = found;
+		if (IsA(lfirst(cell), WindowAggPath))
+			sort_under_windows(root, sorted, lfirst(cell), &demand);
+		else
+			lfirst(cell) = sort_first_rows(root, sorted, lfirst(cell), &demand);
 	}
-	if (scan == NULL || !is_toasted(root, scan))
+	if (scan == NULL)
 		return;
 
 	/* The other paths compute the distance of every joined row. */
-	foreach (cell, others)
+	foreach (cell, is_toasted(root, scan) ? others : NIL)
 	{
 		Path *path = lfirst(cell);
 		Cost reads = joined->cheapest_total_path->rows * TOAST_TUPLES * cpu_tuple_cost;
@@ -91,4 +117,5 @@ join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo *ordered)
 		path->startup_cost += reads;
 		path->total_cost += reads;
 	}
+	set_cheapest(sorted);
 }

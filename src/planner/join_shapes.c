@@ -20,6 +20,7 @@
 #include "utils/lsyscache.h"
 
 #include "compat.h"
+#include "planner/demand.h"
 #include "planner/knn_order.h"
 #include "planner/vector_join.h"
 #include "types/space.h"
@@ -214,7 +215,7 @@ match_limit(PlannerInfo *root, Relids outer, ScanPlan *plan)
 		(IsA(query->limitCount, Const) && ((Const *) query->limitCount)->constisnull) ||
 		contain_volatile_functions((Node *) list_make2(query->limitCount, query->limitOffset)))
 		return NULL;
-	plan->limit = knn_rows_wanted(query);
+	plan->limit = demand_limit_and_offset(query);
 	plan->facts.mode = list_length(keys) > 1 || query->limitOption == LIMIT_OPTION_WITH_TIES
 						   ? SCAN_WITH_TIES
 						   : SCAN_LIMIT;

@@ -1,205 +1,240 @@
 /*
  * knn_order.c
- *	  Decides which plain-SQL queries a BatchIvfScan may serve.
+ *	  Decides which plain-SQL queries a BatchIvfScan may serve: those whose Demand
+ *	  is by a key that puts the nearest rows first.
  */
 #include "postgres.h"
 
 #include "access/stratnum.h"
+#include "access/transam.h"
 #include "catalog/pg_type.h"
-#include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
-#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 
 #include "compat.h"
+#include "executor/formula.h"
+#include "planner/demand.h"
 #include "planner/knn_order.h"
 #include "planner/path_walk.h"
 #include "types/space.h"
 
-/* The planner tries min(distance) as ORDER BY ... LIMIT 1, but an aggregate must be exact. */
-static bool
-stands_for_aggregate(const PlannerInfo *root)
+static Relids
+table_of(const RelOptInfo *rel)
 {
-	const char *name = linitial_node(TargetEntry, root->parse->targetList)->resname;
-
-	return root->parent_root != NULL && root->parent_root->parse->hasAggs && name != NULL &&
-		   strcmp(name, "agg_target") == 0;
+	return IS_OTHER_REL(rel) ? rel->top_parent_relids : rel->relids;
 }
 
-/* Does each row that the scans return count towards the LIMIT, unless a join drops it? */
-static bool
-limits_scanned_rows(const PlannerInfo *root)
+/* The level's key, if it is a formula of an operator on this table's rows; else NULL. */
+static Formula *
+sorting_formula(PlannerInfo *root, const RelOptInfo *rel, Demand *demand)
 {
-	const Query *query = root->parse;
+	Formula *formula;
 
-	if (query->commandType != CMD_SELECT || query->sortClause == NIL || query->limitCount == NULL ||
-		root->sort_pathkeys == NIL || stands_for_aggregate(root))
-		return false;
-	if (IsA(query->limitCount, Const) && ((Const *) query->limitCount)->constisnull)
-		return false;
-	if (query->groupClause || query->groupingSets || query->distinctClause || query->hasAggs ||
-		query->hasWindowFuncs || query->hasTargetSRFs || root->hasHavingQual || query->rowMarks)
-		return false;
-	return !contain_volatile_functions(query->limitCount) &&
-		   !contain_volatile_functions(query->limitOffset);
+	if (!demand_of_level(root, demand) || demand->key.expression == NULL ||
+		demand->key.sort_operator >= FirstGenbkiObjectId ||
+		contain_volatile_functions((Node *) demand->key.expression))
+		return NULL;
+	formula = formula_parse(demand->key.expression);
+	if (!IsA(formula->input, OpExpr) || list_length(((OpExpr *) formula->input)->args) != 2 ||
+		!bms_equal(pull_varnos(root, (Node *) list_make2(formula->input, demand->groups)),
+				   table_of(rel)))
+		return NULL;
+	return formula;
+}
+
+ScanMode
+knn_limited_mode(PlannerInfo *root)
+{
+	Demand demand;
+
+	if (root->parse->rowMarks != NIL || !demand_of_level(root, &demand))
+		return SCAN_OPEN_ENDED;
+	return demand.ties ? SCAN_WITH_TIES : SCAN_LIMIT;
 }
 
 /*
- * The first sort key, if it ascends with NULLs last and equals nothing else: a
- * merge join on it would rely on an order that is only kept within the LIMIT.
+ * The first key of the order that the planner wants, if it is the demand's and equals nothing
+ * else: a merge join on it would rely on an order that is only kept within the LIMIT.
  */
-static EquivalenceMember *
-first_sort_key(const PlannerInfo *root)
+static PathKey *
+wanted_order(const PlannerInfo *root, const Demand *demand)
 {
-	PathKey *key = linitial(root->query_pathkeys);
-	EquivalenceMember *found = NULL;
+	PathKey *key = root->query_pathkeys != NIL ? linitial(root->query_pathkeys) : NULL;
 	ListCell *cell;
 
-	if (!PATHKEY_ASCENDS(key) || key->pk_nulls_first || key->pk_eclass->ec_has_volatile)
+	if (key == NULL || PATHKEY_ASCENDS(key) == sort_key_descends(demand->key) ||
+		key->pk_nulls_first != demand->key.nulls_first)
 		return NULL;
 	foreach (cell, key->pk_eclass->ec_members)
 	{
 		EquivalenceMember *member = lfirst(cell);
 
-		if (member->em_is_child)
-			continue;
-		if (found != NULL)
+		if (!member->em_is_child && !equal(member->em_expr, demand->key.expression))
 			return NULL;
-		found = member;
 	}
-	return found;
+	return key;
 }
 
-static bool
-varies_by_row(Node *expression)
+bool
+knn_allows_open_ended(PlannerInfo *root)
 {
-	return contain_var_clause(expression) || contain_volatile_functions(expression);
+	Demand demand;
+
+	return demand_of_level(root, &demand) && demand.streams &&
+		   wanted_order(root, &demand) != NULL && root->parse->rowMarks == NIL;
 }
 
-static Expr *
-make_int8(int64 value)
+/*
+ * Rounding can disturb a formula's order in its last digit, so that is left to a Sort
+ * where there is a choice.  Several tables get a Sort too, which becomes a BatchIvfMerge.
+ */
+List *
+knn_pathkeys(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan)
 {
-	return (Expr *) makeConst(INT8OID, -1, InvalidOid, sizeof(int64), Int64GetDatum(value), false,
-							  FLOAT8PASSBYVAL);
-}
+	Demand demand;
+	PathKey *key = demand_of_level(root, &demand) ? wanted_order(root, &demand) : NULL;
 
-static Expr *
-call_int8(Oid function, Expr *a, Expr *b)
-{
-	return (Expr *) makeFuncExpr(function, INT8OID, list_make2(a, b), InvalidOid, InvalidOid,
-								 COERCE_EXPLICIT_CALL);
-}
-
-Expr *
-knn_rows_wanted(const Query *query)
-{
-	Expr *count = (Expr *) copyObject(query->limitCount);
-	CoalesceExpr *offset;
-	Expr *room;
-
-	if (query->limitOffset == NULL)
-		return count;
-	offset = makeNode(CoalesceExpr);
-	offset->coalescetype = INT8OID;
-	offset->args = list_make2(copyObject(query->limitOffset), make_int8(0));
-	offset->location = -1;
-	room = call_int8(F_INT8MI, make_int8(PG_INT64_MAX), copyObject(count));
-	return (Expr *) eval_const_expressions(
-		NULL, (Node *) call_int8(F_INT8PL, count, call_int8(F_INT8SMALLER, (Expr *) offset, room)));
-}
-
-ScanMode
-knn_limited_mode(const PlannerInfo *root)
-{
-	bool with_ties = root->parse->limitOption == LIMIT_OPTION_WITH_TIES;
-
-	return with_ties || list_length(root->query_pathkeys) > 1 ? SCAN_WITH_TIES : SCAN_LIMIT;
-}
-
-static bool
-choose_mode(const PlannerInfo *root, ScanMode *mode)
-{
-	bool joined = bms_membership(root->all_baserels) != BMS_SINGLETON;
-
-	*mode = joined ? SCAN_OPEN_ENDED : knn_limited_mode(root);
-	return !joined || root->parse->limitOption != LIMIT_OPTION_WITH_TIES;
-}
-
-/* The operator on this table's rows by which a limited query is sorted first, or NULL. */
-static OpExpr *
-sorting_operator(const PlannerInfo *root, const RelOptInfo *rel)
-{
-	EquivalenceMember *key = limits_scanned_rows(root) ? first_sort_key(root) : NULL;
-
-	if (key == NULL || !IsA(key->em_expr, OpExpr) ||
-		!bms_equal(key->em_relids, IS_OTHER_REL(rel) ? rel->top_parent_relids : rel->relids))
-		return NULL;
-	return (OpExpr *) key->em_expr;
+	if (key == NULL || plan->groups != NIL ||
+		(plan->facts.mode != SCAN_OPEN_ENDED && plan->order != NULL) ||
+		(plan->facts.mode == SCAN_LIMIT && IS_OTHER_REL(rel)))
+		return NIL;
+	return list_make1(key);
 }
 
 Expr *
 knn_match_cast(PlannerInfo *root, RelOptInfo *rel, Oid *opno)
 {
-	OpExpr *distance = sorting_operator(root, rel);
+	Demand demand;
+	Formula *formula = sorting_formula(root, rel, &demand);
+	OpExpr *distance = formula != NULL ? (OpExpr *) formula->input : NULL;
 	FuncExpr *cast;
 	bool commuted;
 
-	if (distance == NULL || list_length(distance->args) != 2)
+	if (distance == NULL)
 		return NULL;
-	commuted = varies_by_row(lsecond(distance->args));
+	commuted = formula_varies(lsecond(distance->args));
 	cast = list_nth(distance->args, commuted);
-	if (varies_by_row(list_nth(distance->args, !commuted)) || !IsA(cast, FuncExpr) ||
+	if (formula_varies(list_nth(distance->args, !commuted)) || !IsA(cast, FuncExpr) ||
 		cast->funcformat != COERCE_IMPLICIT_CAST)
 		return NULL;
 	*opno = distance->opno;
 	return (Expr *) path_translate(root, linitial(cast->args), rel);
 }
 
-bool
-knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+/* Where an operand is no constant, the scan finds out when it runs. */
+static bool
+may_put_nearest_first(Formula *formula, SortKey key, Metric metric)
 {
-	OpExpr *distance = sorting_operator(root, rel);
-	Space *space = distance != NULL ? space_for_operator(distance->opno) : NULL;
+	Span span = formula_domain(metric);
+
+	return !formula_bind_constants(formula) ||
+		   formula_apply(formula, &span) == (sort_key_descends(key) ? SLOPE_FALLS : SLOPE_RISES);
+}
+
+/*
+ * A search for groups knows ties only by the distance.  And a table cannot tell that
+ * another has a leading row of a group whose best row it does not return.
+ */
+static bool
+can_search_groups(const RelOptInfo *rel, const Demand *demand, const Formula *formula)
+{
+	bool may_lead = sort_key_descends(demand->key) || demand->key.nulls_first;
+
+	return !(demand->ties && formula->coarse) &&
+		   !(demand->leaders_may_lose && may_lead && IS_OTHER_REL(rel));
+}
+
+bool
+knn_match_demand(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+{
+	Demand demand;
+	Formula *formula = sorting_formula(root, rel, &demand);
+	Space *space = formula != NULL ? space_for_operator(((OpExpr *) formula->input)->opno) : NULL;
+	bool joined = bms_membership(root->all_baserels) != BMS_SINGLETON;
+	OpExpr *distance;
 	bool commuted;
 
-	if (space == NULL || !choose_mode(root, &plan->facts.mode))
+	if (space == NULL || !may_put_nearest_first(formula, demand.key, space->metric) ||
+		(demand.groups != NIL && !can_search_groups(rel, &demand, formula)))
 		return false;
 
-	distance = (OpExpr *) path_translate(root, (Node *) distance, rel);
-	commuted = varies_by_row(lsecond(distance->args));
-	if (commuted && (varies_by_row(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
+	distance = (OpExpr *) path_translate(root, (Node *) formula->input, rel);
+	commuted = formula_varies(lsecond(distance->args));
+	if (commuted && (formula_varies(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
 		return false;
 
+	plan->facts.mode = joined ? SCAN_OPEN_ENDED : knn_limited_mode(root);
 	plan->facts.type = space->type;
 	plan->facts.metric = space->metric;
+	plan->facts.order_operator = demand.key.sort_operator;
+	plan->facts.descending = sort_key_descends(demand.key);
+	plan->facts.nulls_first = demand.key.nulls_first;
+	plan->facts.leaders_may_lose = demand.leaders_may_lose;
+	plan->facts.limit_level = demand.level;
 	plan->distance = (Expr *) distance;
 	plan->vector = list_nth(distance->args, commuted);
 	plan->query = list_nth(distance->args, !commuted);
-	plan->limit = knn_rows_wanted(root->parse);
+	plan->limit = demand.count;
+	plan->page = demand.page;
+	if (formula->steps != NIL)
+		plan->order = (Expr *) path_translate(root, (Node *) demand.key.expression, rel);
+	plan->groups = (List *) path_translate(root, (Node *) demand.groups, rel);
+	plan->group_operators = demand.group_operators;
 	return true;
+}
+
+bool
+knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
+{
+	Demand demand;
+
+	return knn_match_demand(root, rel, plan) && plan->order == NULL && plan->groups == NIL &&
+		   !plan->facts.nulls_first && demand_of_level(root, &demand) &&
+		   wanted_order(root, &demand) != NULL;
+}
+
+/* A formula that neither rises nor falls may still have a bound, as abs(d) has. */
+static bool
+is_formula_of(Node *expression, const Expr *distance)
+{
+	return equal(formula_parse((Expr *) expression)->input, distance);
+}
+
+Expr *
+knn_match_bound(const ScanPlan *plan, Expr *condition)
+{
+	OpExpr *comparison = (OpExpr *) condition;
+	const char *name;
+
+	if (!is_opclause(condition) || list_length(comparison->args) != 2 ||
+		comparison->opno >= FirstGenbkiObjectId ||
+		!formula_knows_type(exprType(linitial(comparison->args))) ||
+		!formula_knows_type(exprType(lsecond(comparison->args))))
+		return NULL;
+	name = get_opname(comparison->opno);
+	if (strcmp(name, "<") != 0 && strcmp(name, "<=") != 0 && strcmp(name, ">") != 0 &&
+		strcmp(name, ">=") != 0)
+		return NULL;
+
+	comparison = copyObject(comparison);
+	if (is_formula_of(lsecond(comparison->args), plan->distance))
+		CommuteOpExpr(comparison);
+	if (!is_formula_of(linitial(comparison->args), plan->distance) ||
+		formula_varies(lsecond(comparison->args)))
+		return NULL;
+	set_opfuncid(comparison);
+	return (Expr *) comparison;
 }
 
 Expr *
 knn_match_range(const ScanPlan *plan, Expr *condition)
 {
-	OpExpr *comparison = (OpExpr *) condition;
-	Oid function;
+	OpExpr *bound = (OpExpr *) knn_match_bound(plan, condition);
 
-	if (!is_opclause(condition) || list_length(comparison->args) != 2)
+	if (bound == NULL || !equal(linitial(bound->args), plan->distance) ||
+		exprType(lsecond(bound->args)) != FLOAT8OID)
 		return NULL;
-	function = get_opcode(comparison->opno);
-	if (function != F_FLOAT8LT && function != F_FLOAT8LE && function != F_FLOAT8GT &&
-		function != F_FLOAT8GE)
-		return NULL;
-
-	comparison = copyObject(comparison);
-	if (equal(lsecond(comparison->args), plan->distance))
-		CommuteOpExpr(comparison);
-	if (!equal(linitial(comparison->args), plan->distance) ||
-		varies_by_row(lsecond(comparison->args)))
-		return NULL;
-	set_opfuncid(comparison);
-	return (Expr *) comparison;
+	return (Expr *) bound;
 }

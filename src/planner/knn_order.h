@@ -1,6 +1,6 @@
 /*
  * knn_order.h
- *	  Recognises "ORDER BY distance LIMIT k" in plain SQL.
+ *	  Recognises a query level that needs only the rows nearest to a vector.
  */
 #ifndef BATCHIVF_KNN_ORDER_H
 #define BATCHIVF_KNN_ORDER_H
@@ -10,22 +10,31 @@
 #include "table/scan_plan.h"
 
 /*
- * If the query level is sorted first by a distance to this table's rows, and
- * takes a limited number of them, fill in the plan's mode, type, metric, vector,
- * distance, query and limit.
+ * If the level's Demand is by a distance to this table's rows, fill in the plan's
+ * mode, type, metric, vector, distance, query, limit, order and groups.
  */
+extern bool knn_match_demand(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
+
+/* The same, but only for rows in the order of the distance itself, which is the level's order. */
 extern bool knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
 
 /* If the parser has cast the values in that distance, return them uncast, and set its operator. */
 extern Expr *knn_match_cast(PlannerInfo *root, RelOptInfo *rel, Oid *opno);
 
-/* The mode of a scan none of whose rows is dropped before the LIMIT. */
-extern ScanMode knn_limited_mode(const PlannerInfo *root);
+/* The mode of a scan none of whose rows is dropped by a join. */
+extern ScanMode knn_limited_mode(PlannerInfo *root);
 
-/* LIMIT + OFFSET, as an expression that cannot overflow. */
-extern Expr *knn_rows_wanted(const Query *query);
+/* Can the level make do with a scan in SCAN_OPEN_ENDED? */
+extern bool knn_allows_open_ended(PlannerInfo *root);
 
-/* If the condition bounds the distance, return it in the form of a range_qual; else NULL. */
+/* The order that the scan's path may claim, if that is of any use; else NIL. */
+extern List *knn_pathkeys(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan);
+
+/*
+ * If the condition bounds a formula of the distance, return it in the form of a range_qual;
+ * else NULL.  The second takes only a comparison of the distance itself with a float8.
+ */
+extern Expr *knn_match_bound(const ScanPlan *plan, Expr *condition);
 extern Expr *knn_match_range(const ScanPlan *plan, Expr *condition);
 
 #endif

@@ -4,6 +4,11 @@
  */
 #include "postgres.h"
 
+#include "access/stratnum.h"
+#include "catalog/pg_type.h"
+#include "nodes/nodeFuncs.h"
+
+#include "compat.h"
 #include "executor/merge_node.h"
 #include "executor/node.h"
 #include "planner/path_walk.h"
@@ -32,7 +37,12 @@ replace_sort(SortPath *sort)
 {
 	EquivalenceClass *key = linitial_node(PathKey, sort->path.pathkeys)->pk_eclass;
 	Expr *distance = linitial_node(EquivalenceMember, key->ec_members)->em_expr;
+	PathKey *order = linitial(sort->path.pathkeys);
 	ListCell *cell;
+
+	if (list_length(sort->path.pathkeys) > 1 || exprType((Node *) distance) != FLOAT8OID ||
+		!PATHKEY_ASCENDS(order) || order->pk_nulls_first || key->ec_has_volatile)
+		return &sort->path;
 
 	foreach (cell, sort->subpath->pathtarget->exprs)
 		if (equal(lfirst(cell), distance))
@@ -46,7 +56,7 @@ merge_replace_sorts(PlannerInfo *root, RelOptInfo *ordered)
 {
 	ListCell *cell;
 
-	if (root->parse->limitCount == NULL)
+	if (root->parse->hasWindowFuncs || root->parse->hasAggs)
 		return;
 	foreach (cell, ordered->pathlist)
 	{

@@ -70,8 +70,8 @@ make_scan_tlist(PlannerInfo *root, RelOptInfo *rel, const Path *path, const Scan
 {
 	List *sources = list_make5(list_concat_copy(rel->reltarget->exprs, path->pathtarget->exprs),
 							   plan->vector, plan->shared_quals, plan->query_quals, plan->distance);
-	List *tlist =
-		add_to_flat_tlist(NIL, pull_var_clause((Node *) sources, PVC_RECURSE_PLACEHOLDERS));
+	List *tlist = add_to_flat_tlist(
+		NIL, pull_var_clause((Node *) lappend(sources, plan->groups), PVC_RECURSE_PLACEHOLDERS));
 	List *read;
 	ListCell *cell;
 
@@ -173,7 +173,7 @@ sibling_has_index(PlannerInfo *root, const RelOptInfo *rel)
 		if (other != NULL && other != rel && has_batchivf_index(other, method) &&
 			!root->simple_rte_array[i]->inh &&
 			bms_equal(other->top_parent_relids, rel->top_parent_relids) &&
-			knn_match_order(root, other, &plan) &&
+			knn_match_demand(root, other, &plan) &&
 			OidIsValid(index_choose(other, plan.vector, plan.facts.metric, InvalidOid).index))
 			return true;
 	}
@@ -258,7 +258,9 @@ offer_open_ended(RelOptInfo *rel, Path *path)
 static void
 offer_limited(PlannerInfo *root, RelOptInfo *rel, Path *path, const ScanPlan *plan)
 {
-	double wanted = Min(root->limit_tuples > 0 ? root->limit_tuples : UNKNOWN_LIMIT, rel->rows);
+	Const *limit = (Const *) estimate_expression_value(root, (Node *) plan->limit);
+	bool is_known = IsA(limit, Const) && !limit->constisnull;
+	double wanted = Min(is_known ? DatumGetInt64(limit->constvalue) : UNKNOWN_LIMIT, rel->rows);
 	bool plain = rel->baserestrictinfo == NIL && plan->facts.batching == BATCHING_NEEDLESS;
 	ListCell *cell;
 
@@ -289,7 +291,8 @@ static bool
 can_search(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte, ScanPlan *plan,
 		   IndexChoice *choice)
 {
-	if (!knn_match_order(root, rel, plan) || !scan_path_applies(root, rel, rte))
+	if ((!IS_OTHER_REL(rel) && !has_batchivf_index(rel, index_choice_method())) ||
+		!knn_match_demand(root, rel, plan) || !scan_path_applies(root, rel, rte))
 		return false;
 	*choice = index_choose(rel, plan->vector, plan->facts.metric, InvalidOid);
 	return OidIsValid(choice->index) || sibling_has_index(root, rel);
@@ -316,11 +319,10 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 		plan->facts.batching = BATCHING_NO_JOIN;
 		absorb_anti_joins(root, rel, plan);
 	}
+	if (plan->facts.mode == SCAN_OPEN_ENDED && !knn_allows_open_ended(root))
+		return;
 	path = make_path(root, rel, plan, &choice);
-
-	/* Without an order, several tables get a Sort, which becomes a BatchIvfMerge. */
-	if (!IS_OTHER_REL(rel) || plan->facts.mode != SCAN_LIMIT)
-		path->pathkeys = list_make1(linitial(root->query_pathkeys));
+	path->pathkeys = knn_pathkeys(root, rel, plan);
 
 	/* With the distance in the target, a join or a gating Result above need not compute it. */
 	if (!IS_OTHER_REL(rel))

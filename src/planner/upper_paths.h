@@ -10,8 +10,11 @@
 /* Put a BatchIvfMerge in the place of each Sort by distance over scans in SCAN_LIMIT. */
 extern void merge_replace_sorts(PlannerInfo *root, RelOptInfo *ordered);
 
-/* Sort the first LIMIT + OFFSET rows of each path that has a scan in SCAN_OPEN_ENDED. */
-extern void join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo *ordered);
+/*
+ * Sort the rows that the level needs, in each path that has a scan in SCAN_OPEN_ENDED.
+ * "sorted" is the first step that relies on their order: the windows, or else ORDER BY.
+ */
+extern void join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo *sorted);
 
 /* Put a BatchIvfReadAhead on the outer side of each nested loop that is a kNN join. */
 extern void join_add_read_ahead(PlannerInfo *root);

@@ -99,6 +99,7 @@ typedef struct Answer
 	Neighbor *neighbors;
 	int64 count;
 	bool has_every_row; /* that passes the filter, as far as is known; the engine never sets it */
+	int64 tied;			/* in a search for k groups: the rows that are there only as ties */
 } Answer;
 
 typedef struct SearchRequest

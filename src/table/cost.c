@@ -139,6 +139,13 @@ cost_of_search(const Workload *work)
 }
 
 double
+cost_of_answers(const Workload *work)
+{
+	return work->queries * rows_wanted(work) *
+		   (TESTS_PER_MATCH * (ROW_FETCH + work->dims * ROW_ELEMENT) + ROW_FETCH);
+}
+
+double
 cost_of_plain_search(const Workload *work)
 {
 	return index_search_cost(work, 1);

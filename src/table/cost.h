@@ -44,6 +44,9 @@ extern bool cost_allows_sample(const Workload *work, int sample_size);
 /* The cost of the search itself, by the index or exactly, whichever is less. */
 extern double cost_of_search(const Workload *work);
 
+/* What a deep search adds to that: each of its rows is reranked, fetched and kept. */
+extern double cost_of_answers(const Workload *work);
+
 /* The cost of an unfiltered search of the index. */
 extern double cost_of_plain_search(const Workload *work);
 

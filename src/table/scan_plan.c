@@ -20,11 +20,12 @@ scan_plan_store(const ScanPlan *plan, CustomScan *node)
 	SET_VARSIZE(facts, VARHDRSZ + sizeof(ScanFacts));
 	memcpy(VARDATA(facts), &plan->facts, sizeof(ScanFacts));
 	node->custom_private =
-		list_make3(makeConst(BYTEAOID, -1, InvalidOid, -1, PointerGetDatum(facts), false, false),
-				   plan->init_params, plan->init_plans);
-	node->custom_exprs = list_make2(
+		list_make4(makeConst(BYTEAOID, -1, InvalidOid, -1, PointerGetDatum(facts), false, false),
+				   plan->init_params, plan->init_plans, plan->group_operators);
+	node->custom_exprs = list_make3(
 		list_make4(plan->vector, plan->distance, plan->query, plan->limit),
-		list_make4(plan->shared_quals, plan->query_quals, plan->range_quals, plan->gating_quals));
+		list_make4(plan->shared_quals, plan->query_quals, plan->range_quals, plan->gating_quals),
+		list_make3(plan->page, plan->order, plan->groups));
 }
 
 /* Undo the planner's last step, which made the expressions refer to the scan tuple. */
@@ -46,6 +47,7 @@ scan_plan_load(const CustomScan *node, ScanPlan *plan)
 		(List *) expand_scan_columns((Node *) node->custom_exprs, node->custom_scan_tlist);
 	List *values = linitial(parts);
 	List *quals = lsecond(parts);
+	List *demand = lthird(parts);
 
 	memcpy(&plan->facts, VARDATA(DatumGetPointer(facts->constvalue)), sizeof(ScanFacts));
 	plan->vector = linitial(values);
@@ -56,6 +58,10 @@ scan_plan_load(const CustomScan *node, ScanPlan *plan)
 	plan->query_quals = lsecond(quals);
 	plan->range_quals = lthird(quals);
 	plan->gating_quals = lfourth(quals);
+	plan->page = linitial(demand);
+	plan->order = lsecond(demand);
+	plan->groups = lthird(demand);
+	plan->group_operators = lfourth(node->custom_private);
 	plan->init_params = lsecond(node->custom_private);
 	plan->init_plans = lthird(node->custom_private);
 }

@@ -63,6 +63,13 @@ typedef struct ScanFacts
 	bool has_other_gates;	   /* a condition that names no column is missing from gating_quals */
 	bool runs_for_every_row;   /* of the join's outer side, that passes gating_quals */
 
+	/* The sort key in plain SQL.  All zero is the distance, ascending. */
+	Oid order_operator;
+	bool descending;
+	bool nulls_first;
+	bool leaders_may_lose; /* see Demand */
+	Index limit_level;	   /* the query level that has the LIMIT, or 0 */
+
 	/* Estimates. */
 	double table_rows;
 	FilterFacts shared; /* of shared_quals */
@@ -81,12 +88,18 @@ typedef struct ScanPlan
 	Expr *vector;		/* the table's side of the distance */
 	List *shared_quals; /* equal for a group of queries; row security comes first */
 
+	/* If k counts groups, each as its nearest row: their keys, and ordering operators for those. */
+	List *groups;
+	List *group_operators;
+
 	/* Unused in SCAN_BATCH. */
 	Expr *distance;
 	Expr *query;
 	Expr *limit;		/* LIMIT + OFFSET, a bigint; NULL at run time for none */
+	Expr *page;			/* the LIMIT alone, if there is an OFFSET; else NULL */
+	Expr *order;		/* the sort key, a formula of the distance; NULL for the distance itself */
 	List *query_quals;	/* tested for each pair of query and row */
-	List *range_quals;	/* each is "distance < bound", or with <=, > or >= */
+	List *range_quals;	/* each is "formula of the distance < bound", or with <=, > or >= */
 	List *gating_quals; /* name no column and no subquery; a Result node above enforces them */
 
 	/* Integer lists: each parameter that an InitPlan in scope sets, and that InitPlan's id. */

@@ -479,6 +479,7 @@ search_exactly(Attempt *attempt)
 	attempt->rows_held = 0;
 	attempt->rounds_cost = 0;
 	attempt->request.options = options_for(search, attempt->batch, true);
+	attempt->request.options.k = Max(attempt->batch->k, attempt->batch->exact_k);
 	if (search->index == NULL || !search->summary.has_vectors ||
 		search->space->metric == METRIC_MAXSIM)
 		return scan_table(attempt);

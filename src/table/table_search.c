@@ -167,6 +167,34 @@ own_search(TableSearch *search)
 	return search->own;
 }
 
+TableRows *
+table_search_query_rows(TableSearch *search)
+{
+	if (search->plan->query_quals == NIL)
+		return search->rows;
+	rows_forget(own_search(search)->rows);
+	return search->own->rows;
+}
+
+/* A strategy or a number of probes that the caller has named is kept, whatever it costs. */
+bool
+table_search_depth_pays(TableSearch *search, const Vectors *query, int64 k, int count)
+{
+	SearchOptions options = strategy_options(search, &(MicroBatch){.k = k});
+	Workload work = strategy_workload(search, &options, count);
+	double searching;
+
+	if (search->index != NULL && options.recall < 1 && search->strategy != STRATEGY_EXACT &&
+		(search->strategy != STRATEGY_AUTO || options.probes > 0 || options.max_probes > 0))
+		return true;
+	if (search->plan->query_quals != NIL)
+		work.matches = Min(work.matches, work.table_rows * search->facts->own.selectivity);
+	work.dims = query->dims * query->count;
+	searching = table_search_cost(search, query, k, count) + cost_of_answers(&work);
+	work.queries = 1;
+	return searching <= INDEX_SHARE * count * cost_of_table_scan(&work);
+}
+
 /* A micro-batch whose queries have conditions of their own, while it is searched. */
 typedef struct Pairs
 {

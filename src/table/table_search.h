@@ -27,6 +27,12 @@ extern Size table_search_answer_bytes(TableSearch *search, int64 k);
 /* About how long "count" such queries take, in the units of cost.h. */
 extern double table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count);
 
+/* Is a search for k rows, with the shallower ones before it, worth trying before an exact scan? */
+extern bool table_search_depth_pays(TableSearch *search, const Vectors *query, int64 k, int count);
+
+/* The rows under all the conditions as shared ones, for the query whose parameters are set. */
+extern TableRows *table_search_query_rows(TableSearch *search);
+
 /*
  * An Answer per query, in the current memory context; NULL past max_rows.  A
  * neighbour's payload is a MinimalTuple of "columns", or NULL if the row has yet to be fetched.

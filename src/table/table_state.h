@@ -44,6 +44,8 @@ typedef struct TableSearch
 	struct TableSearch *own;
 	GroupingParams *query_params;
 
+	struct Grouping *grouping; /* see group_search.h; or NULL */
+
 	/* See strategy_try_rows_plan. */
 	int64 trials_to_skip;
 	int64 trial_interval;
@@ -68,6 +70,9 @@ typedef struct MicroBatch
 	int64 k;
 	double min_distance;
 	double max_distance;
+
+	/* If this is above k, a search that turns to the exact scan finds so many instead. */
+	int64 exact_k;
 
 	/* In a range search, whose size nobody knows: give up once the answers hold more.  Or 0. */
 	int64 max_rows;

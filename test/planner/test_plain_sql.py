@@ -298,10 +298,8 @@ def test_shapes_that_use_the_index(conn, rng):
         f"SELECT id FROM items {order}",
         f"SELECT min(v <-> {POINT}) FROM items",
         f"SELECT id FROM items {order} DESC LIMIT 5",
-        f"SELECT id FROM items {order} NULLS FIRST LIMIT 5",
         f"SELECT id FROM items {order} LIMIT 5 FOR UPDATE",
         f"SELECT id, count(*) OVER () FROM items {order} LIMIT 5",
-        f"SELECT DISTINCT v <-> {POINT} FROM items ORDER BY 1 LIMIT 5",
         f"SELECT id FROM items ORDER BY v <=> {POINT} LIMIT 5",
     ]:
         assert not scans(conn, query), query
