@@ -315,6 +315,7 @@ conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 		pairs = lappend(pairs, info);
 	}
 	plan->facts.table_rows = Max(rel->tuples, 1);
+	plan->facts.table_pages = rel->pages;
 	paths = list_make1(plan_rows(root, rel, shared, &plan->facts.shared));
 	if (pairs == NIL)
 		return paths;

@@ -47,6 +47,9 @@ visit_bounds(void *arg, int member, const float *bounds)
 	const FlatScan *scan = scanner->flat;
 	QueryState *query = &scanner->batch->queries[member];
 	Candidates *candidates = &query->candidates;
+	const SearchRequest *request = scanner->batch->request;
+	double nearest_wanted = /* under maxsim the bounds are on a sum of these distances */
+		request->space->metric == METRIC_MAXSIM ? -INFINITY : request->options.min_distance;
 	int count =
 		kernels()->positions_at_most(bounds, scan->count, candidates->limit, scan->positions);
 
@@ -59,9 +62,9 @@ visit_bounds(void *arg, int member, const float *bounds)
 
 		if (bounds[at] > candidates->limit)
 			continue;
-		distance = space_distance(scanner->batch->request->space, &row, &query->value);
+		distance = space_distance(request->space, &row, &query->value);
 		score = float_below(key_of(&query->row_keys, distance));
-		if (isnan(distance) || score > candidates->limit)
+		if (!(distance >= nearest_wanted) || score > candidates->limit)
 			continue;
 		candidates_add(candidates, score, score, scan->rows[at].vector, scan->rows[at].row);
 		candidates_make_room(candidates);

@@ -4,7 +4,8 @@
  *
  * The constants are microseconds.  They are rounded judgements from profiles of
  * the benchmark's Fashion-MNIST on one Zen 4 core, not a fit; its "filters" section
- * checks them by timing "auto" against each forced strategy.
+ * checks them by timing "auto" against each forced strategy.  Those for a row, a page
+ * and an operator come from sequential scans of 100,000 short rows on an Ice Lake core.
  */
 #include "postgres.h"
 
@@ -17,14 +18,19 @@
 #include "table/cost.h"
 
 #define ROW_FETCH 0.3		 /* one row by its id */
-#define ROW_SCAN 0.05		 /* one row of a sequential scan */
-#define PAGE_SCAN 0.5		 /* one page of it */
-#define OPERATOR 0.02		 /* what cpu_operator_cost stands for */
+#define CANDIDATE 0.15		 /* keeping and sorting a candidate that is then tested */
+#define ROW_SCAN 0.03		 /* one row of a sequential scan */
+#define ROW_SORT 0.1		 /* its distance operator's call, and its way through a bounded sort */
+#define MATCH_KEPT 0.06 /* a row of it that passes, and goes into a mask */
+#define PAGE_SCAN 0.4		 /* one page of it */
+#define OPERATOR 0.01		 /* what cpu_operator_cost stands for */
 #define TOAST_LOOKUP 2.5	 /* finding a value's chunks */
 #define BYTE_COPY 0.0005	 /* a byte of a stored vector */
 #define PAIR_ELEMENT 3e-5	 /* an element of a query against one of a row, in a large batch */
 #define ROW_ELEMENT 2e-4	 /* an element of a row, whatever the batch */
 #define CODE_ELEMENT 7e-6	 /* an element's share of scoring a code */
+#define LIST_READ 1.0		 /* finding and starting a list */
+#define CODE_ROW 0.008		 /* a code's row id, read and looked up in a set */
 #define PROBE 0.1			 /* one list for one query, its rows aside */
 #define BATCHED_QUERY 30.0	 /* an unfiltered index search for ten rows */
 #define UNSHARED_WORK 70.0	 /* what a query that is alone pays on top */
@@ -41,14 +47,20 @@ qual_cost(const QualCost *quals)
 double
 cost_of_test(const QualCost *quals)
 {
-	return ROW_FETCH + qual_cost(quals);
+	return CANDIDATE + ROW_FETCH + qual_cost(quals);
+}
+
+double
+cost_of_pages(double pages)
+{
+	return pages * PAGE_SCAN;
 }
 
 double
 cost_of_collecting(const Path *rows, const QualCost *quals)
 {
 	const RelOptInfo *table = rows->parent;
-	double whole = table->tuples * (ROW_SCAN + qual_cost(quals)) + table->pages * PAGE_SCAN;
+	double whole = table->tuples * (ROW_SCAN + qual_cost(quals)) + cost_of_pages(table->pages);
 	double visited = rows->rows;
 	double selectivity = 0;
 	Cost ignored;
@@ -60,7 +72,7 @@ cost_of_collecting(const Path *rows, const QualCost *quals)
 	else if (IsA(rows, BitmapHeapPath))
 		cost_bitmap_tree_node(((const BitmapHeapPath *) rows)->bitmapqual, &ignored, &selectivity);
 	visited = Max(visited, selectivity * table->tuples);
-	return Min(whole, 10 + visited * cost_of_test(quals));
+	return Min(whole, 10 + visited * (ROW_FETCH + qual_cost(quals)));
 }
 
 /* The cost of reading one stored vector of this many bytes from the table. */
@@ -91,9 +103,31 @@ cost_of_flat_scan(const Workload *work)
 }
 
 double
+cost_without_index(const Workload *work)
+{
+	return work->table_rows * (ROW_SCAN + ROW_SORT + vector_cost(work->dims * sizeof(float)) +
+							   work->dims * ROW_ELEMENT);
+}
+
+static bool
+has_codes(const Workload *work)
+{
+	return work->index->trained && work->index->quantizer != QUANTIZER_FLAT;
+}
+
+/* What reading one list costs, however many queries share it. */
+static double
+list_cost(const Workload *work)
+{
+	double row = has_codes(work) ? CODE_ROW : ROW_SCAN + work->dims * ROW_ELEMENT;
+
+	return LIST_READ + row * work->table_rows / Max(work->index->lists, 1);
+}
+
+double
 cost_so_far(const Workload *work, const SearchStats *done)
 {
-	return (double) done->lists_probed * PROBE +
+	return (double) done->lists_probed * PROBE + (double) done->lists_read * list_cost(work) +
 		   (double) done->rows_scored * work->dims * CODE_ELEMENT +
 		   (double) done->rows_reranked * (ROW_FETCH + work->dims * ROW_ELEMENT);
 }
@@ -115,9 +149,14 @@ index_search_cost(const Workload *work, double selectivity)
 	double depth = Max(rows_wanted(work) / 10, 0.5);
 	double own = BATCHED_QUERY * sqrt(depth * sqrt(1 / selectivity));
 	double shared = UNSHARED_WORK * sqrt(depth / selectivity / work->queries);
-	double every_list = BATCHED_QUERY * depth + work->table_rows * work->dims * CODE_ELEMENT;
+	double element = has_codes(work) ? CODE_ELEMENT : PAIR_ELEMENT;
+	double every_list =
+		work->index->lists * list_cost(work) +
+		work->queries * (BATCHED_QUERY * depth + work->table_rows * work->dims * element);
 
-	return work->queries * Min((own + shared) * cbrt(work->table_rows / NOMINAL_ROWS), every_list);
+	if (!work->index->trained)
+		return every_list;
+	return Min(work->queries * (own + shared) * cbrt(work->table_rows / NOMINAL_ROWS), every_list);
 }
 
 bool
@@ -161,17 +200,28 @@ recheck_cost(const Workload *work)
 		   Min(tests + work->tested, work->table_rows) * work->test_cost;
 }
 
+/* The rival tests the rows that "rival" keeps, in order of distance, until it has found k. */
 double
-cost_break_even_matches(const Workload *work)
+cost_break_even_matches(const Workload *rival, int queries)
 {
-	Workload trial = *work;
-	double exact = work->table_rows * work->dims * work->queries * PAIR_ELEMENT;
+	Workload trial = *rival;
+	double shared_scan = cost_of_table_scan(rival) * queries / rival->queries;
 
-	for (trial.matches = 16; trial.matches < work->table_rows; trial.matches *= 1.5)
-		if (trial.matches * work->test_cost + cost_of_table_scan(&trial) >
-			(work->options->recall >= 1 ? exact : recheck_cost(&trial)))
-			break;
-	return trial.matches;
+	trial.queries = queries;
+	for (trial.matches = 16; trial.matches < rival->matches; trial.matches *= 1.5)
+	{
+		double tests =
+			queries * rows_wanted(rival) * TESTS_PER_MATCH * rival->matches / trial.matches;
+		double search =
+			rival->options->recall >= 1
+				? shared_scan
+				: Min(shared_scan, index_search_cost(&trial, matching_fraction(&trial)));
+
+		if (trial.matches * ROW_FETCH + cost_of_table_scan(&trial) >
+			search + Min(tests, rival->matches) * rival->test_cost)
+			return trial.matches;
+	}
+	return rival->matches / 2;
 }
 
 /*
@@ -184,7 +234,8 @@ cost_choose_strategy(const Workload *work)
 	double search = index_search_cost(work, matching_fraction(work));
 	double exact = cost_of_table_scan(work);
 
-	if (recheck_cost(work) < work->collect_cost + Min(search, exact))
+	if (work->collect_cost > 0 &&
+		recheck_cost(work) < work->collect_cost + work->matches * MATCH_KEPT + Min(search, exact))
 		return STRATEGY_RECHECK;
 	return exact < search ? STRATEGY_EXACT : STRATEGY_MASK;
 }

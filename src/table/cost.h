@@ -30,10 +30,16 @@ typedef struct Workload
 extern double cost_of_test(const QualCost *quals);
 extern double cost_of_collecting(const Path *rows, const QualCost *quals);
 
+/* The cost of scanning these pages of a table, were they empty. */
+extern double cost_of_pages(double pages);
+
 /* The cost of comparing every query with every match, with the vectors from the table or from the
  * index. */
 extern double cost_of_table_scan(const Workload *work);
 extern double cost_of_flat_scan(const Workload *work);
+
+/* The cost of one query in the plan without the index, if every row matches. */
+extern double cost_without_index(const Workload *work);
 
 /* The cost of the part of an index search that has been done. */
 extern double cost_so_far(const Workload *work, const SearchStats *done);
@@ -51,10 +57,11 @@ extern double cost_of_answers(const Workload *work);
 extern double cost_of_plain_search(const Workload *work);
 
 /*
- * Up to how many matches collecting them through an index of the table, and
- * comparing with each, beats searching with no knowledge of them.
+ * For so many of a batch's queries, under conditions that narrow those of the batch:
+ * up to how many matches collecting them through an index of the table, and
+ * comparing with each, beats testing candidates.
  */
-extern double cost_break_even_matches(const Workload *work);
+extern double cost_break_even_matches(const Workload *rival, int queries);
 
 /* The cheapest of STRATEGY_EXACT, STRATEGY_MASK and STRATEGY_RECHECK. */
 extern FilterStrategy cost_choose_strategy(const Workload *work);

@@ -72,6 +72,7 @@ typedef struct ScanFacts
 
 	/* Estimates. */
 	double table_rows;
+	double table_pages;
 	FilterFacts shared; /* of shared_quals */
 	FilterFacts own;	/* of those and query_quals together */
 } ScanFacts;

@@ -27,6 +27,9 @@
 /* Microseconds of testing rows before a rows plan is raced; building a bitmap can take as long. */
 #define RACE_START 150.0
 
+/* So many rows count as live beforehand, so that a few dead ones prove nothing. */
+#define DEAD_ROWS_DOUBT 32
+
 /* A query that has found no row yet is expected to need this many times its work so far. */
 #define HOPELESS_FACTOR 4
 
@@ -123,6 +126,13 @@ strategy_workload(const TableSearch *search, const SearchOptions *options, int q
 	work.table_rows = Max(work.table_rows, work.matches);
 	if (cache->collected)
 		work.collect_cost = 0;
+	else if (facts->shared.reads_whole_table)
+	{
+		/* Dead rows cost a scan next to nothing, and the planner may not know of them. */
+		double dead_share = cache->dead / (Max(cache->tested, cache->dead) + DEAD_ROWS_DOUBT);
+
+		work.collect_cost -= dead_share * (work.collect_cost - cost_of_pages(facts->table_pages));
+	}
 	return work;
 }
 
@@ -280,7 +290,8 @@ prefers_recheck(Attempt *attempt)
 	TableRows *rows = attempt->rows;
 	Workload work = describe_work(attempt);
 
-	if (cost_choose_strategy(&work) != STRATEGY_RECHECK)
+	if (cost_choose_strategy(&work) != STRATEGY_RECHECK ||
+		cost_of_plain_search(&work) > RACE_START + INDEX_SHARE * work.collect_cost * work.queries)
 		return false;
 	if (rows->cache->sampled_selectivity > 0 || attempt->search->facts->volatile_filter ||
 		!cost_allows_sample(&work, SAMPLED_ROWS))
@@ -297,7 +308,9 @@ cheapest_strategy(Attempt *attempt)
 	TableSearch *search = attempt->search;
 	TableRows *rows = attempt->rows;
 	Workload work = describe_work(attempt);
+	Workload unfiltered = work;
 
+	unfiltered.matches = work.table_rows;
 	/* A volatile filter must not be asked twice about a row. */
 	if (!rows->cache->collected &&
 		(rows->shared_quals == NULL || (search->facts->volatile_filter && work.tested > 0)))
@@ -305,7 +318,7 @@ cheapest_strategy(Attempt *attempt)
 	if (!rows->cache->collected && prefers_recheck(attempt) &&
 		(search->facts->shared.reads_whole_table || search->facts->volatile_filter ||
 		 rows->cache->match_count > 0 || !strategy_wants_trial(search) ||
-		 !strategy_try_rows_plan(search, cost_break_even_matches(&work))))
+		 !strategy_try_rows_plan(search, cost_break_even_matches(&unfiltered, work.queries))))
 		return STRATEGY_RECHECK;
 	rows_collect(rows);
 	work = describe_work(attempt);
@@ -342,18 +355,28 @@ race_rows_plan(Attempt *attempt, const Workload *work, double worth)
 
 /*
  * Correct "auto" between rounds: collect the matches once testing rows has cost
- * its share of that, and give up on the index once it has cost its share of
- * comparing with every match.  The next round is taken to be twice as wide.
+ * as much as that, or the average query its share of it, and give up on the index once it
+ * costs more than comparing with every match.  The next round is taken to be twice as wide.
  */
 static bool
 reconsider(Attempt *attempt, RowFilter *filter, int unfinished)
 {
 	Workload work = describe_work(attempt);
 	double with_next_round = 1 + 2.0 * unfinished / work.queries;
+	double spent = cost_of_attempt(attempt, &work) * with_next_round;
 
 	if (!attempt->rows->cache->collected)
 	{
-		if (!race_rows_plan(attempt, &work, work.tested * with_next_round * work.test_cost))
+		/* A mask saves the tests that fail, once.  Without the index, each query would run the rows
+		 * plan. */
+		double tests =
+			(double) rowset_count(rows_refused(attempt->rows)) * with_next_round * work.test_cost;
+		double each = work.options->max_probes > 0 ? 0 : (spent + tests) / work.queries;
+
+		/* With no filter and few dead rows there is nothing to collect. */
+		if (attempt->rows->shared_quals == NULL && tests < spent / 2)
+			return spent < RACE_START || each < INDEX_SHARE * cost_without_index(&work);
+		if (!race_rows_plan(attempt, &work, Max(INDEX_SHARE * tests, each)))
 			return true;
 		work = describe_work(attempt);
 		if (cost_choose_strategy(&work) == STRATEGY_EXACT)
@@ -362,8 +385,7 @@ reconsider(Attempt *attempt, RowFilter *filter, int unfinished)
 		if (filter->mask != NULL)
 			attempt->strategy = STRATEGY_MASK;
 	}
-	return work.options->max_probes > 0 ||
-		   cost_of_attempt(attempt, &work) * with_next_round <= cost_of_table_scan(&work);
+	return work.options->max_probes > 0 || spent <= cost_of_table_scan(&work);
 }
 
 static bool

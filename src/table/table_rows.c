@@ -214,6 +214,13 @@ fetch_into(TableRows *rows, ItemPointer row, HeapTuple tuple, TupleTableSlot *sl
 	ItemPointerData version = *row;
 	bool visible;
 
+	if (rows->scanned != NULL && row_number(row) == row_number(&rows->scanned_id))
+	{
+		*tuple = *rows->scanned->base.tuple;
+		ExecStoreBufferHeapTuple(tuple, slot, rows->scanned->buffer);
+		slot->tts_tableOid = RelationGetRelid(rows->table);
+		return true;
+	}
 	if (!BufferIsValid(rows->buffer) ||
 		BufferGetBlockNumber(rows->buffer) != ItemPointerGetBlockNumber(row))
 		pin_page(rows, ItemPointerGetBlockNumber(row));
@@ -292,7 +299,9 @@ test_shared(TableRows *rows, ItemPointer row)
 
 	if (rows->subplans_stale)
 		refresh_subplans(rows);
-	passes = rows_fetch(rows, row) && ExecQual(rows->shared_quals, rows->context);
+	passes = rows_fetch(rows, row);
+	cache->dead += !passes;
+	passes = passes && ExecQual(rows->shared_quals, rows->context);
 	memory = passes ? cache->passed : rows_refused(rows);
 	if (memory != NULL)
 	{
@@ -430,17 +439,19 @@ rows_scan(TableRows *rows, RowVisitor visit, void *arg)
 	MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
 
 	start_rows_plan(rows);
-	for (;;)
+	for (bool wants_more = true; wants_more;)
 	{
 		TupleTableSlot *result = ExecProcNode(rows->plan_state);
 		ItemPointerData row;
 
 		if (TupIsNull(result))
 			break;
-		row = root_of(rows, ((ScanState *) rows->plan_state)->ss_ScanTupleSlot);
+		result = ((ScanState *) rows->plan_state)->ss_ScanTupleSlot;
+		rows->scanned = (BufferHeapTupleTableSlot *) result;
+		rows->scanned_id = row = root_of(rows, result);
 		MemoryContextSwitchTo(caller);
-		if (!visit(arg, &row))
-			break;
+		wants_more = visit(arg, &row);
+		rows->scanned = NULL;
 		MemoryContextSwitchTo(rows->node->state->es_query_cxt);
 	}
 	MemoryContextSwitchTo(caller);

@@ -26,6 +26,7 @@ typedef struct QualCache
 	RowSet *passed;
 	RowSet *refused;
 	double tested; /* rows tested one at a time */
+	double dead;   /* of those, the ones that were not visible */
 
 	double sampled_selectivity; /* or 0 */
 
@@ -69,6 +70,9 @@ typedef struct TableRows
 
 	Plan *plan;
 	PlanState *plan_state; /* NULL until the rows plan first runs */
+	BufferHeapTupleTableSlot
+		*scanned; /* while it is visited: the plan's row, which needs no fetch */
+	ItemPointerData scanned_id;
 	BlockNumber roots_block;
 	OffsetNumber *roots;
 } TableRows;

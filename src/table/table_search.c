@@ -277,24 +277,25 @@ try_groups(Pairs *pairs, double *allowances)
 {
 	const FilterFacts *own = &pairs->search->facts->own;
 	Workload work = strategy_workload(pairs->search, &pairs->options, pairs->batch->count);
-	double least = cost_of_plain_search(&work) / work.queries;
+	Workload group = work;
+	double least = Min(cost_of_plain_search(&work), cost_of_table_scan(&work)) / work.queries;
 	double other_way = own->collect_cost;
 
-	work.queries = 0;
+	group.queries = 0;
 	for (int first = 0; first < pairs->batch->count; first++)
 	{
 		int count = pairs->is_first[first] ? gather_group(pairs, first, NULL) : 0;
 
 		if (count > 0 && !own->reads_whole_table)
 		{
-			if (work.queries != count)
+			if (group.queries != count)
 			{
-				work.queries = count;
-				work.matches = cost_break_even_matches(&work);
-				other_way = work.matches * own->test_cost + cost_of_table_scan(&work);
+				group.queries = count;
+				group.matches = cost_break_even_matches(&work, count);
+				other_way = group.matches * own->test_cost + cost_of_table_scan(&group);
 			}
 			if (strategy_wants_trial(own_search(pairs->search)) &&
-				strategy_try_rows_plan(start_group(pairs), work.matches) &&
+				strategy_try_rows_plan(start_group(pairs), group.matches) &&
 				!finish_group(pairs, count))
 				return false;
 		}
