@@ -37,6 +37,7 @@ struct RowSort
 	/* While it is filled. */
 	TableRows *rows;
 	bool met_unranked;
+	double tests_left; /* of the index's rows without a distance */
 	bool prunes;
 	Nearest nearest;
 };
@@ -81,7 +82,7 @@ prepare(RowSort *sort)
 }
 
 static void
-open_sort(RowSort *sort, bool bounded)
+open_sort(RowSort *sort)
 {
 	const ScanFacts *facts = sort->search->facts;
 	AttrNumber columns[] = {COLUMN_KEY + 1, COLUMN_DISTANCE + 1, COLUMN_ROW + 1};
@@ -94,7 +95,8 @@ open_sort(RowSort *sort, bool bounded)
 		sort->input->tts_tupleDescriptor, (int) lengthof(columns) - first, columns + first,
 		operators + first, collations, nulls_first + first, budget_sort_kb(facts->tables), NULL,
 		TUPLESORT_ALLOWBOUNDED | (sort->request.rereadable ? TUPLESORT_RANDOMACCESS : 0));
-	if (bounded)
+	sort->count = 0;
+	if (!sort->request.with_ties && sort->request.wanted != SEARCH_ALL_ROWS)
 		tuplesort_set_bound(sort->state, sort->request.wanted);
 }
 
@@ -145,10 +147,33 @@ add_index_row(void *arg, ItemPointer row)
 {
 	RowSort *sort = arg;
 
+	if (--sort->tests_left < 0)
+		return false;
 	if (!rows_pass_shared(sort->rows, row))
 		return true;
 	sort->met_unranked = true;
 	return add_row(sort, row);
+}
+
+/* Returns false, with the sort empty again, if the index has so many that the rows plan is cheaper.
+ */
+static bool
+fill_from_index(RowSort *sort)
+{
+	TableSearch *search = sort->search;
+
+	sort->rows = search->rows;
+	sort->met_unranked = false;
+	sort->tests_left = table_search_tests_allowed(search);
+	search_unranked_rows(search->index, add_index_row, sort);
+	if (sort->tests_left >= 0)
+	{
+		search->rows->cache->all_have_distance = !sort->met_unranked;
+		return true;
+	}
+	row_sort_clear(sort);
+	open_sort(sort);
+	return false;
 }
 
 void
@@ -166,19 +191,11 @@ row_sort_fill(RowSort *sort, const SortRequest *request)
 	if (sort->distance == NULL)
 		prepare(sort);
 	sort->request = *request;
-	sort->count = 0;
 	sort->prunes = request->with_ties && sort->ranking->usable && request->wanted <= most_pruned;
 	sort->nearest = (Nearest){.limit = INFINITY};
-	open_sort(sort, !request->with_ties && request->wanted != SEARCH_ALL_ROWS);
+	open_sort(sort);
 
-	if (request->from_index)
-	{
-		sort->rows = search->rows;
-		sort->met_unranked = false;
-		search_unranked_rows(search->index, add_index_row, sort);
-		search->rows->cache->all_have_distance = !sort->met_unranked;
-	}
-	else
+	if (!request->from_index || !fill_from_index(sort))
 	{
 		sort->rows = table_search_query_rows(search);
 		if (sort->rows->cache->collected || search->facts->volatile_filter)

@@ -21,7 +21,7 @@
 #define CANDIDATE 0.15		 /* keeping and sorting a candidate that is then tested */
 #define ROW_SCAN 0.03		 /* one row of a sequential scan */
 #define ROW_SORT 0.1		 /* its distance operator's call, and its way through a bounded sort */
-#define MATCH_KEPT 0.06 /* a row of it that passes, and goes into a mask */
+#define MATCH_KEPT 0.06		 /* a row of it that passes, and goes into a mask */
 #define PAGE_SCAN 0.4		 /* one page of it */
 #define OPERATOR 0.01		 /* what cpu_operator_cost stands for */
 #define TOAST_LOOKUP 2.5	 /* finding a value's chunks */

@@ -10,6 +10,8 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "access/genam.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
@@ -19,6 +21,9 @@
 #include "search/answer.h"
 #include "table/strategy.h"
 #include "table/table_search.h"
+
+/* Tests of single rows that cost no more than starting a scan and a sort; a judgement. */
+#define FEW_TESTS 24
 
 /* What a range search is taken to find for each query, until it is known. */
 #define RANGE_ROWS_GUESS 1000
@@ -174,6 +179,22 @@ table_search_query_rows(TableSearch *search)
 		return search->rows;
 	rows_forget(own_search(search)->rows);
 	return search->own->rows;
+}
+
+/* What a rows plan through an index costs is not known, so it is taken to be cheap. */
+double
+table_search_tests_allowed(TableSearch *search)
+{
+	bool has_own = search->plan->query_quals != NIL;
+	const FilterFacts *facts = has_own ? &search->facts->own : &search->facts->shared;
+	const QualCache *cache = search->rows->cache;
+
+	if (search->facts->volatile_filter)
+		return INFINITY;
+	if (!has_own && cache->collected)
+		return (double) cache->match_count + FEW_TESTS;
+	return FEW_TESTS +
+		   facts->reads_whole_table * INDEX_SHARE * facts->collect_cost / facts->test_cost;
 }
 
 /* A strategy or a number of probes that the caller has named is kept, whatever it costs. */

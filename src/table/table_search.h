@@ -33,6 +33,9 @@ extern bool table_search_depth_pays(TableSearch *search, const Vectors *query, i
 /* The rows under all the conditions as shared ones, for the query whose parameters are set. */
 extern TableRows *table_search_query_rows(TableSearch *search);
 
+/* How many rows may be tested one at a time, before reading all of those would have been better. */
+extern double table_search_tests_allowed(TableSearch *search);
+
 /*
  * An Answer per query, in the current memory context; NULL past max_rows.  A
  * neighbour's payload is a MinimalTuple of "columns", or NULL if the row has yet to be fetched.

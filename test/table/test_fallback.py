@@ -76,3 +76,15 @@ def test_each_partition_searches_its_own_queries(conn, rng, where):
     make_items(conn, rng, rows=12000, queries=120, partitions=6)
     found = scans(conn, join(f"{where} AND id <> q.id"))
     assert [(scan["Queries"], scan["Batches"]) for scan in found] == [(20, 1)] * 6
+
+
+@pytest.mark.parametrize("where", ["id BETWEEN q.id AND q.id + 20", "price = 7"])
+def test_rows_without_a_vector_are_found_through_the_filter(conn, rng, where):
+    make_items(conn, rng, rows=ROWS, queries=20)
+    conn.execute("UPDATE items SET v = NULL WHERE id % 10 > 0")
+    conn.execute("VACUUM ANALYZE items")
+    query = join(where, k=15).replace("SELECT id", "SELECT v <-> q.v AS id")
+    assert conn.execute(query).fetchall() == without_index(conn, query)
+    [[[plan]]] = conn.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {query}")
+    [[pages]] = conn.execute("SELECT relpages FROM pg_class WHERE relname = 'items'")
+    assert plan["Plan"]["Shared Hit Blocks"] < 2 * pages + 20 * 100
