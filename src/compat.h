@@ -140,17 +140,18 @@ extern PGDLLEXPORT void _PG_init(void);
 /* For plan nodes that are made without the planner. */
 #if PG_VERSION_NUM < 160000
 #define SET_FOREIGN_RELIDS(scan, relids) ((scan)->fs_relids = (relids))
-#define SET_FOREIGN_RELATION(scan, rel) SET_FOREIGN_RELIDS(scan, (rel)->relids)
+#define SET_FOREIGN_USER(scan, user) ((void) 0)
 #else
 #define SET_FOREIGN_RELIDS(scan, relids) ((scan)->fs_relids = (scan)->fs_base_relids = (relids))
-#define SET_FOREIGN_RELATION(scan, rel)                                                            \
-	(SET_FOREIGN_RELIDS(scan, (rel)->relids), (scan)->checkAsUser = (rel)->userid)
+#define SET_FOREIGN_USER(scan, user) ((scan)->checkAsUser = (user))
 #endif
 
 #if PG_VERSION_NUM < 180000
 #define SET_NO_PRUNING(append) ((append)->part_prune_info = NULL)
+#define FIND_MATCHING_SUBPLANS(pruning) ExecFindMatchingSubPlans(pruning, false)
 #else
 #define SET_NO_PRUNING(append) ((append)->part_prune_index = -1)
+#define FIND_MATCHING_SUBPLANS(pruning) ExecFindMatchingSubPlans(pruning, false, NULL)
 #endif
 
 #endif

@@ -23,6 +23,8 @@
 #include "planner/scan_path.h"
 #include "planner/upper_paths.h"
 #include "planner/vector_join.h"
+#include "shard/shard_path.h"
+#include "shard/shard_scan.h"
 
 static post_parse_analyze_hook_type previous_analysis_hook;
 static set_rel_pathlist_hook_type previous_rel_hook;
@@ -40,7 +42,10 @@ on_relation(PlannerInfo *root, RelOptInfo *rel, Index rti, RangeTblEntry *rte)
 	else if (rte->rtekind == RTE_FUNCTION)
 		call_node_consider(root, rel, rte);
 	else if (rte->rtekind == RTE_RELATION && settings_enable_scan && enable_indexscan)
+	{
 		scan_path_consider(root, rel, rte);
+		shard_path_consider(root, rel, rte);
+	}
 }
 
 static void
@@ -64,7 +69,10 @@ on_upper_relation(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 	if (stage == (root->parse->hasWindowFuncs ? UPPERREL_WINDOW : UPPERREL_ORDERED))
 		join_restore_order(root, input, output);
 	if (stage == UPPERREL_ORDERED)
+	{
 		merge_replace_sorts(root, output);
+		shard_path_gather(output);
+	}
 	else if (stage == UPPERREL_FINAL)
 	{
 		join_add_read_ahead(root);
@@ -89,6 +97,8 @@ hooks_install(void)
 	RegisterCustomScanMethods(&read_ahead_plan_methods);
 	RegisterCustomScanMethods(&scan_plan_methods);
 	RegisterCustomScanMethods(&merge_plan_methods);
+	RegisterCustomScanMethods(&shard_scan_methods);
+	RegisterCustomScanMethods(&shards_methods);
 
 	previous_analysis_hook = post_parse_analyze_hook;
 	post_parse_analyze_hook = on_analysis;

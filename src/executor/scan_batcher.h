@@ -11,6 +11,9 @@
 /* A scan that needs more rows searches again for more: each such search is one depth. */
 #define MAX_DEPTHS 16
 
+/* A search for up to this many rows fits in any memory. */
+#define ALWAYS_SEARCHED 2048
+
 typedef struct Batcher Batcher;
 
 /* Where a batcher sends its micro-batches. */

@@ -113,6 +113,13 @@ show_counters(const TableSearch *search, ExplainState *es)
 		ExplainPropertyText("Not Parallel", search->not_parallel, es);
 }
 
+void
+scan_explain_batching(const ScanPlan *plan, ExplainState *es)
+{
+	if (unbatched_reasons[plan->facts.batching] != NULL)
+		ExplainPropertyText("Not Batched", unbatched_reasons[plan->facts.batching], es);
+}
+
 /* The rows plan shows as a child only if it has run, since only then has it been set up. */
 void
 scan_explain(CustomScanState *node, List *ancestors, ExplainState *es)
@@ -129,8 +136,7 @@ scan_explain(CustomScanState *node, List *ancestors, ExplainState *es)
 	show_quals("Distance Cond", plan->range_quals, context, es);
 	show_quals("Filter", plan->shared_quals, context, es);
 	show_quals("Query Filter", plan->query_quals, context, es);
-	if (unbatched_reasons[plan->facts.batching] != NULL)
-		ExplainPropertyText("Not Batched", unbatched_reasons[plan->facts.batching], es);
+	scan_explain_batching(plan, es);
 	if (es->analyze)
 		show_counters(scan->search, es);
 }

@@ -46,5 +46,6 @@ extern const CustomScanMethods scan_plan_methods;
 extern List *scan_find_nodes(PlanState *plan);
 
 extern void scan_explain(CustomScanState *node, List *ancestors, struct ExplainState *es);
+extern void scan_explain_batching(const ScanPlan *plan, struct ExplainState *es);
 
 #endif

@@ -85,8 +85,9 @@ evaluate(Ranking *ranking, ExprState *expression, double distance, bool *isnull)
 	return ExecEvalExprSwitchContext(expression, ranking->context, isnull);
 }
 
-Span
-ranking_plain_range(bool below, bool inclusive, double limit)
+/* The range for a bound on the distance itself.  It is too wide if that is NaN or infinite. */
+static Span
+plain_range(bool below, bool inclusive, double limit)
 {
 	if (isnan(limit))
 		limit = INFINITY;
@@ -159,7 +160,7 @@ start_bound(Ranking *ranking, Bound *bound)
 		return true;
 	bound->value = value;
 	if (bound->condition == NULL)
-		bound->range = ranking_plain_range(bound->below, bound->inclusive, value);
+		bound->range = plain_range(bound->below, bound->inclusive, value);
 	else
 		bound->range = (Span){move_inwards(bound, domain.low, domain.high, -INFINITY),
 							  move_inwards(bound, domain.high, domain.low, INFINITY)};

@@ -32,9 +32,6 @@ typedef struct Ranking
 	SortSupportData comparator;
 } Ranking;
 
-/* The range for a bound on the distance itself.  It is too wide if that is NaN or infinite. */
-extern Span ranking_plain_range(bool below, bool inclusive, double limit);
-
 extern Ranking *ranking_begin(const ScanPlan *plan, PlanState *node);
 
 /* Evaluate what depends on parameters.  Returns false if no row can meet the bounds. */

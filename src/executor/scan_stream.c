@@ -18,7 +18,6 @@
 #include <math.h>
 
 #include "executor/executor.h"
-#include "utils/fmgroids.h"
 #include "utils/memutils.h"
 
 #include "executor/scan_batcher.h"
@@ -32,10 +31,7 @@
 /* Rows may be dropped above an open-ended scan, so it starts with this many times the LIMIT. */
 #define OPEN_MARGIN 2
 
-/* A search for up to this many rows fits in any memory. */
-#define ALWAYS_SEARCHED 2048
-
-/* Under a larger LIMIT than that, a distance bound is first searched for so many rows. */
+/* Under a LIMIT above ALWAYS_SEARCHED, a distance bound is first searched for so many rows. */
 #define FIRST_RANGE_ROWS 64
 #define RANGE_GROWTH 8
 
@@ -147,16 +143,6 @@ stream_rescan(Stream *stream, const Bitmapset *changed)
 	stream->returned = 0;
 	stream->phase = PHASE_NEW;
 	batcher_rescan(stream->batcher, changed);
-}
-
-void
-stream_narrow_range(MicroBatch *wanted, Oid comparison, double bound)
-{
-	Span range = ranking_plain_range(comparison == F_FLOAT8LT || comparison == F_FLOAT8LE,
-									 comparison == F_FLOAT8LE || comparison == F_FLOAT8GE, bound);
-
-	wanted->min_distance = Max(wanted->min_distance, range.low);
-	wanted->max_distance = Min(wanted->max_distance, range.high);
 }
 
 static bool

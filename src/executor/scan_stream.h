@@ -20,7 +20,4 @@ extern void stream_set_step(Stream *stream, int step, int last_step);
 /* False at the end.  The distance may be NaN, or NULL. */
 extern bool stream_next(Stream *stream, Neighbor *next, bool *distance_is_null);
 
-/* Apply a range_qual.  The range may stay wider than a bound that is NaN or infinite. */
-extern void stream_narrow_range(MicroBatch *wanted, Oid comparison, double bound);
-
 #endif

@@ -176,9 +176,7 @@ plan_shard(PlannerInfo *root, RelOptInfo *rel, CallQuery *query)
 {
 	const Call *call = query->call;
 	bool in_join = query->each != NULL && root->init_plans != NIL;
-	ShardRequest request = {
-		query->space->metric, call->k, call->min_distance, call->max_distance, call->tuning,
-		call->skip_unindexed, in_join};
+	ShardRequest request = {query->space->metric, call->tuning, call->skip_unindexed, in_join};
 	const char *unsearched = shard_plan_table(root, rel, &request, &query->shards);
 
 	if (unsearched != NULL)

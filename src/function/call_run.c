@@ -179,7 +179,7 @@ start_plan(CallRun *run)
 	MemoryContext caller = MemoryContextSwitchTo(run->executor->estate->es_query_cxt);
 
 	if (run->shards != NULL)
-		shard_run_set_batch(run->shards, &run->channel.batch, run->query->each != NULL);
+		shard_run_set_batch(run->shards, &run->channel.batch, NULL);
 	if (run->has_run)
 		ExecReScan(run->executor->planstate);
 	run->has_run = true;

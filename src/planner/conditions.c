@@ -204,8 +204,8 @@ keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *out
  * row: the planner merges "x = policy" and "x = outer" into one class.  A volatile
  * filter is never batched, so all of it is shared.
  */
-static void
-sort_conditions(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **shared, List **pairs)
+void
+conditions_sort(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **shared, List **pairs)
 {
 	Bitmapset *outer = scan_plan_add_join_params(conditions_outer_params(root), plan->join_params);
 	ListCell *cell;
@@ -306,7 +306,7 @@ conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 	List *paths;
 	ListCell *cell;
 
-	sort_conditions(root, rel, plan, &shared, &pairs);
+	conditions_sort(root, rel, plan, &shared, &pairs);
 	foreach (cell, plan->query_quals)
 	{
 		RestrictInfo *info = make_simple_restrictinfo(root, lfirst(cell));
@@ -344,8 +344,8 @@ can_fail(List *conditions)
 	return contain_leaked_vars(params_as_columns((Node *) conditions, NULL));
 }
 
-static void
-note_init_plans(const PlannerInfo *root, ScanPlan *plan)
+void
+conditions_note_init_plans(const PlannerInfo *root, ScanPlan *plan)
 {
 	ListCell *init_plan;
 	ListCell *param;
@@ -381,6 +381,6 @@ conditions_finish(PlannerInfo *root, const CustomPath *path, List *clauses, Scan
 	if (plan->facts.batching != BATCHING_NEEDLESS)
 	{
 		plan->facts.query_quals_can_fail = can_fail(plan->query_quals);
-		note_init_plans(root, plan);
+		conditions_note_init_plans(root, plan);
 	}
 }

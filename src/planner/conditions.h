@@ -22,4 +22,9 @@ extern List *conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 extern void conditions_finish(PlannerInfo *root, const CustomPath *path, List *clauses,
 							  ScanPlan *plan);
 
+/* Two steps of those, for a scan that has no rows plan.  The lists are of RestrictInfos. */
+extern void conditions_sort(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **shared,
+							List **pairs);
+extern void conditions_note_init_plans(const PlannerInfo *root, ScanPlan *plan);
+
 #endif

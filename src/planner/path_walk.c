@@ -76,12 +76,18 @@ path_children(Path *path)
 	return children;
 }
 
+bool
+has_scan_plan(const char *name)
+{
+	return strcmp(name, "BatchIvfScan") == 0 || strcmp(name, "BatchIvfShardScan") == 0;
+}
+
 ScanPlan *
 scan_path_plan(const Path *path)
 {
 	const CustomPath *custom = (const CustomPath *) path;
 
-	if (!IsA(path, CustomPath) || strcmp(custom->methods->CustomName, "BatchIvfScan") != 0)
+	if (!IsA(path, CustomPath) || !has_scan_plan(custom->methods->CustomName))
 		return NULL;
 	return linitial(custom->custom_private);
 }

@@ -24,6 +24,9 @@ extern List *path_children(Path *path);
 /* The same as pointers to where the path keeps them, so that they can be replaced. */
 extern List *path_child_places(Path *path);
 
+/* Is the custom path or node of this name a search, with a ScanPlan? */
+extern bool has_scan_plan(const char *name);
+
 /* The plan that a BatchIvfScan path will become, which may still be changed; else NULL. */
 extern ScanPlan *scan_path_plan(const Path *path);
 

@@ -254,18 +254,26 @@ offer_open_ended(RelOptInfo *rel, Path *path)
 	add_path(rel, path);
 }
 
+void
+scan_path_cost_limited(PlannerInfo *root, Path *path, const ScanPlan *plan)
+{
+	Const *limit = (Const *) estimate_expression_value(root, (Node *) plan->limit);
+	bool is_known = IsA(limit, Const) && !limit->constisnull;
+	double wanted = is_known ? (double) DatumGetInt64(limit->constvalue) : UNKNOWN_LIMIT;
+
+	path->rows = clamp_row_est(Min(wanted, path->parent->rows));
+	path->startup_cost = SEARCH_TUPLES * cpu_tuple_cost;
+	path->total_cost = path->startup_cost + path->rows * ROW_TUPLES * cpu_tuple_cost;
+}
+
 /* One unfiltered query may go to another vector index, if that is cheaper. */
 static void
 offer_limited(PlannerInfo *root, RelOptInfo *rel, Path *path, const ScanPlan *plan)
 {
-	Const *limit = (Const *) estimate_expression_value(root, (Node *) plan->limit);
-	bool is_known = IsA(limit, Const) && !limit->constisnull;
-	double wanted = Min(is_known ? DatumGetInt64(limit->constvalue) : UNKNOWN_LIMIT, rel->rows);
 	bool plain = rel->baserestrictinfo == NIL && plan->facts.batching == BATCHING_NEEDLESS;
 	ListCell *cell;
 
-	path->rows = clamp_row_est(wanted);
-	path->total_cost = path->startup_cost + path->rows * ROW_TUPLES * cpu_tuple_cost;
+	scan_path_cost_limited(root, path, plan);
 	foreach (cell, rel->pathlist)
 	{
 		Path *other = lfirst(cell);

@@ -19,6 +19,9 @@ extern void scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTb
 extern Path *scan_path_make(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan,
 							const IndexChoice *choice);
 
+/* Set the rows and costs of a search to which the LIMIT applies directly. */
+extern void scan_path_cost_limited(PlannerInfo *root, Path *path, const ScanPlan *plan);
+
 /* The function: make a scan in SCAN_BATCH, of the plan's vector, the relation's only path. */
 extern void scan_path_for_batch(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan,
 								const IndexChoice *choice);

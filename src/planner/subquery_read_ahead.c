@@ -94,7 +94,7 @@ find_scans(PlannerInfo *root, Plan *plan, bool certain, Subquery *subquery)
 	foreach (cell, plan->initPlan)
 		find_scans(root, planner_subplan_get_plan(root, lfirst_node(SubPlan, cell)), false,
 				   subquery);
-	if (IsA(plan, CustomScan) && ((CustomScan *) plan)->methods == &scan_plan_methods)
+	if (IsA(plan, CustomScan) && has_scan_plan(((CustomScan *) plan)->methods->CustomName))
 	{
 		scan_plan_load((CustomScan *) plan, &scan);
 		if (scan.facts.batching == BATCHING_NO_JOIN)
@@ -414,7 +414,7 @@ tell_scans(PlannerInfo *root, Subquery *subquery, Batching verdict, bool runs_fo
 		}
 		if (verdict == BATCHING_ON)
 			scan.facts.runs_for_every_row &= runs_for_every_row;
-		scan_plan_store(&scan, lfirst(cell));
+		scan_plan_update(&scan.facts, lfirst(cell));
 	}
 }
 

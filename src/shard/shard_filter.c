@@ -99,9 +99,9 @@ compare_security_levels(const ListCell *a, const ListCell *b)
  * in any order.  So one that could leak a hidden row goes inside a CASE on them.
  */
 static List *
-prepare_conditions(PlannerInfo *root, RelOptInfo *rel, ShardFilter *filter)
+prepare_conditions(PlannerInfo *root, RelOptInfo *rel, List *conditions, ShardFilter *filter)
 {
-	List *originals = list_copy(rel->baserestrictinfo);
+	List *originals = list_copy(conditions);
 	List *hoisted = NIL;
 	List *prepared = NIL;
 	ListCell *cell;
@@ -133,16 +133,16 @@ plan_plain_scan(PlannerInfo *root, RelOptInfo *rel, List *conditions)
 
 /* The filter is what the conditions add to the statement of a scan that has none. */
 bool
-shard_filter_make(PlannerInfo *root, RelOptInfo *rel, ShardFilter *filter)
+shard_filter_make(PlannerInfo *root, RelOptInfo *rel, List *conditions, ShardFilter *filter)
 {
 	ForeignScan *scan;
 	const char *start;
 
 	*filter = (ShardFilter){0};
-	if (rel->baserestrictinfo == NIL)
+	if (conditions == NIL)
 		return true;
 	start = psprintf("%s WHERE ", FDW_STATEMENT(plan_plain_scan(root, rel, NIL)));
-	scan = plan_plain_scan(root, rel, prepare_conditions(root, rel, filter));
+	scan = plan_plain_scan(root, rel, prepare_conditions(root, rel, conditions, filter));
 	if (scan->scan.plan.qual != NIL || strncmp(FDW_STATEMENT(scan), start, strlen(start)) != 0)
 		return false;
 	filter->text = FDW_STATEMENT(scan) + strlen(start);

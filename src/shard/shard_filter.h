@@ -18,8 +18,9 @@ typedef struct ShardFilter
 	List *sources;
 } ShardFilter;
 
-/* For a table of postgres_fdw.  Returns false if some condition must be tested here. */
-extern bool shard_filter_make(PlannerInfo *root, RelOptInfo *rel, ShardFilter *filter);
+/* For a table of postgres_fdw.  Returns false if one of the RestrictInfos must be tested here. */
+extern bool shard_filter_make(PlannerInfo *root, RelOptInfo *rel, List *conditions,
+							  ShardFilter *filter);
 
 /* Do the conditions, with this statement's stable values, rule out the whole partition? */
 extern bool shard_filter_excludes(PlannerInfo *root, RelOptInfo *rel, Oid table);

@@ -79,12 +79,11 @@ remote_column(Oid table, const Var *column)
 
 /* As postgres_fdw does for any extension, take the schema to be the same on the shard. */
 static const char *
-remote_function(void)
+remote_schema(void)
 {
 	Oid handler = GetSysCacheOid1(AMNAME, Anum_pg_am_amhandler, CStringGetDatum("batchivf"));
 
-	return quote_qualified_identifier(get_namespace_name(get_func_namespace(handler)),
-									  "batchivf_search");
+	return get_namespace_name(get_func_namespace(handler));
 }
 
 static void
@@ -96,9 +95,9 @@ append_number(StringInfo out, const char *argument, double value)
 	appendStringInfo(out, ", %s => '%s'", argument, digits);
 }
 
-/* The arguments and this server's settings, as SQL.  What neither names is left to the shard. */
-static char *
-write_tuning(const ShardRequest *request)
+/* What neither the arguments nor this server's settings name is left to the shard. */
+char *
+shard_plan_tuning(const ShardRequest *request)
 {
 	SearchOptions options = {0};
 	FilterStrategy strategy = tuning_resolve(&request->tuning, 0, &options);
@@ -122,32 +121,77 @@ write_tuning(const ShardRequest *request)
 	return out.data;
 }
 
-/* The statement's parameters are those of the filter, and then the queries. */
-static char *
-write_statement(const Shard *shard, Oid table, List *columns, Var *vector,
-				const ShardRequest *request)
+/* A statement's parameters are those of the filter, and then the ShardArguments that it needs. */
+static int
+parameter_of(const Shard *shard, ShardArgument argument)
+{
+	return list_length(shard->filter.params) + 1 + (int) argument;
+}
+
+static void
+write_search(StringInfo out, const Shard *shard, Metric metric)
 {
 	int params = list_length(shard->filter.params);
+
+	appendStringInfo(out,
+					 "query_index, distance FROM %s(NULL::%s, %s, $%d::bytea, k => $%d::bigint",
+					 quote_qualified_identifier(remote_schema(), "batchivf_search"),
+					 remote_table(shard->relation),
+					 quote_literal_cstr(remote_column(shard->relation, shard->vector)),
+					 parameter_of(shard, SHARD_QUERIES), parameter_of(shard, SHARD_K));
+	appendStringInfo(out, ", metric => '%s', %s", metric_name(metric), shard->tuning);
+	appendStringInfo(out, ", min_distance => $%d::float8, max_distance => $%d::float8",
+					 parameter_of(shard, SHARD_MIN_DISTANCE),
+					 parameter_of(shard, SHARD_MAX_DISTANCE));
+	if (shard->filter.text != NULL)
+		appendStringInfo(out, ", filter => %s", quote_literal_cstr(shard->filter.text));
+	for (int i = 1; i <= params; i++)
+		appendStringInfo(out, "%s$%d::text%s", i == 1 ? ", params => ARRAY[" : ", ", i,
+						 i == params ? "]" : "");
+	appendStringInfoChar(out, ')');
+}
+
+static void
+write_rows(StringInfo out, const Shard *shard)
+{
+	appendStringInfo(out, "1, 0 FROM %s WHERE %s LIMIT $%d::bigint", remote_table(shard->relation),
+					 shard->filter.text != NULL ? shard->filter.text : "true",
+					 parameter_of(shard, SHARD_K));
+}
+
+/* A foreign table may declare another type than its shard has, if the text is the same. */
+static void
+write_check(StringInfo out, const Shard *shard)
+{
+	appendStringInfo(out,
+					 "1, 0 FROM pg_proc WHERE proname = 'batchivf_search'"
+					 " AND pronamespace = to_regnamespace(%s)"
+					 " AND has_schema_privilege(pronamespace, 'USAGE')"
+					 " AND has_function_privilege(oid, 'EXECUTE')"
+					 " AND pg_typeof((NULL::%s).%s)::text = %s",
+					 quote_literal_cstr(quote_identifier(remote_schema())),
+					 remote_table(shard->relation),
+					 quote_identifier(remote_column(shard->relation, shard->vector)),
+					 quote_literal_cstr(format_type_be_qualified(shard->vector->vartype)));
+}
+
+static char *
+write_statement(const Shard *shard, ShardStatement statement, List *columns, Metric metric)
+{
 	StringInfoData out;
 	ListCell *cell;
 
 	initStringInfo(&out);
 	appendStringInfoString(&out, "SELECT ");
 	foreach (cell, columns)
-		appendStringInfo(&out, "(item).%s, ", quote_identifier(remote_column(table, lfirst(cell))));
-	appendStringInfo(&out, "query_index, distance FROM %s(NULL::%s, %s, $%d::bytea, k => %s",
-					 remote_function(), remote_table(table),
-					 quote_literal_cstr(remote_column(table, vector)), params + 1,
-					 request->k == SEARCH_ALL_ROWS ? "NULL" : psprintf(INT64_FORMAT, request->k));
-	appendStringInfo(&out, ", metric => '%s', %s", metric_name(request->metric), shard->tuning);
-	append_number(&out, "min_distance", request->min_distance);
-	append_number(&out, "max_distance", request->max_distance);
-	if (shard->filter.text != NULL)
-		appendStringInfo(&out, ", filter => %s", quote_literal_cstr(shard->filter.text));
-	for (int i = 1; i <= params; i++)
-		appendStringInfo(&out, "%s$%d::text%s", i == 1 ? ", params => ARRAY[" : ", ", i,
-						 i == params ? "]" : "");
-	appendStringInfoChar(&out, ')');
+		appendStringInfo(&out, "%s%s, ", statement == SHARD_SEARCH ? "(item)." : "",
+						 quote_identifier(remote_column(shard->relation, lfirst(cell))));
+	if (statement == SHARD_SEARCH)
+		write_search(&out, shard, metric);
+	else if (statement == SHARD_ROWS)
+		write_rows(&out, shard);
+	else
+		write_check(&out, shard);
 	return out.data;
 }
 
@@ -168,7 +212,7 @@ append_target(List *tlist, void *value)
 
 /* The scan has the form of a pushed-down join, whose rows need not be those of a table. */
 static ForeignScan *
-make_scan(const RelOptInfo *rel, const Shard *shard, char *statement, List *fields, List *columns)
+make_scan(const Shard *shard, char *statement, List *columns, List *arguments)
 {
 	ForeignScan *scan = makeNode(ForeignScan);
 	Plan *plan = &scan->scan.plan;
@@ -177,7 +221,7 @@ make_scan(const RelOptInfo *rel, const Shard *shard, char *statement, List *fiel
 	ListCell *cell;
 
 	scan->fdw_scan_tlist = add_to_flat_tlist(NIL, columns);
-	foreach (cell, fields)
+	foreach (cell, shard->fields)
 		plan->targetlist = append_target(plan->targetlist,
 										 refer_to_scan_tuple(lfirst(cell), scan->fdw_scan_tlist));
 	fix_opfuncids((Node *) plan->targetlist);
@@ -192,13 +236,63 @@ make_scan(const RelOptInfo *rel, const Shard *shard, char *statement, List *fiel
 		retrieved = lappend_int(retrieved, i);
 
 	plan->async_capable = true;
-	plan->plan_width = rel->reltarget->width;
 	scan->operation = CMD_SELECT;
-	scan->fs_server = rel->serverid;
-	SET_FOREIGN_RELATION(scan, rel);
-	scan->fdw_exprs = lappend(list_copy(shard->filter.params), shard->queries);
-	scan->fdw_private = FDW_MAKE_PRIVATE(statement, retrieved, rel->relid);
+	scan->fs_server = GetForeignServerIdByRelId(shard->relation);
+	SET_FOREIGN_RELIDS(scan, bms_make_singleton((int) shard->table));
+	SET_FOREIGN_USER(scan, shard->user);
+	scan->fdw_exprs = list_concat_copy(shard->filter.params, arguments);
+	scan->fdw_private = FDW_MAKE_PRIVATE(statement, retrieved, shard->table);
 	return scan;
+}
+
+static List *
+columns_in(List *fields)
+{
+	return list_union(NIL, pull_var_clause((Node *) fields, PVC_INCLUDE_PLACEHOLDERS));
+}
+
+void
+shard_plan_statement(Shard *shard, ShardStatement statement, const ShardRequest *request)
+{
+	static const int argument_counts[] = {
+		[SHARD_SEARCH] = SHARD_MAX_DISTANCE + 1, [SHARD_ROWS] = SHARD_K + 1, [SHARD_CHECK] = 0};
+	List *columns = columns_in(shard->fields);
+
+	shard->table_name = get_rel_name(shard->relation);
+	shard->server_name = GetForeignServer(GetForeignServerIdByRelId(shard->relation))->servername;
+	shard->tuning = shard_plan_tuning(request);
+	shard->scan =
+		make_scan(shard, write_statement(shard, statement, columns, request->metric), columns,
+				  list_truncate(list_copy(shard->arguments), argument_counts[statement]));
+}
+
+Size
+shard_plan_row_bytes(const Shard *shard)
+{
+	List *columns = columns_in(shard->fields);
+	Size bytes = (Size) 2 * FIXED_VALUE_BYTES;
+	ListCell *cell;
+
+	foreach (cell, columns)
+		bytes += get_typlen(exprType(lfirst(cell))) > 0 ? FIXED_VALUE_BYTES : VARIABLE_VALUE_BYTES;
+	return bytes;
+}
+
+bool
+shard_plan_describe(PlannerInfo *root, RelOptInfo *rel, List *conditions, Shard *shard)
+{
+	static const Oid types[] = {[SHARD_K] = INT8OID,
+								[SHARD_QUERIES] = BYTEAOID,
+								[SHARD_MIN_DISTANCE] = FLOAT8OID,
+								[SHARD_MAX_DISTANCE] = FLOAT8OID};
+
+	shard->table = rel->relid;
+	shard->relation = root->simple_rte_array[rel->relid]->relid;
+	shard->user = rel->userid;
+	for (int i = 0; i < lengthof(types); i++)
+		shard->arguments =
+			lappend(shard->arguments, generate_new_exec_param(root, types[i], -1, InvalidOid));
+	return shard_filter_make(root, rel, conditions, &shard->filter);
 }
 
 static bool
@@ -207,10 +301,19 @@ is_user_column(const Node *node)
 	return IsA(node, Var) && ((const Var *) node)->varattno > 0;
 }
 
+Var *
+shard_plan_column(Node *vector)
+{
+	while (IsA(vector, RelabelType))
+		vector = (Node *) ((RelabelType *) vector)->arg;
+	return is_user_column(vector) ? (Var *) vector : NULL;
+}
+
 /* A view may compute its columns, but only from what the shard can return. */
 static bool
-can_fetch(List *fields, List *columns)
+can_fetch(List *fields)
 {
+	List *columns = columns_in(fields);
 	ListCell *cell;
 
 	foreach (cell, columns)
@@ -233,37 +336,23 @@ shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request
 	Oid table = root->simple_rte_array[rel->relid]->relid;
 	List *targets =
 		(List *) path_translate(root, (Node *) get_tlist_exprs(root->processed_tlist, false), rel);
-	List *fields = list_truncate(list_copy(targets), list_length(targets) - 1);
-	List *columns = list_union(NIL, pull_var_clause((Node *) fields, PVC_INCLUDE_PLACEHOLDERS));
-	Node *vector = llast(targets);
 	Shard *shard = palloc0(sizeof(Shard));
-	ListCell *cell;
 
-	while (IsA(vector, RelabelType))
-		vector = (Node *) ((RelabelType *) vector)->arg;
+	shard->fields = list_truncate(list_copy(targets), list_length(targets) - 1);
+	shard->vector = shard_plan_column(llast(targets));
 	if (shard_filter_excludes(root, rel, table))
 		mark_dummy_rel(rel);
-	else if (!is_user_column(vector) || !can_fetch(fields, columns))
+	else if (shard->vector == NULL || !can_fetch(shard->fields))
 		return fetch_every_row(
 			rel, "a shard cannot compute the view's columns, so all its rows are fetched");
-	else if (request->lacks_init_plans || !shard_filter_make(root, rel, &shard->filter))
+	else if (request->lacks_init_plans ||
+			 !shard_plan_describe(root, rel, rel->baserestrictinfo, shard))
 		return fetch_every_row(rel,
 							   "the filter cannot be sent to a shard, so its rows are fetched");
 	else
 	{
-		shard->table = rel->relid;
-		shard->table_id = table;
-		shard->table_name = get_rel_name(table);
-		shard->server_name = GetForeignServer(rel->serverid)->servername;
-		shard->tuning = write_tuning(request);
-		shard->queries = generate_new_exec_param(root, BYTEAOID, -1, InvalidOid);
-		shard->row_bytes = (Size) 2 * FIXED_VALUE_BYTES;
-		foreach (cell, columns)
-			shard->row_bytes +=
-				get_typlen(exprType(lfirst(cell))) > 0 ? FIXED_VALUE_BYTES : VARIABLE_VALUE_BYTES;
-		shard->scan =
-			make_scan(rel, shard, write_statement(shard, table, columns, (Var *) vector, request),
-					  fields, columns);
+		shard_plan_statement(shard, SHARD_SEARCH, request);
+		shard->scan->scan.plan.plan_width = rel->reltarget->width;
 		*shards = lappend(*shards, shard);
 		mark_dummy_rel(rel);
 	}
@@ -278,9 +367,9 @@ renumber_table(Shard *shard, List *range_table)
 	Index table = 1;
 
 	if (shard->table <= list_length(range_table) &&
-		rt_fetch(shard->table, range_table)->relid == shard->table_id)
+		rt_fetch(shard->table, range_table)->relid == shard->relation)
 		return;
-	while (rt_fetch(table, range_table)->relid != shard->table_id)
+	while (rt_fetch(table, range_table)->relid != shard->relation)
 		table++;
 	scan->fdw_scan_tlist = copyObject(scan->fdw_scan_tlist);
 	ChangeVarNodes((Node *) scan->fdw_scan_tlist, (int) shard->table, (int) table, 0);
@@ -289,28 +378,40 @@ renumber_table(Shard *shard, List *range_table)
 	shard->table = table;
 }
 
-void
-shard_plan_attach(PlannedStmt *statement, List *shards)
+Plan *
+shard_plan_append(List *shards, Plan *local)
 {
-	Plan *local = statement->planTree;
 	Append *append = makeNode(Append);
 	ListCell *cell;
 
-	append->plan.targetlist = local->targetlist;
-	append->plan.plan_width = local->plan_width;
 	foreach (cell, shards)
 	{
 		Shard *shard = lfirst(cell);
-		Size rows = budget_bytes(BUDGET_SHARD_ROWS) / list_length(shards) / shard->row_bytes;
+		Size rows =
+			budget_bytes(BUDGET_SHARD_ROWS) / list_length(shards) / shard_plan_row_bytes(shard);
 
-		renumber_table(shard, statement->rtable);
 		FDW_FETCH_SIZE(shard->scan) = (int) Min(Max(rows, SMALLEST_FETCH), LARGEST_FETCH);
 		append->appendplans = lappend(append->appendplans, shard->scan);
 		append->plan.plan_width = Max(append->plan.plan_width, shard->scan->scan.plan.plan_width);
 	}
 	append->nasyncplans = list_length(shards);
-	append->appendplans = lappend(append->appendplans, local);
+	if (local != NULL)
+	{
+		append->plan.targetlist = local->targetlist;
+		append->plan.plan_width = Max(append->plan.plan_width, local->plan_width);
+		append->appendplans = lappend(append->appendplans, local);
+	}
 	append->first_partial_plan = list_length(append->appendplans);
 	SET_NO_PRUNING(append);
-	statement->planTree = &append->plan;
+	return &append->plan;
+}
+
+void
+shard_plan_attach(PlannedStmt *statement, List *shards)
+{
+	ListCell *cell;
+
+	foreach (cell, shards)
+		renumber_table(lfirst(cell), statement->rtable);
+	statement->planTree = shard_plan_append(shards, statement->planTree);
 }

@@ -15,42 +15,82 @@
 #include "table/budget.h"
 #include "table/tuning.h"
 
-/* What every shard is asked for. */
+/* What every shard is asked for, in every micro-batch. */
 typedef struct ShardRequest
 {
 	Metric metric;
-	int64 k;
-	double min_distance;
-	double max_distance;
 	Tuning tuning;
 	bool skip_unindexed;
 	bool lacks_init_plans; /* the shards' scans will run where the filter's InitPlans cannot */
 } ShardRequest;
 
+/* Each returns the fields, then a query_index and a distance; only the first means those two. */
+typedef enum ShardStatement
+{
+	SHARD_SEARCH, /* the nearest rows of each query */
+	SHARD_ROWS,	  /* any k rows that pass the filter */
+	SHARD_CHECK,  /* one row if the shard can run SHARD_SEARCH, else none */
+	SHARD_STATEMENTS
+} ShardStatement;
+
+/* What each micro-batch sets. */
+typedef enum ShardArgument
+{
+	SHARD_K,
+	SHARD_QUERIES, /* as a .npy file */
+	SHARD_MIN_DISTANCE,
+	SHARD_MAX_DISTANCE
+} ShardArgument;
+
 typedef struct Shard
 {
 	Index table; /* in the range table */
-	Oid table_id;
+	Oid relation;
+	Oid user; /* whose mapping connects; InvalidOid for the current user */
+	ShardFilter filter;
+	List *arguments; /* an executor Param for each ShardArgument */
+	List *fields;	 /* expressions over the table's columns */
+	Var *vector;
+
+	/* Set by shard_plan_statement. */
 	char *table_name;
 	char *server_name;
-	ShardFilter filter;
-	char *tuning;	   /* the remote call's arguments on how to search, as SQL */
-	Param *queries;	   /* set to each micro-batch, as a .npy file */
-	ForeignScan *scan; /* returns the fields, then query_index and distance */
-	Size row_bytes;	   /* of a fetched row; an estimate */
+	char *tuning;
+	ForeignScan *scan;
 } Shard;
 
 /* Is it a foreign table of postgres_fdw? */
 extern bool shard_plan_applies(const RelOptInfo *rel, const RangeTblEntry *rte);
 
-/* Move the table from the plan to "shards" and return NULL, or say why all its rows are fetched. */
+/* The column that "vector" is, if it is no more than a column; else NULL. */
+extern Var *shard_plan_column(Node *vector);
+
+/* Fill in the shard up to its arguments.  False if one of these RestrictInfos cannot be sent. */
+extern bool shard_plan_describe(PlannerInfo *root, RelOptInfo *rel, List *conditions, Shard *shard);
+
+/* The remote call's arguments on how to search, as SQL, under the settings of the moment. */
+extern char *shard_plan_tuning(const ShardRequest *request);
+
+extern void shard_plan_statement(Shard *shard, ShardStatement statement,
+								 const ShardRequest *request);
+
+/* About how much memory a fetched row takes. */
+extern Size shard_plan_row_bytes(const Shard *shard);
+
+/*
+ * An Append of the shards' scans, in order and asynchronous, and then of "local"
+ * unless that is NULL.  Local tables are searched while shards work.
+ */
+extern Plan *shard_plan_append(List *shards, Plan *local);
+
+/*
+ * For the function: move the table from the plan to "shards" and return NULL, or
+ * say why all its rows are fetched.
+ */
 extern const char *shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request,
 									List **shards);
 
-/*
- * Put an Append on top of the finished plan: of the shards' scans, in order and
- * asynchronous, and then the plan.  Local tables are searched while shards work.
- */
+/* Put a shard_plan_append on top of the function's finished plan. */
 extern void shard_plan_attach(PlannedStmt *statement, List *shards);
 
 #endif

@@ -6,6 +6,7 @@
 #include "postgres.h"
 
 #include "commands/explain.h"
+#include "executor/execAsync.h"
 #include "executor/executor.h"
 #include "foreign/fdwapi.h"
 #include "utils/memutils.h"
@@ -36,6 +37,7 @@ typedef struct ShardScan
 	const ShardRun *run;
 	ForeignScanState *node;
 	ShardNotices *notices;
+	List *sources; /* an ExprState for each of the filter's */
 } ShardScan;
 
 struct ShardRun
@@ -44,7 +46,9 @@ struct ShardRun
 	bool multivector;
 	int count;
 	ShardScan *scans;
-	ExprContext *values; /* holds the filters' parameters; NULL until they are evaluated */
+	ExprContext *values; /* holds the filters' parameters */
+	const Bitmapset *only;
+	bool has_run;
 
 	/* NULL queries are not sent: the request's query i is the micro-batch's positions[i]. */
 	MemoryContext request_context;
@@ -62,7 +66,7 @@ renumber_query(const ShardRun *run, ErrorData *error)
 	char *rest;
 	long index;
 
-	if (number == NULL)
+	if (number == NULL || run->first_query_index == 0)
 		return;
 	number += strlen(label);
 	index = strtol(number, &rest, 10);
@@ -118,11 +122,27 @@ scan_of(const void *node)
 		shard_notices_stop(scan->notices);                                                         \
 	}
 
-NAMING_CALLBACK(on_request, ForeignAsyncRequest, AsyncRequest *, argument->requestee, true)
+NAMING_CALLBACK(send_request, ForeignAsyncRequest, AsyncRequest *, argument->requestee, true)
 NAMING_CALLBACK(on_wait, ForeignAsyncConfigureWait, AsyncRequest *, argument->requestee, true)
 NAMING_CALLBACK(on_notify, ForeignAsyncNotify, AsyncRequest *, argument->requestee, true)
 NAMING_CALLBACK(on_rescan, ReScanForeignScan, ForeignScanState *, argument, false)
 NAMING_CALLBACK(on_end, EndForeignScan, ForeignScanState *, argument, false)
+
+static bool
+is_asked(const ShardScan *scan)
+{
+	return scan->run->only == NULL ||
+		   bms_is_member((int) (scan - scan->run->scans), scan->run->only);
+}
+
+static void
+on_request(AsyncRequest *request)
+{
+	if (is_asked(scan_of(request->requestee)))
+		send_request(request);
+	else
+		ExecAsyncRequestDone(request, NULL);
+}
 
 static void
 on_explain(ForeignScanState *node, ExplainState *es)
@@ -145,6 +165,7 @@ shard_run_begin(List *shards, Metric metric, PlanState *plan)
 	run->multivector = metric == METRIC_MAXSIM;
 	run->count = list_length(shards);
 	run->scans = palloc(run->count * sizeof(ShardScan));
+	run->values = CreateExprContext(plan->state);
 	run->request_context =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf request", ALLOCSET_DEFAULT_SIZES);
 	for (int i = 0; i < run->count; i++)
@@ -154,6 +175,7 @@ shard_run_begin(List *shards, Metric metric, PlanState *plan)
 
 		*scan = (ShardScan){*node->fdwroutine, node->fdwroutine, list_nth(shards, i), run, node};
 		scan->notices = shard_notices_begin(node, scan->shard->server_name);
+		scan->sources = ExecInitExprList(scan->shard->filter.sources, plan);
 		scan->routine.ForeignAsyncRequest = on_request;
 		scan->routine.ForeignAsyncConfigureWait = on_wait;
 		scan->routine.ForeignAsyncNotify = on_notify;
@@ -207,8 +229,8 @@ write_request(ShardRun *run, const MicroBatch *batch)
 	bytea *file;
 
 	run->first_query_index = batch->first_query_index;
-	run->positions = palloc(batch->count * sizeof(int));
-	run->sent = 0;
+	run->positions = palloc0(Max(batch->count, 1) * sizeof(int));
+	run->sent = batch->count == 0;
 	for (int i = 0; i < batch->count; i++)
 		if (batch->queries[i].count > 0)
 		{
@@ -216,7 +238,7 @@ write_request(ShardRun *run, const MicroBatch *batch)
 			shape.dims = batch->queries[i].dims;
 			shape.count = Max(shape.count, batch->queries[i].count);
 		}
-	if (run->sent == 0)
+	if (shape.count == 0)
 		return NULL;
 
 	each = (Size) shape.count * shape.dims * sizeof(float);
@@ -243,48 +265,57 @@ param_of(const ShardRun *run, const Param *param)
 
 /* postgres_fdw could do this itself, but it changes settings while it does. */
 static void
-evaluate_filter(const ShardRun *run, const ShardFilter *filter)
+evaluate_filter(const ShardRun *run, const ShardScan *scan)
 {
 	ListCell *target;
 	ListCell *source;
 
-	forboth (target, filter->targets, source, filter->sources)
+	forboth (target, scan->shard->filter.targets, source, scan->sources)
 	{
 		ParamExecData *param = param_of(run, lfirst(target));
 
-		param->value = ExecEvalExprSwitchContext(ExecInitExpr(lfirst(source), run->plan),
-												 run->values, &param->isnull);
+		param->value = ExecEvalExprSwitchContext(lfirst(source), run->values, &param->isnull);
 	}
 }
 
+static void
+set_argument(const ShardRun *run, const Shard *shard, ShardArgument which, Datum value, bool isnull)
+{
+	*param_of(run, list_nth(shard->arguments, which)) =
+		(ParamExecData){.value = value, .isnull = isnull};
+}
+
 void
-shard_run_set_batch(ShardRun *run, const MicroBatch *batch, bool new_values)
+shard_run_set_batch(ShardRun *run, const MicroBatch *batch, const Bitmapset *only)
 {
 	MemoryContext caller = MemoryContextSwitchTo(run->request_context);
-	bool is_first = run->values == NULL;
 	bytea *request;
 
 	MemoryContextReset(run->request_context);
+	ResetExprContext(run->values);
 	request = write_request(run, batch);
+	run->only = only;
 	MemoryContextSwitchTo(run->plan->state->es_query_cxt);
-	if (is_first)
-		run->values = CreateExprContext(run->plan->state);
-	for (int i = 0; i < run->count; i++)
+	for (const ShardScan *scan = run->scans; scan < run->scans + run->count; scan++)
 	{
-		const Shard *shard = run->scans[i].shard;
-		PlanState *node = &run->scans[i].node->ss.ps;
+		const Shard *shard = scan->shard;
+		PlanState *node = &scan->node->ss.ps;
 
-		*param_of(run, shard->queries) =
-			(ParamExecData){.value = PointerGetDatum(request), .isnull = request == NULL};
-		if (is_first || new_values)
-			evaluate_filter(run, &shard->filter);
-		if (!is_first)
-			node->chgParam = bms_add_member(node->chgParam, shard->queries->paramid);
+		set_argument(run, shard, SHARD_K, Int64GetDatum(batch->k), batch->k == SEARCH_ALL_ROWS);
+		set_argument(run, shard, SHARD_QUERIES, PointerGetDatum(request), request == NULL);
+		set_argument(run, shard, SHARD_MIN_DISTANCE, Float8GetDatum(batch->min_distance), false);
+		set_argument(run, shard, SHARD_MAX_DISTANCE, Float8GetDatum(batch->max_distance), false);
+		if (is_asked(scan))
+			evaluate_filter(run, scan);
+		if (run->has_run)
+			node->chgParam =
+				bms_add_member(node->chgParam, linitial_node(Param, shard->arguments)->paramid);
 	}
+	run->has_run = true;
 	MemoryContextSwitchTo(caller);
 }
 
-void
+int
 shard_run_read_row(const ShardRun *run, TupleTableSlot *row, BatchChannel *channel)
 {
 	int fields = row->tts_tupleDescriptor->natts - 2;
@@ -304,6 +335,7 @@ shard_run_read_row(const ShardRun *run, TupleTableSlot *row, BatchChannel *chann
 		channel->table = scan->shard->table;
 		channel->query = run->positions[index - 1];
 		channel->distance = DatumGetFloat8(row->tts_values[fields + 1]);
-		return;
+		return (int) (scan - run->scans);
 	}
+	return -1;
 }

@@ -28,6 +28,14 @@ scan_plan_store(const ScanPlan *plan, CustomScan *node)
 		list_make3(plan->page, plan->order, plan->groups));
 }
 
+void
+scan_plan_update(const ScanFacts *facts, CustomScan *node)
+{
+	Const *stored = linitial_node(Const, node->custom_private);
+
+	memcpy(VARDATA(DatumGetPointer(stored->constvalue)), facts, sizeof(ScanFacts));
+}
+
 /* Undo the planner's last step, which made the expressions refer to the scan tuple. */
 static Node *
 expand_scan_columns(Node *node, void *scan_tlist)

@@ -114,6 +114,9 @@ typedef struct ScanPlan
 /* Fill in the node's custom_exprs and custom_private. */
 extern void scan_plan_store(const ScanPlan *plan, CustomScan *node);
 
+/* Change the facts of a node that has been filled in. */
+extern void scan_plan_update(const ScanFacts *facts, CustomScan *node);
+
 /* The expressions of the result refer to the table's own row, not to the scan tuple. */
 extern void scan_plan_load(const CustomScan *node, ScanPlan *plan);
 

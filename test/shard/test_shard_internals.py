@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support.shards import remote_calls
 from support.sql import column
 
 from tools.cluster import Cluster
@@ -50,5 +51,8 @@ def test_notices_and_rows_pass_between_releases(server, make_cluster, released):
             conn.add_notice_handler(lambda notice: notices.append(notice.message_primary))
             assert column(conn, SEARCH % "filter => 'id > 7'") == list(range(8, 258))
             assert column(conn, SEARCH % "skip_unindexed => true") == []
+            plain = "SELECT id FROM items WHERE id > 7 ORDER BY v <-> '{0}' LIMIT 3"
+            assert column(conn, plain) == [8, 9, 10]
+            assert released == "coordinator" or remote_calls(conn, plain) == {"shard": 1}
             [notice] = notices
             assert notice.startswith('on server "shard": skipping "items"')
