@@ -160,14 +160,29 @@ visit_bounds(void *arg, int vector, const float *bounds)
 	consider_rows(exact, query, exact->bounds);
 }
 
+static float
+key_limit(void *arg, int vector)
+{
+	const ExactSearch *exact = arg;
+	KeyMap keys = plain_keys(exact->request->space->metric);
+
+	return float_above(key_of(&keys, exact->nearest[exact->owners[vector]].limit));
+}
+
+/* Under maxsim no one vector's bound rules a row out. */
 static void
 flush_tile(ExactSearch *exact)
 {
+	bool is_maxsim = exact->request->space->metric == METRIC_MAXSIM;
+	int visited;
+
 	if (exact->row_count == 0)
 		return;
-	lower_bounds_compute(exact->lower, exact->vectors, exact->starts[exact->row_count], NULL,
-						 exact->vector_count, visit_bounds, exact);
-	exact->request->stats->rows_scored += (int64) exact->row_count * exact->live_queries;
+	visited = lower_bounds_compute(exact->lower, exact->vectors, exact->starts[exact->row_count],
+								   NULL, exact->vector_count, is_maxsim ? NULL : key_limit,
+								   visit_bounds, exact);
+	exact->request->stats->rows_scored +=
+		(int64) exact->row_count * (is_maxsim ? exact->live_queries : visited);
 	exact->row_count = 0;
 }
 
@@ -225,7 +240,8 @@ exact_finish(ExactSearch *exact)
 	flush_tile(exact);
 	for (int q = 0; q < count; q++)
 	{
-		nearest_trim(&exact->nearest[q], exact->request->options.k);
+		if (!exact->request->keeps_order)
+			nearest_trim(&exact->nearest[q], exact->request->options.k);
 		answers[q] = exact->nearest[q].answer;
 	}
 	MemoryContextDelete(exact->context);

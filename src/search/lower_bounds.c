@@ -6,6 +6,10 @@
  * summation can make, in the product and in the true distance together.  L2
  * is taken around the queries' mean, so that data far from the origin keeps
  * its digits.
+ *
+ * Before the product, a ball is put round the rows, and the queries that lie too
+ * far outside it are left out.  Its radius is measured on these very rows, so the
+ * triangle inequality makes that lossless.
  */
 #include "postgres.h"
 
@@ -19,6 +23,12 @@
 
 /* With fewer queries than this (a judgement), a product costs more than their true distances. */
 #define FEWEST_QUERIES 4
+
+/* The ball costs about as much as the product does for this many queries.  A judgement. */
+#define FEWEST_PRUNED_QUERIES 16
+
+/* While balls rule out too few queries, they are tried on ever fewer tiles, down to one in this. */
+#define LONGEST_PAUSE 16
 
 /* Squared lengths outside this range may overflow or underflow in a product. */
 #define SMALLEST_SQUARE 1e-30f
@@ -45,6 +55,11 @@ struct LowerBounds
 	Side rows;
 	Scratch gathered;
 	Scratch products;
+
+	float *ball_center;
+	int32 *near; /* the members that the ball does not rule out */
+	int pause;	 /* tiles between balls */
+	int tiles_to_skip;
 };
 
 int
@@ -109,6 +124,8 @@ prepare_queries(LowerBounds *lower)
 	for (int q = 0; q < used; q++)
 		for (int d = 0; d < lower->dims; d++)
 			lower->center[d] += lower->given[q][d] / (float) used * 0.999999f;
+	lower->ball_center = MemoryContextAlloc(lower->context, sizeof(float) * lower->dims);
+	lower->near = MemoryContextAlloc(lower->context, sizeof(int32) * lower->count);
 	reserve(lower, &lower->queries, lower->count);
 	for (int q = 0; q < lower->count; q++)
 		prepare_vector(lower, lower->given[q], &lower->queries, q);
@@ -156,9 +173,94 @@ gather_queries(LowerBounds *lower, const int32 *members, int first, int count)
 	return gathered;
 }
 
-void
+/* An upper bound on a prepared vector's length; infinite for one that is out of range. */
+static double
+length_of(const LowerBounds *lower, float size)
+{
+	return (lower->metric == METRIC_L2 ? sqrt((double) size) : size) * (1 + lower->error);
+}
+
+static void
+add_vector(float *restrict sum, const float *restrict vector, int dims)
+{
+	for (int d = 0; d < dims; d++)
+		sum[d] += vector[d];
+}
+
+/* Set ball_center, and return a radius that no prepared row lies beyond.  Any centre is right. */
+static double
+enclose_rows(LowerBounds *lower, int count)
+{
+	Size dims = lower->dims;
+	float *center = memset(lower->ball_center, 0, sizeof(float) * dims);
+	float square = 0;
+
+	for (int i = 0; i < count; i++)
+		add_vector(center, lower->rows.vectors + i * dims, lower->dims);
+	for (Size d = 0; d < dims; d++)
+		center[d] /= (float) count;
+	for (int i = 0; i < count; i++)
+		square =
+			fmaxf(square, kernels()->l2_sum(lower->rows.vectors + i * dims, center, lower->dims));
+	return sqrt((double) square + SMALLEST_SQUARE) * (1 + lower->error);
+}
+
+/*
+ * A bound on the key of any row in the ball, given the longest row's length.  It allows for
+ * rounding in preparing both vectors, in the distance to the centre, and in the true distance.
+ */
+static double
+ball_bound(const LowerBounds *lower, int query, double radius, double longest)
+{
+	const float *vector = lower->queries.vectors + (Size) query * lower->dims;
+	double length = length_of(lower, lower->queries.sizes[query]);
+	double error = lower->error;
+	double gap;
+
+	if (isinf(length))
+		return -INFINITY;
+	if (lower->metric == METRIC_IP)
+		return -kernels()->dot_sum(vector, lower->ball_center, lower->dims) -
+			   length * (radius + 2 * error * longest);
+
+	gap = sqrt((double) kernels()->l2_sum(vector, lower->ball_center, lower->dims)) * (1 - error) -
+		  radius - error * (length + longest);
+	if (gap <= 0)
+		return -INFINITY;
+	return lower->metric == METRIC_L2 ? gap * gap * (1 - error) - SMALLEST_SQUARE
+									  : gap * gap / 2 - 2 * error;
+}
+
+/* Put in "near" the members for which some prepared row could matter; returns their number. */
+static int
+prune_members(LowerBounds *lower, int row_count, const int32 *members, int member_count,
+			  KeyLimit limit, void *arg)
+{
+	float smallest;
+	float largest;
+	double longest;
+	double radius;
+	int count = 0;
+
+	kernels()->extremes(lower->rows.sizes, row_count, &smallest, &largest);
+	longest = length_of(lower, largest);
+	radius = isinf(longest) ? INFINITY : enclose_rows(lower, row_count);
+	for (int m = 0; m < member_count; m++)
+	{
+		int query = members ? members[m] : m;
+
+		if (isinf(radius) || !(ball_bound(lower, query, radius, longest) > limit(arg, query)))
+			lower->near[count++] = query;
+	}
+	lower->pause =
+		member_count - count > member_count / 8 ? 0 : Min(lower->pause + 1, 4 * LONGEST_PAUSE);
+	lower->tiles_to_skip = lower->pause / 4;
+	return count;
+}
+
+int
 lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count, const int32 *members,
-					 int member_count, BoundsVisitor visit, void *arg)
+					 int member_count, KeyLimit limit, BoundsVisitor visit, void *arg)
 {
 	float *products = scratch_reserve(&lower->products, lower->context,
 									  sizeof(float) * row_count * Min(member_count, TILE_QUERIES));
@@ -169,7 +271,7 @@ lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count, const
 			products[i] = -INFINITY;
 		for (int m = 0; m < member_count; m++)
 			visit(arg, members ? members[m] : m, products);
-		return;
+		return member_count;
 	}
 
 	if (lower->center == NULL)
@@ -177,6 +279,12 @@ lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count, const
 	reserve(lower, &lower->rows, row_count);
 	for (int i = 0; i < row_count; i++)
 		prepare_vector(lower, rows + (Size) i * lower->dims, &lower->rows, i);
+	if (limit != NULL && member_count >= FEWEST_PRUNED_QUERIES && row_count >= FEWEST_PRUNED_ROWS &&
+		lower->tiles_to_skip-- <= 0)
+	{
+		member_count = prune_members(lower, row_count, members, member_count, limit, arg);
+		members = lower->near;
+	}
 	for (int first = 0; first < member_count; first += TILE_QUERIES)
 	{
 		int part = Min(TILE_QUERIES, member_count - first);
@@ -192,4 +300,5 @@ lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count, const
 			visit(arg, query, bounds);
 		}
 	}
+	return member_count;
 }

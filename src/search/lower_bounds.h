@@ -35,6 +35,9 @@ float_below(double key)
 	return -float_above(-key);
 }
 
+/* A tile of fewer rows than this (a judgement) is not worth ruling out as a whole. */
+#define FEWEST_PRUNED_ROWS 16
+
 /* How many row vectors to give at a time. */
 extern int lower_bounds_tile_rows(int dims);
 
@@ -44,11 +47,14 @@ extern LowerBounds *lower_bounds_create(Metric metric, int dims, const float *co
 
 /*
  * Call "visit" for each of the chosen queries, in order, with a bound for each
- * row.  Members ascend; with NULL, the first member_count are chosen.
+ * row.  Members ascend; with NULL, the first member_count are chosen.  If "limit"
+ * is given, a query may be skipped when no row's key can be at or below what that
+ * returns for it.  Returns how many queries were visited.
  */
 typedef void (*BoundsVisitor)(void *arg, int query, const float *bounds);
-extern void lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count,
-								 const int32 *members, int member_count, BoundsVisitor visit,
-								 void *arg);
+typedef float (*KeyLimit)(void *arg, int query);
+extern int lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count,
+								const int32 *members, int member_count, KeyLimit limit,
+								BoundsVisitor visit, void *arg);
 
 #endif

@@ -71,6 +71,12 @@ visit_bounds(void *arg, int member, const float *bounds)
 	}
 }
 
+static float
+key_limit(void *arg, int member)
+{
+	return ((const Scanner *) arg)->batch->queries[member].candidates.limit;
+}
+
 void
 scan_flush_flat(Scanner *scanner)
 {
@@ -80,9 +86,10 @@ scan_flush_flat(Scanner *scanner)
 		return;
 	CHECK_FOR_INTERRUPTS();
 	if (!scanner->batch->reader->stale)
-		lower_bounds_compute(scan->lower, scan->vectors, scan->count, scanner->members,
-							 scanner->member_count, visit_bounds, scanner);
-	scanner->batch->request->stats->rows_scored += (int64) scan->count * scanner->member_count;
+		scanner->batch->request->stats->rows_scored +=
+			(int64) scan->count * lower_bounds_compute(scan->lower, scan->vectors, scan->count,
+													   scanner->members, scanner->member_count,
+													   key_limit, visit_bounds, scanner);
 	scan->count = 0;
 }
 
@@ -142,4 +149,8 @@ scan_list_flat(Scanner *scanner)
 		CHECK_FOR_INTERRUPTS();
 		add_chunk(scanner, &chunk);
 	}
+
+	/* A tile that holds one list's rows fits in a small ball, which rules out more queries. */
+	if (scanner->flat != NULL && scanner->flat->count >= FEWEST_PRUNED_ROWS)
+		scan_flush_flat(scanner);
 }

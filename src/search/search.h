@@ -110,6 +110,7 @@ typedef struct SearchRequest
 	int query_count;
 	int64 first_query_index; /* the query_index of queries[0], for errors; 0 to name none */
 	SearchStats *stats;
+	bool keeps_order; /* an exact scan for all rows in range leaves them in the order given */
 	const bool
 		*given_up; /* optional: a callback may flag a query, whose answer then means nothing */
 	Size memory;   /* what widening may use, beyond search_bytes_per_query; 0 for 32MB */
