@@ -57,6 +57,7 @@ typedef struct Window
 	Answer *answers;
 	bool *searched;
 	int64 requests;
+	int most_rows; /* that it may span, once answers of unknown size have filled it; else 0 */
 } Window;
 
 struct Batcher
@@ -266,11 +267,13 @@ move_window(Batcher *batcher, int depth, int row, const Vectors *query, const Mi
 	if (batcher->ahead != NULL)
 	{
 		MicroBatch like = *wanted;
+		int most = batcher->ahead->count - row;
 
+		if (window->most_rows > 0)
+			most = Min(most, window->most_rows);
 		like.queries = query;
 		like.count = 1;
-		size = target->batch_size(target->arg, &like, batcher->ahead->count - row,
-								  budget_bytes(BUDGET_QUERIES) >> depth);
+		size = target->batch_size(target->arg, &like, most, budget_bytes(BUDGET_QUERIES) >> depth);
 	}
 	if (window->context == NULL)
 		window->context = AllocSetContextCreate(target->node->state->es_query_cxt,
@@ -427,7 +430,6 @@ search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBa
 	}
 	batch.queries = batcher->queries;
 	batch.count = batcher->count;
-	batcher->searched += depth == 0 ? batch.count : 0;
 
 	MemoryContextSwitchTo(window->context);
 	answers = batcher->target.search(batcher->target.arg, &batch);
@@ -435,9 +437,26 @@ search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBa
 		select_member(batcher, 0);
 	for (int i = 0; i < batch.count; i++)
 	{
+		if (answers[i].count == ANSWER_POSTPONED)
+		{
+			window->end = batcher->members[i];
+			break;
+		}
+		batcher->searched += depth == 0;
 		window->answers[batcher->members[i] - window->first] = answers[i];
 		window->searched[batcher->members[i] - window->first] = true;
 	}
+}
+
+/* Answers of unknown size, for one group after another, can outgrow the window's memory. */
+static bool
+shrink_if_full(const Batcher *batcher, Window *window)
+{
+	if (MemoryContextMemAllocated(window->context, true) * batcher->plan->facts.tables <=
+		budget_bytes(BUDGET_QUERIES))
+		return false;
+	window->most_rows = (window->end - window->first) / 4 + 1;
+	return true;
 }
 
 Answer
@@ -460,7 +479,9 @@ batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted)
 	batcher_read_query(batcher, &query);
 	if (query.count > 0)
 	{
-		if (!in_window)
+		if (!in_window && window->most_rows > 0 && window->most_rows < PG_INT32_MAX / 2)
+			window->most_rows += window->most_rows / 4 + 1;
+		if (!in_window || (wanted->k == SEARCH_ALL_ROWS && shrink_if_full(batcher, window)))
 			move_window(batcher, depth, row, &query, wanted);
 		search_group(batcher, depth, row, &query, *wanted);
 	}

@@ -14,6 +14,9 @@
 /* A search for up to this many rows fits in any memory. */
 #define ALWAYS_SEARCHED 2048
 
+/* As an Answer's count: memory has no room for it, nor for those after it.  Never the first's. */
+#define ANSWER_POSTPONED (-1)
+
 typedef struct Batcher Batcher;
 
 /* Where a batcher sends its micro-batches. */

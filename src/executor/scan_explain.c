@@ -129,7 +129,7 @@ scan_explain(CustomScanState *node, List *ancestors, ExplainState *es)
 	List *context = set_deparse_context_plan(es->deparse_cxt, node->ss.ps.plan, ancestors);
 
 	show_index(scan->search, es);
-	if (plan->distance != NULL)
+	if (plan->distance != NULL && plan->facts.mode != SCAN_THRESHOLD)
 		show_expression("Order By", plan->distance, context, es);
 	if (plan->groups != NIL)
 		show_expression("Nearest Groups", (Expr *) plan->groups, context, es);

@@ -74,6 +74,8 @@ begin(CustomScanState *node, EState *estate, int eflags)
 	if (scan->plan.facts.mode == SCAN_BATCH)
 		scan->answers_context =
 			AllocSetContextCreate(CurrentMemoryContext, "batchivf answers", ALLOCSET_DEFAULT_SIZES);
+	else if (scan->plan.facts.mode == SCAN_THRESHOLD)
+		scan->threshold = threshold_begin(&scan->plan, scan->search);
 	else
 		scan->stream = stream_begin(&scan->plan, scan->search);
 }
@@ -119,7 +121,7 @@ load_row(ScanNode *scan, Neighbor *neighbor)
 
 	if (neighbor->payload != NULL)
 		slot_getallattrs(ExecStoreMinimalTuple(neighbor->payload, row, false));
-	else if (rows_fetch(rows, &neighbor->row))
+	else if (!ItemPointerIsValid(&neighbor->row) || rows_fetch(rows, &neighbor->row))
 		row = rows_project(rows);
 	else
 		elog(ERROR, "a row of \"%s\" is no longer visible", RelationGetRelationName(rows->table));
@@ -128,7 +130,7 @@ load_row(ScanNode *scan, Neighbor *neighbor)
 		slot->tts_values[scan->columns[i]] = row->tts_values[i];
 		slot->tts_isnull[scan->columns[i]] = row->tts_isnull[i];
 	}
-	if (scan->stream != NULL)
+	if (scan->plan.facts.mode != SCAN_BATCH)
 	{
 		slot->tts_tid = *(ItemPointer) DatumGetPointer(row->tts_values[scan->column_count]);
 		slot->tts_tableOid = RelationGetRelid(rows->table);
@@ -142,7 +144,14 @@ execute(CustomScanState *node)
 	TupleTableSlot *slot = ExecClearTuple(node->ss.ss_ScanTupleSlot);
 	Neighbor next;
 
-	if (scan->stream == NULL)
+	if (scan->threshold != NULL)
+	{
+		if (!threshold_next(scan->threshold, &next))
+			return NULL;
+		slot->tts_values[scan->distance_column] = Float8GetDatum(next.distance);
+		slot->tts_isnull[scan->distance_column] = false;
+	}
+	else if (scan->stream == NULL)
 	{
 		if (!next_in_batch(scan, &next))
 			return NULL;
@@ -164,6 +173,11 @@ rescan(CustomScanState *node)
 	ScanNode *scan = (ScanNode *) node;
 
 	ExecClearTuple(node->ss.ss_ScanTupleSlot);
+	if (scan->threshold != NULL)
+	{
+		threshold_rescan(scan->threshold, node->ss.ps.chgParam);
+		return;
+	}
 	if (scan->stream != NULL)
 	{
 		stream_rescan(scan->stream, node->ss.ps.chgParam);

@@ -6,6 +6,7 @@
 #define BATCHIVF_SCAN_NODE_H
 
 #include "executor/scan_stream.h"
+#include "executor/scan_threshold.h"
 
 /* How batchivf_search talks to its scans, past the Append and Result nodes between them. */
 typedef struct BatchChannel
@@ -30,7 +31,9 @@ typedef struct ScanNode
 	int *columns;		 /* where in the scan tuple each needed column goes */
 	int distance_column; /* or -1 */
 
-	Stream *stream; /* in plain SQL */
+	/* In plain SQL, one of these. */
+	Stream *stream;
+	Threshold *threshold;
 
 	/* In SCAN_BATCH. */
 	BatchChannel *channel;

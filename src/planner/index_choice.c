@@ -30,15 +30,15 @@ index_choice_metric(Oid index)
 }
 
 /* The planner has locked the index. */
-static bool
-is_trained(Oid index)
+static IndexSummary
+summary_of(Oid index)
 {
 	Relation relation = index_open(index, NoLock);
 	IndexSummary summary;
 
 	describe_index(relation, &summary);
 	index_close(relation, NoLock);
-	return summary.trained;
+	return summary;
 }
 
 static bool
@@ -71,7 +71,7 @@ index_choose(RelOptInfo *rel, Expr *vector, Metric metric, Oid only)
 	foreach (cell, rel->indexlist)
 	{
 		IndexOptInfo *index = lfirst(cell);
-		bool trained;
+		IndexSummary summary;
 
 		if (index->hypothetical || !match_index_to_operand((Node *) vector, 0, index) ||
 			(OidIsValid(only) && index->indexoid != only))
@@ -87,12 +87,13 @@ index_choose(RelOptInfo *rel, Expr *vector, Metric metric, Oid only)
 			pass_over(&choice, index, NO_INDEX_FOR_FILTER);
 		else
 		{
-			trained = is_trained(index->indexoid);
-			if (!OidIsValid(choice.index) || trained > choice.trained ||
-				(trained == choice.trained && index->tuples < fewest))
+			summary = summary_of(index->indexoid);
+			if (!OidIsValid(choice.index) || summary.trained > choice.trained ||
+				(summary.trained == choice.trained && index->tuples < fewest))
 			{
 				choice.index = index->indexoid;
-				choice.trained = trained;
+				choice.trained = summary.trained;
+				choice.has_vectors = summary.has_vectors;
 				fewest = index->tuples;
 			}
 		}

@@ -14,6 +14,7 @@ typedef struct IndexChoice
 {
 	Oid index; /* or InvalidOid */
 	bool trained;
+	bool has_vectors;
 
 	/* With no index: why, and a vector index on the same values that a user might expect. */
 	NoIndexReason reason;

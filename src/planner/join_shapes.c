@@ -1,6 +1,7 @@
 /*
  * join_shapes.c
- *	  Recognises the joins that need only each outer row's nearest rows.
+ *	  Recognises the joins that need only each outer row's nearest rows, or those
+ *	  within a threshold.
  *
  * A LIMIT, a bound on row_number() or rank(), and DISTINCT ON all keep the first
  * k rows of some set, in an order.  If the keys before the distance, and whatever
@@ -9,7 +10,7 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_operator.h"
+#include "access/transam.h"
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
@@ -20,19 +21,22 @@
 #include "utils/lsyscache.h"
 
 #include "compat.h"
+#include "executor/formula.h"
 #include "planner/demand.h"
 #include "planner/knn_order.h"
 #include "planner/vector_join.h"
 #include "types/space.h"
 
-static bool
-varies_by_row(Node *expression)
+static Expr *
+make_count(int64 count)
 {
-	return contain_var_clause(expression) || contain_volatile_functions(expression);
+	return (Expr *) makeConst(INT8OID, -1, InvalidOid, sizeof(int64), Int64GetDatum(count), false,
+							  FLOAT8PASSBYVAL);
 }
 
-bool
-join_match_distance(Expr *expression, ScanPlan *plan)
+/* Is it a distance between a row and a value that names no column? */
+static bool
+match_distance(Expr *expression, ScanPlan *plan)
 {
 	OpExpr *distance = (OpExpr *) expression;
 	Space *space = is_opclause(expression) ? space_for_operator(distance->opno) : NULL;
@@ -40,8 +44,8 @@ join_match_distance(Expr *expression, ScanPlan *plan)
 
 	if (space == NULL)
 		return false;
-	commuted = varies_by_row(lsecond(distance->args));
-	if (commuted && (varies_by_row(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
+	commuted = formula_varies(lsecond(distance->args));
+	if (commuted && (formula_varies(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
 		return false;
 
 	plan->facts.type = space->type;
@@ -50,6 +54,76 @@ join_match_distance(Expr *expression, ScanPlan *plan)
 	plan->vector = list_nth(distance->args, commuted);
 	plan->query = list_nth(distance->args, !commuted);
 	return true;
+}
+
+/* Is the formula known to go this way as the distance grows? */
+static bool
+has_slope(Formula *formula, Metric metric, Slope slope)
+{
+	Span domain = formula_domain(metric);
+
+	return formula_bind_constants(formula) && formula_apply(formula, &domain) == slope;
+}
+
+/* A formula that reads parameters may go either way, and then the scan finds out when it runs. */
+bool
+join_match_key(Expr *key, ScanPlan *plan)
+{
+	Formula *formula = formula_parse(key);
+	const ScanFacts *facts = &plan->facts;
+
+	plan->order = formula->steps != NIL ? key : NULL;
+	return match_distance(formula->input, plan) && facts->order_operator < FirstGenbkiObjectId &&
+		   (plan->groups == NIL || (plan->order == NULL && !facts->nulls_first)) &&
+		   (!formula_bind_constants(formula) ||
+			has_slope(formula, facts->metric, facts->descending ? SLOPE_FALLS : SLOPE_RISES));
+}
+
+static bool
+find_distance(Node *node, void *found)
+{
+	if (node == NULL)
+		return false;
+	if (IsA(node, RestrictInfo))
+		return find_distance((Node *) ((RestrictInfo *) node)->clause, found);
+	if (!is_opclause(node) || space_for_operator(((OpExpr *) node)->opno) == NULL)
+		return expression_tree_walker(node, find_distance, found);
+	*(Node **) found = node;
+	return true;
+}
+
+bool
+join_mentions_distance(List *conditions)
+{
+	Node *distance;
+
+	return find_distance((Node *) conditions, &distance);
+}
+
+bool
+join_match_threshold(const PlannerInfo *root, const RestrictInfo *condition, bool any_row,
+					 ScanPlan *plan)
+{
+	Node *distance;
+	OpExpr *range;
+
+	if (condition->security_level < root->qual_security_level ||
+		!find_distance((Node *) condition->clause, &distance) ||
+		!match_distance((Expr *) distance, plan) || !contain_var_clause((Node *) plan->vector))
+		return false;
+	range = (OpExpr *) knn_match_bound(plan, condition->clause);
+	plan->facts.mode = SCAN_THRESHOLD;
+	plan->limit = any_row ? make_count(1) : (Expr *) makeNullConst(INT8OID, -1, InvalidOid);
+	return range != NULL &&
+		   !has_slope(formula_parse(linitial(range->args)), plan->facts.metric,
+					  get_opname(range->opno)[0] == '<' ? SLOPE_FALLS : SLOPE_RISES);
+}
+
+bool
+join_only_reads(const PlannerInfo *root)
+{
+	return root->rowMarks == NIL &&
+		   (root->parse->commandType == CMD_SELECT || root->parse->commandType == CMD_INSERT);
 }
 
 static bool
@@ -110,21 +184,29 @@ skip_outer_keys(PlannerInfo *root, List *keys, Relids outer)
 	return NIL;
 }
 
+/* Note the key's direction in the plan, and return it if it has a distance; else NULL. */
 static Expr *
-ascending_key(const PlannerInfo *root, const List *keys)
+take_key(SortKey key, ScanPlan *plan)
 {
-	SortGroupClause *key = keys != NIL ? linitial(keys) : NULL;
+	Node *distance;
 
-	if (key == NULL || key->sortop != Float8LessOperator || key->nulls_first)
+	if (!find_distance((Node *) key.expression, &distance))
 		return NULL;
-	return key_expression(root, key);
+	plan->facts.order_operator = key.sort_operator;
+	plan->facts.descending = sort_key_descends(key);
+	plan->facts.nulls_first = key.nulls_first;
+	return key.expression;
 }
 
 static Expr *
-make_count(int64 count)
+take_first_key(const PlannerInfo *root, const List *keys, ScanPlan *plan)
 {
-	return (Expr *) makeConst(INT8OID, -1, InvalidOid, sizeof(int64), Int64GetDatum(count), false,
-							  FLOAT8PASSBYVAL);
+	SortGroupClause *first = keys != NIL ? linitial(keys) : NULL;
+
+	if (first == NULL)
+		return NULL;
+	return take_key((SortKey){key_expression(root, first), first->sortop, first->nulls_first},
+					plan);
 }
 
 /*
@@ -193,7 +275,7 @@ bound_as_limit(Node *bound)
 {
 	CoalesceExpr *limit = makeNode(CoalesceExpr);
 
-	if (bound == NULL || varies_by_row(bound) || contain_subplans(bound))
+	if (bound == NULL || formula_varies(bound) || contain_subplans(bound))
 		return NULL;
 	bound = coerce_to_target_type(NULL, bound, exprType(bound), INT8OID, -1, COERCION_IMPLICIT,
 								  COERCE_IMPLICIT_CAST, -1);
@@ -219,7 +301,7 @@ match_limit(PlannerInfo *root, Relids outer, ScanPlan *plan)
 	plan->facts.mode = list_length(keys) > 1 || query->limitOption == LIMIT_OPTION_WITH_TIES
 						   ? SCAN_WITH_TIES
 						   : SCAN_LIMIT;
-	return ascending_key(root, keys);
+	return take_first_key(root, keys, plan);
 }
 
 static Expr *
@@ -231,7 +313,7 @@ match_distinct_on(PlannerInfo *root, Relids outer, ScanPlan *plan)
 		return NULL;
 	plan->limit = make_count(1);
 	plan->facts.mode = list_length(keys) > 1 ? SCAN_WITH_TIES : SCAN_LIMIT;
-	return ascending_key(root, keys);
+	return take_first_key(root, keys, plan);
 }
 
 static Expr *
@@ -246,7 +328,7 @@ match_window(PlannerInfo *root, Relids outer, ScanPlan *plan)
 	if (functions == NIL || skip_outer_keys(root, window->partitionClause, outer) != NIL)
 		return NULL;
 	keys = skip_outer_keys(root, window->orderClause, outer);
-	key = ascending_key(root, keys);
+	key = take_first_key(root, keys, plan);
 	foreach (cell, functions)
 	{
 		WindowFunc *function = lfirst(cell);
@@ -259,27 +341,36 @@ match_window(PlannerInfo *root, Relids outer, ScanPlan *plan)
 			(function->winfnoid != F_DENSE_RANK_ || equal(plan->limit, make_count(1))))
 			return key;
 	}
+	return NULL;
+}
 
-	/* With no bound, a LIMIT in the window's own order does as well. */
-	if (key == NULL || list_length(keys) < list_length(window->orderClause) ||
-		!equal(key, ascending_key(root, root->parse->sortClause)) ||
-		match_limit(root, outer, plan) == NULL)
+/* What the level would ask of a single table, it asks of each outer row's share of the join. */
+static Expr *
+match_demand(PlannerInfo *root, ScanPlan *plan)
+{
+	Demand demand;
+
+	if (!demand_of_level(root, &demand))
 		return NULL;
-	plan->facts.mode = SCAN_WITH_TIES;
-	return key;
+	plan->limit = demand.count;
+	plan->facts.mode = demand.ties ? SCAN_WITH_TIES : SCAN_LIMIT;
+	plan->groups = demand.groups;
+	plan->group_operators = demand.group_operators;
+	return take_key(demand.key, plan);
 }
 
 Expr *
 join_match_limit(PlannerInfo *root, const RelOptInfo *joinrel, Relids outer, ScanPlan *plan)
 {
 	const Query *query = root->parse;
-	Expr *key;
+	Expr *key = NULL;
 
-	if (query->groupClause || query->groupingSets || query->hasAggs || query->hasTargetSRFs ||
-		root->hasHavingQual)
-		return NULL;
-	key = query->hasWindowFuncs	 ? match_window(root, outer, plan)
-		  : query->hasDistinctOn ? match_distinct_on(root, outer, plan)
-								 : match_limit(root, outer, plan);
+	if (!query->groupClause && !query->groupingSets && !query->hasAggs && !query->hasTargetSRFs &&
+		!root->hasHavingQual)
+		key = query->hasWindowFuncs	 ? match_window(root, outer, plan)
+			  : query->hasDistinctOn ? match_distinct_on(root, outer, plan)
+									 : match_limit(root, outer, plan);
+	if (key == NULL)
+		key = match_demand(root, plan);
 	return key != NULL && later_joins_keep_rows(root, joinrel) ? key : NULL;
 }

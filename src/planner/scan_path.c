@@ -28,6 +28,7 @@
 #include "planner/knn_order.h"
 #include "planner/path_walk.h"
 #include "planner/scan_path.h"
+#include "planner/vector_join.h"
 #include "types/space.h"
 
 /*
@@ -39,6 +40,9 @@
 
 /* The rows that a LIMIT is taken to want when its value is not yet known. */
 #define UNKNOWN_LIMIT 10
+
+/* With fewer of the table's rows than this to compare, a lone threshold needs no index. */
+#define LEAST_THRESHOLD_SHARE 0.05
 
 bool
 scan_path_applies(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
@@ -306,6 +310,40 @@ can_search(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte, ScanPla
 	return OidIsValid(choice->index) || sibling_has_index(root, rel);
 }
 
+/*
+ * A threshold with no LIMIT.  The scan turns to the plain one by itself where that is
+ * better, but it has no parallel workers and no first row until it has them all, so it competes.
+ */
+static void
+offer_threshold(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
+{
+	ScanPlan *plan = NULL;
+	IndexChoice choice = {0};
+	Path *plain = get_cheapest_path_for_pathkeys(rel->pathlist, NIL, NULL, TOTAL_COST, false);
+	bool has_outer_row = conditions_outer_params(root) != NULL;
+	Path *path;
+	ListCell *cell;
+
+	if (plain == NULL || !join_only_reads(root) || !join_mentions_distance(rel->baserestrictinfo) ||
+		contain_volatile_functions((Node *) rel->baserestrictinfo) ||
+		!scan_path_applies(root, rel, rte))
+		return;
+	plan = palloc0(sizeof(ScanPlan));
+	foreach (cell, rel->baserestrictinfo)
+		if (!OidIsValid(choice.index) && join_match_threshold(root, lfirst(cell), false, plan))
+			choice = index_choose(rel, plan->vector, plan->facts.metric, InvalidOid);
+	if (!OidIsValid(choice.index) || !(has_outer_row || choice.has_vectors))
+		return;
+
+	plan->facts.batching = has_outer_row ? BATCHING_NO_JOIN : BATCHING_NEEDLESS;
+	path = make_path(root, rel, plan, &choice);
+	if (plan->facts.shared.selectivity < LEAST_THRESHOLD_SHARE &&
+		(!has_outer_row || !plan->facts.shared.reads_whole_table))
+		return;
+	path->startup_cost = path->total_cost = plain->total_cost * THRESHOLD_COST_SHARE;
+	add_path(rel, path);
+}
+
 void
 scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 {
@@ -318,6 +356,7 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 	{
 		if (!rte->inh && !IS_DUMMY_REL(rel))
 			notice_cast(root, rel);
+		offer_threshold(root, rel, rte);
 		return;
 	}
 

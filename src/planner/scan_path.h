@@ -9,6 +9,10 @@
 
 #include "planner/index_choice.h"
 
+/* What a scan for a threshold is taken to cost, beside the plain scan that computes each distance.
+ */
+#define THRESHOLD_COST_SHARE 0.25
+
 /* Is this a table whose rows a BatchIvfScan can fetch: a local heap, not a parent of others? */
 extern bool scan_path_applies(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte);
 

@@ -38,6 +38,10 @@
 /* The most that a search for the nearest rows costs, in the same units. */
 #define SEARCH_TUPLES 200
 
+/* What a threshold is taken to keep.  The planner's own guess, a third, is not how they are used.
+ */
+#define THRESHOLD_SHARE 0.01
+
 /* One join, with the table on its inner side. */
 typedef struct VectorJoin
 {
@@ -262,6 +266,8 @@ make_inner_path(VectorJoin *join, const List *leaves)
 			return NULL;
 		plan->distance = (Expr *) path_translate(root, (Node *) plan->distance, leaf);
 		plan->vector = (Expr *) path_translate(root, (Node *) plan->vector, leaf);
+		plan->order = (Expr *) path_translate(root, (Node *) plan->order, leaf);
+		plan->groups = (List *) path_translate(root, (Node *) plan->groups, leaf);
 		plan->join_params = join->params;
 		plan->facts.batching = BATCHING_NO_JOIN;
 		choice = index_choose(leaf, plan->vector, plan->facts.metric, InvalidOid);
@@ -381,10 +387,15 @@ join_nearest(VectorJoin join)
 
 	if (can_search_inner_side(&join, &leaves))
 		key = join_match_limit(join.root, join.joinrel, join.outer->relids, &join.plan);
-	if (key == NULL || !join_match_distance((Expr *) below_join((Node *) key, &join), &join.plan) ||
+	if (key == NULL || !join_match_key((Expr *) below_join((Node *) key, &join), &join.plan) ||
 		!reads_both_sides(&join))
 		return NIL;
 
+	join.plan.groups = (List *) below_join((Node *) join.plan.groups, &join);
+	if (join.plan.groups != NIL &&
+		(!bms_equal(pull_varnos(join.root, (Node *) join.plan.groups), join.table->relids) ||
+		 scan_plan_add_params(NULL, (Node *) join.plan.groups) != NULL))
+		return NIL;
 	divide_clauses(&join);
 	foreach (cell, join.kept)
 		if (!lfirst_node(RestrictInfo, cell)->pseudoconstant)
@@ -409,7 +420,8 @@ is_nearest_join(Path *path)
 	if (!IsA(path, NestPath) || !IS_SIMPLE_REL(((JoinPath *) path)->innerjoinpath->parent))
 		return false;
 	path_walk(((JoinPath *) path)->innerjoinpath, &finds);
-	return finds.joined_scans != NIL;
+	return finds.joined_scans != NIL &&
+		   ((ScanPlan *) linitial(finds.joined_scans))->facts.mode != SCAN_THRESHOLD;
 }
 
 /*
@@ -447,7 +459,42 @@ keep_only_nearest(const VectorJoin *join)
 	return true;
 }
 
-/* A statement that locks or changes rows may have to test one again, which a scan cannot. */
+/* The answer is exact either way, so these joins compete with the others. */
+static void
+offer_threshold(VectorJoin join)
+{
+	bool any_row = join.jointype == JOIN_SEMI || join.jointype == JOIN_ANTI;
+	bool found = false;
+	double rows_each;
+	List *leaves;
+	Path *inner;
+	ListCell *cell;
+
+	if ((join.jointype != JOIN_INNER && join.jointype != JOIN_LEFT && !any_row) ||
+		!can_search_inner_side(&join, &leaves) ||
+		contain_volatile_functions((Node *) join.table->baserestrictinfo) ||
+		!join_mentions_distance(
+			list_concat_copy(join.extra->restrictlist, join.table->baserestrictinfo)))
+		return;
+	divide_clauses(&join);
+	foreach (cell, make_stand_in(&join, join.table)->baserestrictinfo)
+		found = found || (join_match_threshold(join.root, lfirst(cell), any_row, &join.plan) &&
+						  reads_both_sides(&join));
+	inner = found && search_pays(&join, &rows_each) ? make_inner_path(&join, leaves) : NULL;
+	if (inner == NULL)
+		return;
+	foreach (cell, make_joins(&join, inner, any_row ? 1 : rows_each * THRESHOLD_SHARE,
+							  (QUERY_TUPLES + rows_each * PAIR_TUPLES) * cpu_tuple_cost))
+	{
+		Path *path = lfirst(cell);
+		Cost reading = join.table->cheapest_total_path->total_cost * THRESHOLD_COST_SHARE;
+
+		path->startup_cost += reading;
+		path->total_cost += reading;
+		add_path(join.joinrel, path);
+	}
+}
+
 void
 vector_join_consider(PlannerInfo *root, RelOptInfo *joinrel, RelOptInfo *outer, RelOptInfo *inner,
 					 JoinType jointype, JoinPathExtraData *extra)
@@ -455,8 +502,8 @@ vector_join_consider(PlannerInfo *root, RelOptInfo *joinrel, RelOptInfo *outer, 
 	VectorJoin join = {root, joinrel, outer, inner, jointype, extra};
 
 	if (joinrel->reloptkind != RELOPT_JOINREL || !bms_is_empty(joinrel->lateral_relids) ||
-		root->rowMarks != NIL ||
-		(root->parse->commandType != CMD_SELECT && root->parse->commandType != CMD_INSERT))
+		!join_only_reads(root))
 		return;
-	keep_only_nearest(&join);
+	if (!keep_only_nearest(&join))
+		offer_threshold(join);
 }

@@ -20,15 +20,28 @@ extern void vector_join_consider(PlannerInfo *root, RelOptInfo *joinrel, RelOptI
 /*
  * Does the query level need, of the rows that this join gives for an outer row,
  * only the first few by some sort key?  If so, return that key, and set the
- * plan's mode and limit.
+ * plan's mode, limit, direction and groups.
  */
 extern Expr *join_match_limit(PlannerInfo *root, const RelOptInfo *joinrel, Relids outer,
 							  ScanPlan *plan);
 
 /*
- * If the expression is a distance between a row and a value that names no column,
- * set the plan's type, metric, vector, distance and query.
+ * If that key, with the outer row's values as parameters, puts the nearest rows
+ * first, set the plan's type, metric, vector, distance, query and order.
  */
-extern bool join_match_distance(Expr *expression, ScanPlan *plan);
+extern bool join_match_key(Expr *key, ScanPlan *plan);
+
+/* Is there a distance operator anywhere in these RestrictInfos? */
+extern bool join_mentions_distance(List *conditions);
+
+/*
+ * If the condition puts an upper bound on a distance, set those but the order, and make
+ * the plan one in SCAN_THRESHOLD, for all the rows in range or for any one.
+ */
+extern bool join_match_threshold(const PlannerInfo *root, const RestrictInfo *condition,
+								 bool any_row, ScanPlan *plan);
+
+/* Does the query level neither lock nor change rows?  Else it may have to test one again. */
+extern bool join_only_reads(const PlannerInfo *root);
 
 #endif

@@ -16,6 +16,7 @@ typedef enum ScanMode
 	SCAN_BATCH,		/* batchivf_search hands over micro-batches */
 	SCAN_LIMIT,		/* one query per scan; the first LIMIT + OFFSET rows, sorted */
 	SCAN_WITH_TIES, /* the same, and the rows that tie with the last */
+	SCAN_THRESHOLD, /* every row in range, in no order; or any one of them if the limit is 1 */
 	SCAN_OPEN_ENDED /* under a join: every row once, nearly sorted */
 } ScanMode;
 

@@ -502,7 +502,8 @@ search_exactly(Attempt *attempt)
 	attempt->rounds_cost = 0;
 	attempt->request.options = options_for(search, attempt->batch, true);
 	attempt->request.options.k = Max(attempt->batch->k, attempt->batch->exact_k);
-	if (search->index == NULL || !search->summary.has_vectors ||
+	attempt->request.keeps_order = attempt->batch->in_table_order;
+	if (attempt->batch->in_table_order || search->index == NULL || !search->summary.has_vectors ||
 		search->space->metric == METRIC_MAXSIM)
 		return scan_table(attempt);
 

@@ -367,24 +367,45 @@ rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value)
 
 /* A position that holds no visible row, or not the root of one, is left out of the sample. */
 void
-rows_sample(TableRows *rows, int count, double table_rows)
+rows_visit_sample(TableRows *rows, int count, double table_rows, RowVisitor visit, void *arg)
 {
 	BlockNumber blocks = RelationGetNumberOfBlocks(rows->table);
 	uint32 per_block = (uint32) Min(table_rows / Max(blocks, 1) + 1, MaxHeapTuplesPerPage);
-	int visible = 0;
-	int passed = 0;
 
 	for (uint32 i = 0; blocks > 0 && i < (uint32) count; i++)
 	{
 		ItemPointerData row;
 
 		ItemPointerSet(&row, (uint64) blocks * i / count, 1 + murmurhash32(i) % per_block);
-		if (!rows_fetch(rows, &row))
-			continue;
-		visible++;
-		passed += rows_pass_shared(rows, &row);
+		if (rows_fetch(rows, &row) && !visit(arg, &row))
+			break;
 	}
-	rows->cache->sampled_selectivity = (passed + 0.5) / (visible + 1);
+}
+
+typedef struct Sample
+{
+	TableRows *rows;
+	int visible;
+	int passed;
+} Sample;
+
+static bool
+test_sampled(void *arg, ItemPointer row)
+{
+	Sample *sample = arg;
+
+	sample->visible++;
+	sample->passed += rows_pass_shared(sample->rows, row);
+	return true;
+}
+
+void
+rows_sample(TableRows *rows, int count, double table_rows)
+{
+	Sample sample = {rows};
+
+	rows_visit_sample(rows, count, table_rows, test_sampled, &sample);
+	rows->cache->sampled_selectivity = (sample.passed + 0.5) / (sample.visible + 1);
 }
 
 /* The id under which indexes know the row that a scan of the table has just returned. */
@@ -431,6 +452,31 @@ start_rows_plan(TableRows *rows)
 	}
 	rows->roots_block = InvalidBlockNumber;
 	rows->subplans_stale = true;
+}
+
+void
+rows_start_scan(TableRows *rows)
+{
+	MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
+
+	start_rows_plan(rows);
+	MemoryContextSwitchTo(caller);
+}
+
+bool
+rows_fetch_next(TableRows *rows, TableRows *source)
+{
+	TupleTableSlot *result = ExecProcNode(source->plan_state);
+	BufferHeapTupleTableSlot *scanned =
+		(BufferHeapTupleTableSlot *) ((ScanState *) source->plan_state)->ss_ScanTupleSlot;
+
+	if (TupIsNull(result))
+		return false;
+	ResetExprContext(rows->context);
+	rows->row_tuple = *scanned->base.tuple;
+	rows->row_slot->tts_tableOid = RelationGetRelid(rows->table);
+	ExecStoreBufferHeapTuple(&rows->row_tuple, rows->row_slot, scanned->buffer);
+	return true;
 }
 
 void

@@ -36,6 +36,12 @@ typedef struct QualCache
 	RowSet *mask;			  /* all of them */
 
 	bool all_have_distance; /* known of every match */
+
+	/* For thresholds: what their plain scans have read, and the matches that may give NaN. */
+	double rows_scanned;
+	bool knows_odd_rows;
+	int odd_count;
+	ItemPointerData *odd_rows;
 } QualCache;
 
 typedef struct TableRows
@@ -128,6 +134,10 @@ extern TupleTableSlot *rows_project(TableRows *rows);
 /* The row's vector, valid until the next call or a reset of the current memory context. */
 extern bool rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value);
 
+/* Visit the visible ones among this many positions from all over the table. */
+extern void rows_visit_sample(TableRows *rows, int count, double table_rows, RowVisitor visit,
+							  void *arg);
+
 /* Test about this many rows from all over the table, and set sampled_selectivity. */
 extern void rows_sample(TableRows *rows, int count, double table_rows);
 
@@ -143,6 +153,10 @@ extern RowSet *rows_refused(TableRows *rows);
 
 /* The rows that pass the shared conditions; NULL if they take too much memory. */
 extern const RowSet *rows_mask(TableRows *rows);
+
+/* Start the rows plan; and make the next row of that of "source" the current row of "rows". */
+extern void rows_start_scan(TableRows *rows);
+extern bool rows_fetch_next(TableRows *rows, TableRows *source);
 
 /* Visit those rows until "visit" returns false: straight from the rows plan, or as collected. */
 extern void rows_scan(TableRows *rows, RowVisitor visit, void *arg);

@@ -109,7 +109,8 @@ table_search_tune(TableSearch *search, const Tuning *arguments)
 {
 	static const Tuning exact = {.names_target = true, .recall = 1};
 
-	if (search->facts->mode != SCAN_BATCH && !enable_indexscan)
+	if (search->facts->mode == SCAN_THRESHOLD ||
+		(search->facts->mode != SCAN_BATCH && !enable_indexscan))
 		arguments = &exact;
 	search->strategy = tuning_resolve(arguments, search->summary.recall, &search->options);
 }

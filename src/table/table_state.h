@@ -77,6 +77,10 @@ typedef struct MicroBatch
 	/* In a range search, whose size nobody knows: give up once the answers hold more.  Or 0. */
 	int64 max_rows;
 
+	/* In an exact search that keeps many rows: read the table, and leave the answers in its order.
+	 */
+	bool in_table_order;
+
 	/* With conditions on the outer row: sets the parameters to those of one query. */
 	QuerySelector select_query;
 	void *select_arg;

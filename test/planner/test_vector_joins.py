@@ -26,6 +26,8 @@ LIKE_ONE_ROW = [
     nearest("items q JOIN items c ON c.tenant = q.tenant WHERE q.id = 7", "LIMIT 5 OFFSET 8"),
     nearest("items c, (SELECT v FROM queries ORDER BY id LIMIT 1) q WHERE c.flag", ", 1 LIMIT 9"),
     nearest("items c, queries q WHERE q.id = 3"),
+    f"SELECT c.id, 1 - ({D}) AS s FROM items c, queries q WHERE q.id = 3 ORDER BY s DESC LIMIT 7",
+    f"SELECT * FROM ({nearest('items c, queries q WHERE q.id = 3', '')}) s LIMIT 7",
     nearest("items c LEFT JOIN queries o ON o.id = c.id, queries q WHERE q.id = 3"),
 ]
 
@@ -37,6 +39,8 @@ FOR_MANY_ROWS = [
     f"SELECT DISTINCT ON (q.id) {PAIRS} FROM queries q, items c ORDER BY q.id, d",
     f"SELECT DISTINCT ON (q.tenant) {PAIRS} FROM queries q, items c ORDER BY q.tenant, d, c.id",
     numbered(),
+    numbered(order=f"1 - ({D}) DESC"),
+    f"SELECT c.price, min({D}) FROM items c, queries q GROUP BY 1 ORDER BY 2 LIMIT 10",
     numbered(keep="n = 1"),
     numbered("rank()", keep="4 > n"),
     numbered("dense_rank()", keep="n = 1"),

@@ -206,6 +206,18 @@ def numbered_cross_join(draw: Draw) -> Query:
     return Query(sql + keep, (replace(s.expect, window=window),), ordered=False)
 
 
+@QUERIES.add(1)
+def nearest_of_each(draw: Draw) -> Query:
+    """DISTINCT ON the outer row, over a cross join."""
+    outer, rows = outer_rows(draw)
+    q = outer.alias
+    s = Search(draw, Outer(q), vector="<q>.v", joins=False)
+    require("/" not in s.where and "::int" not in s.where)
+    columns = f"{q}.id AS query, {s.id} AS id, {s.d} AS d, {NO_X} AS x"
+    select = f"SELECT {cutoff(f'DISTINCT ON ({q}.id) ')}{columns} FROM {rows}, {s.source}"
+    return s.query(f"{select}{s.where} ORDER BY {q}.id, d{s.tiebreak}")
+
+
 @QUERIES.add(2.5)
 def threshold_join(draw: Draw) -> Query:
     """With no LIMIT the answer is exact: as a join, an outer join, EXISTS or a count."""
