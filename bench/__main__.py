@@ -14,6 +14,7 @@ SECTIONS = {
     "maxsim": "multivector search against its exact scan",
     "filters": "filters by share and strategy beside pgvector, deleted rows, the exact scan",
     "lateral": "the kNN join against the function, and a whole table's self-join",
+    "shapes": "each spelling of a search in plain SQL, with this index, hnsw and none",
     "builds": "build and insert speed beside pgvector",
     "upkeep": "an index that is left to autovacuum through growth, drift and churn",
     "serving": "small batches from several clients under row security, with writes",
@@ -39,15 +40,24 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="by default, all")
     add("--rows", type=int, help="cut each data set to this many rows, for a trial")
     add("--with", dest="index", default="", help='batchivf\'s index options, as in "lists = 512"')
-    add("--rounds", type=int, default=5, help="timed repeats, of which the best counts")
+    add(
+        "--rounds",
+        type=int,
+        default=5,
+        help="timed repeats, of which the best or the median counts",
+    )
+    add(
+        "--against",
+        metavar="REVISION",
+        help="time this tree beside a git revision, and then any sections",
+    )
     add("--no-plot", dest="plot", action="store_false", help="skip the plot and its extra recall")
     add("--keep-indexes", action="store_true", help="reuse indexes made by an earlier build")
     options = parser.parse_args()
     if unknown := set(options.sections) - {*SECTIONS, "all"}:
         parser.error(f"unknown section: {', '.join(sorted(unknown))}")
-    options.sections = (
-        [*SECTIONS] if "all" in options.sections else options.sections or ["headline"]
-    )
+    sections = [*SECTIONS] if "all" in options.sections else options.sections
+    options.sections = ["against", *sections] if options.against else sections or ["headline"]
     return options
 
 
@@ -97,6 +107,7 @@ def main() -> None:
                     options.index,
                     options.rounds,
                     options.plot,
+                    options.against,
                 )
             )
             print(f"({time.monotonic() - start:.0f} s; saved as {results / name}.*)\n")

@@ -10,6 +10,7 @@ from bench.datasets import Dataset
 from bench.extensions import Batchivf
 from bench.report import Report
 from tools.cluster import Cluster, Settings
+from tools.server import Server
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Run:
     index_options: str
     rounds: int
     plot: bool
+    against: str | None
 
     @property
     def short_rounds(self) -> int:
@@ -41,10 +43,12 @@ class Run:
         return Batchivf(self.cluster, data, self.index_options)
 
     @contextmanager
-    def scratch_cluster(self, settings: Settings | None = None) -> Iterator[Cluster]:
+    def scratch_cluster(
+        self, settings: Settings | None = None, server: Server | None = None
+    ) -> Iterator[Cluster]:
         """Start a throw-away cluster, for a section that changes its tables."""
         merged = {**SETTINGS, "shared_buffers": "3GB", **(settings or {})}
-        with Cluster(self.cluster.server, merged) as cluster:
+        with Cluster(server or self.cluster.server, merged) as cluster:
             add_extensions(cluster)
             cluster.execute("CREATE EXTENSION batchivf")
             yield cluster

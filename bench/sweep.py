@@ -83,10 +83,14 @@ def seconds(job: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleave(jobs: Mapping[Key, Callable[[], object]], rounds: int) -> dict[Key, float]:
-    """Run the jobs in turn, so that noise falls on all alike, and return each one's best time."""
+def interleave(
+    jobs: Mapping[Key, Callable[[], object]],
+    rounds: int,
+    summary: Callable[[list[float]], float] = min,
+) -> dict[Key, float]:
+    """Run the jobs in turn, so that noise falls on all alike, and sum up each one's times."""
     times = [{key: seconds(job) for key, job in jobs.items()} for _ in range(rounds)]
-    return {key: min(one_round[key] for one_round in times) for key in jobs}
+    return {key: summary([one_round[key] for one_round in times]) for key in jobs}
 
 
 class Sweep:
