@@ -103,6 +103,14 @@ start_list(Threshold *scan, ItemPointer list, int64 length)
 	scan->position = 0;
 }
 
+static void
+start_rows_plan(Threshold *scan)
+{
+	scan->phase = PHASE_SCAN;
+	scan->source = table_search_query_rows(scan->search);
+	rows_start_scan(scan->source);
+}
+
 /*
  * A nested loop would keep the rows that pass a filter, and not read the table again
  * for each query.  So does this, once its scans have cost what collecting them will.
@@ -126,9 +134,7 @@ start_plain_scan(Threshold *scan)
 			return;
 		}
 	}
-	scan->phase = PHASE_SCAN;
-	scan->source = table_search_query_rows(search);
-	rows_start_scan(scan->source);
+	start_rows_plan(scan);
 }
 
 /* Two vectors of which neither is odd have a distance that is not NaN. */
@@ -225,6 +231,13 @@ start_query(Threshold *scan, Neighbor *next)
 	scan->only_nan = false;
 	if (!ranking_start(scan->ranking))
 		return false;
+
+	/* If a concurrent update has the row tested again, the rows plan gives just that row. */
+	if (scan->rows->node->state->es_epq_active != NULL)
+	{
+		start_rows_plan(scan);
+		return false;
+	}
 	batcher_start_query(scan->batcher);
 	if (scan->any_row && ItemPointerIsValid(&scan->witness) &&
 		rows_test_all(scan->rows, &scan->witness) == ROW_PASSES &&

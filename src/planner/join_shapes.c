@@ -119,13 +119,6 @@ join_match_threshold(const PlannerInfo *root, const RestrictInfo *condition, boo
 					  get_opname(range->opno)[0] == '<' ? SLOPE_FALLS : SLOPE_RISES);
 }
 
-bool
-join_only_reads(const PlannerInfo *root)
-{
-	return root->rowMarks == NIL &&
-		   (root->parse->commandType == CMD_SELECT || root->parse->commandType == CMD_INSERT);
-}
-
 static bool
 is_joined_optionally(const PlannerInfo *root, int relid, Relids joined)
 {
@@ -365,6 +358,9 @@ join_match_limit(PlannerInfo *root, const RelOptInfo *joinrel, Relids outer, Sca
 	const Query *query = root->parse;
 	Expr *key = NULL;
 
+	/* A row that is locked may turn out to fail, and then the next nearest is needed. */
+	if (query->rowMarks != NIL)
+		return NULL;
 	if (!query->groupClause && !query->groupingSets && !query->hasAggs && !query->hasTargetSRFs &&
 		!root->hasHavingQual)
 		key = query->hasWindowFuncs	 ? match_window(root, outer, plan)

@@ -324,7 +324,7 @@ offer_threshold(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 	Path *path;
 	ListCell *cell;
 
-	if (plain == NULL || !join_only_reads(root) || !join_mentions_distance(rel->baserestrictinfo) ||
+	if (plain == NULL || !join_mentions_distance(rel->baserestrictinfo) ||
 		contain_volatile_functions((Node *) rel->baserestrictinfo) ||
 		!scan_path_applies(root, rel, rte))
 		return;

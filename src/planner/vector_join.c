@@ -501,8 +501,7 @@ vector_join_consider(PlannerInfo *root, RelOptInfo *joinrel, RelOptInfo *outer, 
 {
 	VectorJoin join = {root, joinrel, outer, inner, jointype, extra};
 
-	if (joinrel->reloptkind != RELOPT_JOINREL || !bms_is_empty(joinrel->lateral_relids) ||
-		!join_only_reads(root))
+	if (joinrel->reloptkind != RELOPT_JOINREL || !bms_is_empty(joinrel->lateral_relids))
 		return;
 	if (!keep_only_nearest(&join))
 		offer_threshold(join);

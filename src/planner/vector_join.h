@@ -41,7 +41,4 @@ extern bool join_mentions_distance(List *conditions);
 extern bool join_match_threshold(const PlannerInfo *root, const RestrictInfo *condition,
 								 bool any_row, ScanPlan *plan);
 
-/* Does the query level neither lock nor change rows?  Else it may have to test one again. */
-extern bool join_only_reads(const PlannerInfo *root);
-
 #endif

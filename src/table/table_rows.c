@@ -17,6 +17,7 @@
 #include "storage/bufmgr.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
+#include "utils/snapmgr.h"
 
 #include "storage/row_number.h"
 #include "table/table_rows.h"
@@ -473,6 +474,15 @@ rows_fetch_next(TableRows *rows, TableRows *source)
 	if (TupIsNull(result))
 		return false;
 	ResetExprContext(rows->context);
+
+	/* A recheck's row is a version that the snapshot does not see, and is in no scan's slot. */
+	if (rows->node->state->es_epq_active != NULL)
+	{
+		slot_getsomeattrs(result, 1);
+		return table_tuple_fetch_row_version(rows->table,
+											 (ItemPointer) DatumGetPointer(result->tts_values[0]),
+											 SnapshotAny, rows->row_slot);
+	}
 	rows->row_tuple = *scanned->base.tuple;
 	rows->row_slot->tts_tableOid = RelationGetRelid(rows->table);
 	ExecStoreBufferHeapTuple(&rows->row_tuple, rows->row_slot, scanned->buffer);

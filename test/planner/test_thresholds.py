@@ -1,5 +1,7 @@
 """A threshold with no LIMIT: exact, in shared scans, and never far behind the plain plan."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from support.indexes import OPERATORS
@@ -8,6 +10,7 @@ from support.sql import scalar
 from support.tables import make_items
 from support.truth import without_index
 
+from tools.cluster import wait_until
 from tools.vectors import clustered, copy_rows
 
 D = "c.v <-> q.v"
@@ -140,6 +143,48 @@ def test_one_query_reads_the_index_where_that_is_cheaper(conn, rng):
     for rest in "AND id < 10", "LIMIT 1":
         plan = explain(conn, f"SELECT id FROM items WHERE {d} <= {r} {rest}")
         assert not nodes(plan, "BatchIvfScan")
+
+
+CHANGES = [
+    f"DELETE FROM items c USING items q WHERE q.id < 60 AND c.id > q.id AND {D} < $r",
+    f"DELETE FROM items q WHERE id < 60 AND EXISTS (SELECT FROM items c WHERE c.id > q.id AND {D} < $r)",
+    f"UPDATE items c SET price = price + 1 FROM queries q WHERE {D} < $r AND c.tenant = q.tenant",
+    "DELETE FROM items WHERE v <-> (SELECT v FROM queries WHERE id = 1) < 1.5 * $r",
+]
+
+
+@pytest.mark.parametrize("partitions", [0, 3])
+def test_changes_test_a_concurrently_updated_row_again(conn, connect, rng, partitions):
+    """While the statement waits, half of its rows move out of range, and the rest get a price."""
+    make_items(conn, rng, rows=2400, queries=40, partitions=partitions)
+    other, pid, r = connect(), conn.info.backend_pid, radius(conn, 0.01)
+
+    def attempt(statement, enabled="off"):
+        with conn.transaction(force_rollback=True):
+            conn.execute(f"SET LOCAL batchivf.enable_scan = {enabled}")
+            return sorted(conn.execute(statement, prepare=False))
+
+    for change in CHANGES:
+        target = change.split()[3 if change.startswith("DELETE") else 2].replace("WHERE", "items")
+        statement = f"{change.replace('$r', r)} RETURNING {target}.id, {target}.price"
+        assert nodes(explain(conn, statement, analyze=False), "BatchIvfScan"), statement
+        before = attempt(statement)
+        assert before == attempt(statement, "on"), statement
+
+        ids = [row[0] for row in before]
+        with ThreadPoolExecutor() as pool:
+            with other.transaction():
+                other.execute(
+                    """UPDATE items SET price = -7, v[1] = v[1] + 1000 * (id %% 2) * id
+                       WHERE id = ANY (%s)""",
+                    [ids],
+                )
+                waiting = pool.submit(attempt, statement, "on")
+                wait_until(lambda: scalar(other, f"SELECT pg_blocking_pids({pid})"), "a wait")
+            after = waiting.result()
+        assert [row[0] for row in after] == [i for i in ids if i % 2 == 0], statement
+        assert {row[1] for row in after} == {-7 + change.startswith("UPDATE")}
+        assert 0 < len(after) < len(before)
 
 
 def load_pairs(conn, vectors, kind, metric):
