@@ -45,7 +45,8 @@ SELECT distance, pg_temp.index_for(distance) FROM unnest(ARRAY[
     $$v <-> '[1,2,3]'$$, $$h <-> '[1,2,3]'$$, $$d <-> '[1,2,3]'$$, $$a <-> '{1,2,3}'$$,
     $$m <@#> '{"[1,2,3]"}'$$, $$m <@#> '{{1,2,3}}'::real[]$$, $$m <@#> ARRAY[[1, 2, 3]]$$]) distance;
 
--- Those full scans are not silent, unless the caller wrote the cast.
+-- Those full scans can be explained.
+SET batchivf.explain_misses = on;
 \set VERBOSITY default
 \set SHOW_CONTEXT never
 SELECT distance, pg_temp.index_for(distance) FROM unnest(ARRAY[
@@ -58,6 +59,7 @@ CREATE TABLE parted_2 PARTITION OF parted DEFAULT;
 CREATE INDEX ON parted USING batchivf (v vector_l2_ops);
 SELECT id FROM parted ORDER BY v <-> '[1,2,3]'::halfvec LIMIT 1;
 DROP TABLE parted;
+RESET batchivf.explain_misses;
 
 -- A mix has the value of the column's own operator.
 SELECT count(*) FILTER (WHERE v <-> q <> v <-> q::vector OR q <-> v <> v <-> q::vector) AS vector,

@@ -14,6 +14,7 @@
 #include "parser/analyze.h"
 
 #include "executor/merge_node.h"
+#include "executor/page_node.h"
 #include "executor/read_ahead.h"
 #include "executor/scan_node.h"
 #include "function/call_node.h"
@@ -75,9 +76,13 @@ on_upper_relation(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input,
 	}
 	else if (stage == UPPERREL_FINAL)
 	{
+		join_sort_after_limit(root, input, output);
+		page_add_steps(root, output);
 		join_add_read_ahead(root);
-		if (!call_query_is_planning(root))
-			subquery_add_read_ahead(root, output);
+		if (call_query_is_planning(root))
+			return;
+		subquery_add_read_ahead(root, output);
+		index_misses_report(root, output);
 	}
 }
 
@@ -97,6 +102,7 @@ hooks_install(void)
 	RegisterCustomScanMethods(&read_ahead_plan_methods);
 	RegisterCustomScanMethods(&scan_plan_methods);
 	RegisterCustomScanMethods(&merge_plan_methods);
+	RegisterCustomScanMethods(&page_plan_methods);
 	RegisterCustomScanMethods(&shard_scan_methods);
 	RegisterCustomScanMethods(&shards_methods);
 

@@ -12,6 +12,7 @@
 
 bool settings_enable_scan = true;
 bool settings_enable_batching = true;
+bool settings_explain_misses = false;
 int settings_batch_memory_kb = 64 * 1024;
 
 Tuning settings_tuning;
@@ -70,6 +71,9 @@ settings_register(void)
 	DefineCustomBoolVariable(
 		"batchivf.enable_batching", "Lets a kNN join read ahead and search its queries together.",
 		NULL, &settings_enable_batching, true, PGC_USERSET, GUC_EXPLAIN, NULL, NULL, NULL);
+	DefineCustomBoolVariable(
+		"batchivf.explain_misses", "Says why a search in plain SQL gets no index or no batch.",
+		"EXPLAIN always does.", &settings_explain_misses, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	MarkGUCPrefixReserved("batchivf");
 }
 

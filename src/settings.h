@@ -32,6 +32,7 @@ extern Tuning settings_tuning;
 extern int settings_strategy; /* a FilterStrategy */
 extern bool settings_enable_scan;
 extern bool settings_enable_batching;
+extern bool settings_explain_misses;
 extern int settings_batch_memory_kb; /* read it through table/budget.h */
 
 extern void settings_register(void);

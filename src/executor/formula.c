@@ -196,6 +196,14 @@ formula_bind_constants(Formula *formula)
 	return true;
 }
 
+bool
+formula_adds_zero(const Formula *formula)
+{
+	const Step *step = list_length(formula->steps) == 1 ? linitial(formula->steps) : NULL;
+
+	return step != NULL && step->operation == OP_ADD && step->value == 0;
+}
+
 void
 formula_compile(Formula *formula, PlanState *node)
 {

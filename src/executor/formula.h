@@ -39,6 +39,9 @@ extern Formula *formula_parse(Expr *expression);
 /* Take the operands' values from the expression.  Returns false unless all are constants. */
 extern bool formula_bind_constants(Formula *formula);
 
+/* Of one whose operands are bound: is it "input + 0"? */
+extern bool formula_adds_zero(const Formula *formula);
+
 /* Evaluate the operands, for this node.  Returns whether any has a new value. */
 extern void formula_compile(Formula *formula, PlanState *node);
 extern bool formula_bind(Formula *formula, ExprContext *context);

@@ -9,6 +9,7 @@
 #include "utils/ruleutils.h"
 
 #include "compat.h"
+#include "executor/misses.h"
 #include "executor/scan_node.h"
 
 static const char *const no_index_reasons[] = {
@@ -27,6 +28,35 @@ static const char *const unbatched_reasons[] = {
 	[BATCHING_VOLATILE_FILTER] = "the filter is volatile",
 	[BATCHING_INDIRECT] = "the search depends on the outer row through a subquery or another join",
 };
+
+static const char *const batching_rewrites[lengthof(unbatched_reasons)] = {
+	[BATCHING_NO_JOIN] =
+		"Join the search with LATERAL, directly to the rows that give the queries.",
+	[BATCHING_DISABLED] = "Turn it on.",
+	[BATCHING_SIDE_EFFECTS] = "Store the outer rows first, in a table or an array.",
+	[BATCHING_UPDATES_PARTITIONS] = "Search in a MATERIALIZED common table expression, and join "
+									"the table that is changed to that.",
+	[BATCHING_VOLATILE_FILTER] = "Mark the filter's functions STABLE, if they are.",
+	[BATCHING_INDIRECT] = "Compute that value in a column of the outer side.",
+};
+
+void
+scan_report_miss(const ScanNode *scan)
+{
+	Batching batching = scan->plan.facts.batching;
+	EState *estate = scan->node.ss.ps.state;
+	Relation index = scan->search->index;
+
+	if (unbatched_reasons[batching] == NULL || index == NULL || estate->es_epq_active != NULL ||
+		scan->plan.facts.mode == SCAN_BATCH || !misses_are_wanted() ||
+		!misses_first_for_table(estate, RelationGetRelid(scan->search->rows->table)))
+		return;
+	ereport(
+		NOTICE,
+		errmsg("index \"%s\" is searched for one query at a time", RelationGetRelationName(index)),
+		errdetail("The queries are not batched, because %s.", unbatched_reasons[batching]),
+		batching_rewrites[batching] != NULL ? errhint("%s", batching_rewrites[batching]) : 0);
+}
 
 static void
 show_expression(const char *label, Expr *expression, List *context, ExplainState *es)

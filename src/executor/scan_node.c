@@ -113,9 +113,25 @@ next_in_batch(ScanNode *scan, Neighbor *next)
 }
 
 static void
-load_row(ScanNode *scan, Neighbor *neighbor)
+copy_columns(ScanNode *scan, const TupleTableSlot *row)
 {
 	TupleTableSlot *slot = scan->node.ss.ss_ScanTupleSlot;
+
+	for (int i = 0; i < scan->column_count; i++)
+	{
+		slot->tts_values[scan->columns[i]] = row->tts_values[i];
+		slot->tts_isnull[scan->columns[i]] = row->tts_isnull[i];
+	}
+	if (scan->plan.facts.mode != SCAN_BATCH)
+	{
+		slot->tts_tid = *(ItemPointer) DatumGetPointer(row->tts_values[scan->column_count]);
+		slot->tts_tableOid = RelationGetRelid(scan->search->rows->table);
+	}
+}
+
+static void
+load_row(ScanNode *scan, Neighbor *neighbor)
+{
 	TableRows *rows = scan->search->rows;
 	TupleTableSlot *row = scan->payload;
 
@@ -125,16 +141,58 @@ load_row(ScanNode *scan, Neighbor *neighbor)
 		row = rows_project(rows);
 	else
 		elog(ERROR, "a row of \"%s\" is no longer visible", RelationGetRelationName(rows->table));
-	for (int i = 0; i < scan->column_count; i++)
+	copy_columns(scan, row);
+}
+
+/* EvalPlanQual runs the plan again, for one given row of each table that is locked or joined. */
+static bool
+is_rechecking(const ScanNode *scan)
+{
+	const EPQState *recheck = scan->node.ss.ps.state->es_epq_active;
+	Index table = ((Scan *) scan->node.ss.ps.plan)->scanrelid;
+
+	return recheck != NULL && scan->stream != NULL &&
+		   (recheck->relsubs_done[table - 1] || recheck->relsubs_slot[table - 1] != NULL ||
+			recheck->relsubs_rowmark[table - 1] != NULL);
+}
+
+/* Load that row, the first time, if it still passes the conditions. */
+static bool
+recheck_row(ScanNode *scan)
+{
+	EPQState *recheck = scan->node.ss.ps.state->es_epq_active;
+	Index table = ((Scan *) scan->node.ss.ps.plan)->scanrelid;
+	TupleTableSlot *slot = scan->node.ss.ss_ScanTupleSlot;
+	TupleTableSlot *row = recheck->relsubs_slot[table - 1];
+	TableRows *rows = scan->search->rows;
+	bool passes;
+	bool isnull;
+
+	if (recheck->relsubs_done[table - 1])
+		return false;
+	recheck->relsubs_done[table - 1] = true;
+	if (row == NULL && EvalPlanQualFetchRowMark(recheck, table, rows->row_slot))
+		row = rows->row_slot;
+	if (TupIsNull(row))
+		return false;
+	if (scan->recheck == NULL)
 	{
-		slot->tts_values[scan->columns[i]] = row->tts_values[i];
-		slot->tts_isnull[scan->columns[i]] = row->tts_isnull[i];
+		scan->recheck = rows_compile(rows, make_ands_explicit(scan->plan.recheck_quals));
+		scan->distance = rows_compile(rows, scan->plan.distance);
 	}
-	if (scan->plan.facts.mode != SCAN_BATCH)
+
+	ResetExprContext(rows->context);
+	rows->context->ecxt_scantuple = row;
+	passes =
+		DatumGetBool(ExecEvalExprSwitchContext(scan->recheck, rows->context, &isnull)) && !isnull;
+	if (passes)
 	{
-		slot->tts_tid = *(ItemPointer) DatumGetPointer(row->tts_values[scan->column_count]);
-		slot->tts_tableOid = RelationGetRelid(rows->table);
+		copy_columns(scan, rows_project(rows));
+		slot->tts_values[scan->distance_column] = ExecEvalExprSwitchContext(
+			scan->distance, rows->context, &slot->tts_isnull[scan->distance_column]);
 	}
+	rows->context->ecxt_scantuple = rows->row_slot;
+	return passes;
 }
 
 static TupleTableSlot *
@@ -144,6 +202,13 @@ execute(CustomScanState *node)
 	TupleTableSlot *slot = ExecClearTuple(node->ss.ss_ScanTupleSlot);
 	Neighbor next;
 
+	if (is_rechecking(scan))
+	{
+		if (!recheck_row(scan))
+			return NULL;
+		ExecStoreVirtualTuple(slot);
+		return node_project(node);
+	}
 	if (scan->threshold != NULL)
 	{
 		if (!threshold_next(scan->threshold, &next))
@@ -172,7 +237,7 @@ rescan(CustomScanState *node)
 {
 	ScanNode *scan = (ScanNode *) node;
 
-	ExecClearTuple(node->ss.ss_ScanTupleSlot);
+	ExecScanReScan(&node->ss);
 	if (scan->threshold != NULL)
 	{
 		threshold_rescan(scan->threshold, node->ss.ps.chgParam);
@@ -196,6 +261,7 @@ end(CustomScanState *node)
 {
 	ScanNode *scan = (ScanNode *) node;
 
+	scan_report_miss(scan);
 	if (scan->stream != NULL)
 		stream_end(scan->stream);
 	table_search_end(scan->search);
@@ -218,13 +284,22 @@ create_state(CustomScan *plan)
 
 const CustomScanMethods scan_plan_methods = {"BatchIvfScan", create_state};
 
+ScanNode *
+scan_node_of(PlanState *plan)
+{
+	bool is_scan =
+		IsA(plan, CustomScanState) && ((CustomScanState *) plan)->methods == &exec_methods;
+
+	return is_scan ? (ScanNode *) plan : NULL;
+}
+
 /* A subquery in the filter may have scans of its own, which are not in SCAN_BATCH. */
 static bool
 find_nodes(PlanState *plan, void *arg)
 {
 	List **nodes = arg;
 
-	if (!IsA(plan, CustomScanState) || ((CustomScanState *) plan)->methods != &exec_methods)
+	if (scan_node_of(plan) == NULL)
 		return planstate_tree_walker(plan, find_nodes, arg);
 	if (((ScanNode *) plan)->plan.facts.mode == SCAN_BATCH)
 		*nodes = lappend(*nodes, plan);

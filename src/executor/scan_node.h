@@ -35,6 +35,10 @@ typedef struct ScanNode
 	Stream *stream;
 	Threshold *threshold;
 
+	/* In a recheck of locked rows; compiled on first use. */
+	ExprState *recheck;
+	ExprState *distance;
+
 	/* In SCAN_BATCH. */
 	BatchChannel *channel;
 	MemoryContext answers_context;
@@ -45,10 +49,16 @@ typedef struct ScanNode
 
 extern const CustomScanMethods scan_plan_methods;
 
+/* The node, if it is a BatchIvfScan; else NULL. */
+extern ScanNode *scan_node_of(PlanState *plan);
+
 /* The ScanNodes of a started plan that are in SCAN_BATCH. */
 extern List *scan_find_nodes(PlanState *plan);
 
 extern void scan_explain(CustomScanState *node, List *ancestors, struct ExplainState *es);
+
+/* If the scan has not been batched, say why and what to do; see misses.h. */
+extern void scan_report_miss(const ScanNode *scan);
 extern void scan_explain_batching(const ScanPlan *plan, struct ExplainState *es);
 
 #endif

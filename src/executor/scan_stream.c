@@ -61,6 +61,7 @@ struct Stream
 	/* The steps of one page share all that follows. */
 	int step;
 	int last_step; /* 0 unless BatchIvfPages has said otherwise */
+	bool is_new_step;
 	MemoryContext context;
 	bool started;
 	int64 base; /* the rows or groups that step 0 wants; SEARCH_ALL_ROWS without a LIMIT */
@@ -133,13 +134,16 @@ stream_set_step(Stream *stream, int step, int last_step)
 		forget_query(stream);
 	stream->step = step;
 	stream->last_step = last_step;
+	stream->is_new_step = step > 0;
 }
 
 void
 stream_rescan(Stream *stream, const Bitmapset *changed)
 {
-	if (stream->step == 0)
+	/* A step marks one parameter as changed. */
+	if (!stream->is_new_step || bms_membership(changed) != BMS_SINGLETON)
 		forget_query(stream);
+	stream->is_new_step = false;
 	stream->returned = 0;
 	stream->phase = PHASE_NEW;
 	batcher_rescan(stream->batcher, changed);

@@ -29,6 +29,16 @@ index_choice_metric(Oid index)
 	return metric;
 }
 
+Oid
+index_choice_type(Oid index)
+{
+	Relation relation = index_open(index, AccessShareLock);
+	Oid type = space_for_index(relation)->type;
+
+	index_close(relation, NoLock);
+	return type;
+}
+
 /* The planner has locked the index. */
 static IndexSummary
 summary_of(Oid index)

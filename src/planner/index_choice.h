@@ -24,6 +24,7 @@ typedef struct IndexChoice
 
 extern Oid index_choice_method(void); /* the batchivf access method, or InvalidOid */
 extern Metric index_choice_metric(Oid index);
+extern Oid index_choice_type(Oid index); /* of its vectors */
 
 /* "vector" is in terms of the relation.  If "only" is valid, no other index is chosen. */
 extern IndexChoice index_choose(RelOptInfo *rel, Expr *vector, Metric metric, Oid only);

@@ -1,11 +1,14 @@
 /*
  * join_order.c
- *	  Keeps the sort order when a join filters the rows of a BatchIvfScan.
+ *	  Keeps the sort order when a join or a row lock drops rows of a BatchIvfScan.
  *
  * Such a scan cannot know how many rows are needed, and a deeper search can find
  * nearer rows than it has returned.  Its path claims the order all the same, so
  * that the planner builds joins that keep it and stop early.  This is the other
  * half of that claim.
+ *
+ * The scan's sequence does not depend on the OFFSET.  Each page is cut from that sequence
+ * and only then sorted, so pages do not overlap.
  */
 #include "postgres.h"
 
@@ -40,18 +43,36 @@ open_ended_scan(Path *path)
 	return NULL;
 }
 
+static int64
+estimate_count(PlannerInfo *root, Node *count)
+{
+	Const *value = (Const *) estimate_expression_value(root, count);
+
+	return IsA(value, Const) && !value->constisnull ? Max(DatumGetInt64(value->constvalue), 1)
+													: UNKNOWN_COUNT;
+}
+
+static Path *
+first_rows(PlannerInfo *root, RelOptInfo *rel, Path *path, const Demand *demand)
+{
+	return (Path *) create_limit_path(root, rel, path, NULL, (Node *) demand->count,
+									  LIMIT_OPTION_COUNT, 0,
+									  estimate_count(root, (Node *) demand->count));
+}
+
 /* The first rows that the demand counts, in the order that the path claims. */
 static Path *
 sort_first_rows(PlannerInfo *root, RelOptInfo *rel, Path *path, const Demand *demand)
 {
-	Const *count = (Const *) estimate_expression_value(root, (Node *) demand->count);
-	int64 estimate = IsA(count, Const) && !count->constisnull
-						 ? Max(DatumGetInt64(count->constvalue), 1)
-						 : UNKNOWN_COUNT;
-	LimitPath *first = create_limit_path(root, rel, path, NULL, (Node *) demand->count,
-										 LIMIT_OPTION_COUNT, 0, estimate);
+	return (Path *) create_sort_path(root, rel, first_rows(root, rel, path, demand),
+									 root->query_pathkeys, -1);
+}
 
-	return (Path *) create_sort_path(root, rel, &first->path, root->query_pathkeys, -1);
+static bool
+sorts_after_limit(const PlannerInfo *root, const Demand *demand)
+{
+	return !root->parse->hasWindowFuncs &&
+		   (demand->level == root->query_level || root->parse->rowMarks != NIL);
 }
 
 /* Windows must see their rows in order, so the sort goes under the lowest. */
@@ -102,7 +123,7 @@ join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo *sorted)
 		scan = found;
 		if (IsA(lfirst(cell), WindowAggPath))
 			sort_under_windows(root, sorted, lfirst(cell), &demand);
-		else
+		else if (!sorts_after_limit(root, &demand))
 			lfirst(cell) = sort_first_rows(root, sorted, lfirst(cell), &demand);
 	}
 	if (scan == NULL)
@@ -118,4 +139,71 @@ join_restore_order(PlannerInfo *root, RelOptInfo *joined, RelOptInfo *sorted)
 		path->total_cost += reads;
 	}
 	set_cheapest(sorted);
+}
+
+/* Every page must come from the same plan, so give the LIMIT the best input for the first. */
+static void
+plan_as_first_page(PlannerInfo *root, const RelOptInfo *ordered, RelOptInfo *final)
+{
+	LimitPath *limit = linitial(final->pathlist);
+	int64 count = estimate_count(root, limit->limitCount);
+	int64 offset = estimate_count(root, limit->limitOffset);
+	LimitPath *best = NULL;
+	ListCell *cell;
+
+	foreach (cell, ordered->pathlist)
+	{
+		LimitPath *first = create_limit_path(root, final, lfirst(cell), NULL, limit->limitCount,
+											 LIMIT_OPTION_COUNT, 0, count);
+
+		if (best == NULL || first->path.total_cost < best->path.total_cost)
+			best = first;
+	}
+	final->pathlist =
+		list_make1(create_limit_path(root, final, best->subpath, limit->limitOffset,
+									 limit->limitCount, LIMIT_OPTION_COUNT, offset, count));
+}
+
+static bool
+has_open_ended_scan(const RelOptInfo *rel)
+{
+	ListCell *cell;
+
+	foreach (cell, rel->pathlist)
+		if (open_ended_scan(lfirst(cell)) != NULL)
+			return true;
+	return false;
+}
+
+void
+join_sort_after_limit(PlannerInfo *root, RelOptInfo *ordered, RelOptInfo *final)
+{
+	bool locks = root->parse->rowMarks != NIL;
+	Demand demand;
+	ListCell *cell;
+
+	if (root->parse->sortClause == NIL || !has_open_ended_scan(ordered) ||
+		!demand_of_level(root, &demand) || !sorts_after_limit(root, &demand))
+		return;
+	if (demand.page != NULL && !locks)
+		plan_as_first_page(root, ordered, final);
+	foreach (cell, final->pathlist)
+	{
+		Path *path = lfirst(cell);
+
+		if (open_ended_scan(path) == NULL)
+			continue;
+		if (demand.level != root->query_level)
+			path = first_rows(root, final, path, &demand);
+		if (locks)
+			lfirst(cell) = merge_make_path(root, path, path, true);
+		else
+		{
+			if (list_length(root->sort_pathkeys) > 1)
+				page_block_bound(castNode(LimitPath, path));
+			lfirst(cell) = create_sort_path(root, final, path, root->sort_pathkeys, -1);
+		}
+		if (lfirst(cell) == NULL)
+			elog(ERROR, "a sort key is missing from the level's target list");
+	}
 }

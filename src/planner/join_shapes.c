@@ -291,6 +291,8 @@ match_limit(PlannerInfo *root, Relids outer, ScanPlan *plan)
 		contain_volatile_functions((Node *) list_make2(query->limitCount, query->limitOffset)))
 		return NULL;
 	plan->limit = demand_limit_and_offset(query);
+	plan->page = query->limitOffset != NULL ? (Expr *) query->limitCount : NULL;
+	plan->facts.limit_level = root->query_level;
 	plan->facts.mode = list_length(keys) > 1 || query->limitOption == LIMIT_OPTION_WITH_TIES
 						   ? SCAN_WITH_TIES
 						   : SCAN_LIMIT;
@@ -346,6 +348,8 @@ match_demand(PlannerInfo *root, ScanPlan *plan)
 	if (!demand_of_level(root, &demand))
 		return NULL;
 	plan->limit = demand.count;
+	plan->page = demand.page;
+	plan->facts.limit_level = demand.level;
 	plan->facts.mode = demand.ties ? SCAN_WITH_TIES : SCAN_LIMIT;
 	plan->groups = demand.groups;
 	plan->group_operators = demand.group_operators;

@@ -82,8 +82,7 @@ knn_allows_open_ended(PlannerInfo *root)
 {
 	Demand demand;
 
-	return demand_of_level(root, &demand) && demand.streams &&
-		   wanted_order(root, &demand) != NULL && root->parse->rowMarks == NIL;
+	return demand_of_level(root, &demand) && demand.streams && wanted_order(root, &demand) != NULL;
 }
 
 /*
@@ -103,33 +102,18 @@ knn_pathkeys(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan)
 	return list_make1(key);
 }
 
-Expr *
-knn_match_cast(PlannerInfo *root, RelOptInfo *rel, Oid *opno)
-{
-	Demand demand;
-	Formula *formula = sorting_formula(root, rel, &demand);
-	OpExpr *distance = formula != NULL ? (OpExpr *) formula->input : NULL;
-	FuncExpr *cast;
-	bool commuted;
-
-	if (distance == NULL)
-		return NULL;
-	commuted = formula_varies(lsecond(distance->args));
-	cast = list_nth(distance->args, commuted);
-	if (formula_varies(list_nth(distance->args, !commuted)) || !IsA(cast, FuncExpr) ||
-		cast->funcformat != COERCE_IMPLICIT_CAST)
-		return NULL;
-	*opno = distance->opno;
-	return (Expr *) path_translate(root, linitial(cast->args), rel);
-}
-
-/* Where an operand is no constant, the scan finds out when it runs. */
+/*
+ * Where an operand is no constant, the scan finds out when it runs.  "distance + 0" is
+ * how SQL's users keep an index out of a query, and ask for its exact answer.
+ */
 static bool
 may_put_nearest_first(Formula *formula, SortKey key, Metric metric)
 {
 	Span span = formula_domain(metric);
 
-	return !formula_bind_constants(formula) ||
+	if (!formula_bind_constants(formula))
+		return true;
+	return !formula_adds_zero(formula) &&
 		   formula_apply(formula, &span) == (sort_key_descends(key) ? SLOPE_FALLS : SLOPE_RISES);
 }
 

@@ -18,9 +18,6 @@ extern bool knn_match_demand(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 /* The same, but only for rows in the order of the distance itself, which is the level's order. */
 extern bool knn_match_order(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
 
-/* If the parser has cast the values in that distance, return them uncast, and set its operator. */
-extern Expr *knn_match_cast(PlannerInfo *root, RelOptInfo *rel, Oid *opno);
-
 /* The mode of a scan none of whose rows is dropped by a join. */
 extern ScanMode knn_limited_mode(PlannerInfo *root);
 

@@ -4,24 +4,57 @@
  */
 #include "postgres.h"
 
-#include "access/stratnum.h"
-#include "catalog/pg_type.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/tlist.h"
 
-#include "compat.h"
 #include "executor/merge_node.h"
 #include "executor/node.h"
 #include "planner/path_walk.h"
 #include "planner/upper_paths.h"
 
+/* LockRows finds its row ids by the names that the planner gives only to the topmost node. */
 static Plan *
 create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist, List *clauses,
 				 List *children)
 {
+	if (boolVal(lsecond(path->custom_private)))
+		apply_tlist_labeling(((Plan *) linitial(children))->targetlist, root->processed_tlist);
 	return pass_through_plan(&merge_plan_methods, tlist, children, path->custom_private);
 }
 
 static const CustomPathMethods path_methods = {"BatchIvfMerge", create_plan_node};
+
+/* The column, from 1, that has this sort key; or 0. */
+static int
+find_key(const PathTarget *target, const SortGroupClause *key)
+{
+	for (int i = 0; i < list_length(target->exprs); i++)
+		if (get_pathtarget_sortgroupref(target, i) == key->tleSortGroupRef)
+			return i + 1;
+	return 0;
+}
+
+Path *
+merge_make_path(const PlannerInfo *root, const Path *model, Path *input, bool keeps_row_marks)
+{
+	List *keys = NIL;
+	ListCell *cell;
+
+	foreach (cell, root->parse->sortClause)
+	{
+		const SortGroupClause *key = lfirst(cell);
+		int column = find_key(input->pathtarget, key);
+
+		if (column == 0)
+			return NULL;
+		keys = lappend(keys,
+					   list_make4_oid(column, key->sortop,
+									  exprCollation(list_nth(input->pathtarget->exprs, column - 1)),
+									  key->nulls_first));
+	}
+	return node_make_path(model, &path_methods, list_make1(input),
+						  list_make2(keys, makeBoolean(keeps_row_marks)));
+}
 
 static bool
 has_limited_scan(Path *path)
@@ -30,25 +63,6 @@ has_limited_scan(Path *path)
 
 	path_walk(path, &finds);
 	return finds.scans != NIL && ((ScanPlan *) linitial(finds.scans))->facts.mode == SCAN_LIMIT;
-}
-
-static Path *
-replace_sort(SortPath *sort)
-{
-	EquivalenceClass *key = linitial_node(PathKey, sort->path.pathkeys)->pk_eclass;
-	Expr *distance = linitial_node(EquivalenceMember, key->ec_members)->em_expr;
-	PathKey *order = linitial(sort->path.pathkeys);
-	ListCell *cell;
-
-	if (list_length(sort->path.pathkeys) > 1 || exprType((Node *) distance) != FLOAT8OID ||
-		!PATHKEY_ASCENDS(order) || order->pk_nulls_first || key->ec_has_volatile)
-		return &sort->path;
-
-	foreach (cell, sort->subpath->pathtarget->exprs)
-		if (equal(lfirst(cell), distance))
-			return node_make_path(&sort->path, &path_methods, list_make1(sort->subpath),
-								  list_make1_int(foreach_current_index(cell) + 1));
-	return &sort->path;
 }
 
 void
@@ -61,10 +75,13 @@ merge_replace_sorts(PlannerInfo *root, RelOptInfo *ordered)
 	foreach (cell, ordered->pathlist)
 	{
 		Path **place = (Path **) &lfirst(cell);
+		Path *merge = NULL;
 
 		if (IsA(*place, ProjectionPath))
 			place = &((ProjectionPath *) *place)->subpath;
 		if (IsA(*place, SortPath) && has_limited_scan(*place))
-			*place = replace_sort((SortPath *) *place);
+			merge = merge_make_path(root, *place, ((SortPath *) *place)->subpath, false);
+		if (merge != NULL)
+			*place = merge;
 	}
 }

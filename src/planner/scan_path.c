@@ -17,9 +17,8 @@
 #include "optimizer/paramassign.h"
 #include "optimizer/pathnode.h"
 #include "optimizer/paths.h"
+#include "optimizer/restrictinfo.h"
 #include "optimizer/tlist.h"
-#include "utils/builtins.h"
-#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
 #include "executor/scan_node.h"
@@ -75,7 +74,8 @@ make_scan_tlist(PlannerInfo *root, RelOptInfo *rel, const Path *path, const Scan
 	List *sources = list_make5(list_concat_copy(rel->reltarget->exprs, path->pathtarget->exprs),
 							   plan->vector, plan->shared_quals, plan->query_quals, plan->distance);
 	List *tlist = add_to_flat_tlist(
-		NIL, pull_var_clause((Node *) lappend(sources, plan->groups), PVC_RECURSE_PLACEHOLDERS));
+		NIL, pull_var_clause((Node *) list_make3(sources, plan->groups, plan->recheck_quals),
+							 PVC_RECURSE_PLACEHOLDERS));
 	List *read;
 	ListCell *cell;
 
@@ -98,6 +98,8 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 
 	conditions_finish(root, path, clauses, &plan);
 	process_subquery_nestloop_params(root, plan.join_params);
+	if (root->rowMarks != NIL)
+		plan.recheck_quals = extract_actual_clauses(clauses, false);
 	node->scan.scanrelid = rel->relid;
 	node->scan.plan.targetlist = tlist;
 	node->flags = path->flags;
@@ -189,54 +191,6 @@ static bool
 is_rival(const Path *path)
 {
 	return IsA(path, IndexPath) && ((const IndexPath *) path)->indexorderbys != NIL;
-}
-
-/* The index that would serve the sort if its operator did not cast the values; or InvalidOid. */
-static Oid
-index_behind_cast(PlannerInfo *root, RelOptInfo *rel)
-{
-	Oid opno;
-	Expr *uncast = knn_match_cast(root, rel, &opno);
-	Metric metric = uncast != NULL ? metric_from_operator_name(get_opname(opno)) : 0;
-
-	return metric != 0 ? index_choose(rel, uncast, metric, InvalidOid).index : InvalidOid;
-}
-
-/* Of a table's partitions, only the first speaks. */
-static bool
-sibling_has_noticed(PlannerInfo *root, const RelOptInfo *rel)
-{
-	for (Index i = 1; IS_OTHER_REL(rel) && i < rel->relid; i++)
-	{
-		RelOptInfo *other = root->simple_rel_array[i];
-
-		if (other != NULL && !root->simple_rte_array[i]->inh && !IS_DUMMY_REL(other) &&
-			bms_equal(other->top_parent_relids, rel->top_parent_relids) &&
-			OidIsValid(index_behind_cast(root, other)))
-			return true;
-	}
-	return false;
-}
-
-/*
- * pgvector answers "vector <-> halfvec" by casting the vector.  Casting the
- * other side instead would change its distances, so the caller is told.
- */
-static void
-notice_cast(PlannerInfo *root, RelOptInfo *rel)
-{
-	Oid index = index_behind_cast(root, rel);
-	ListCell *cell;
-
-	if (!OidIsValid(index) || sibling_has_noticed(root, rel))
-		return;
-	foreach (cell, rel->pathlist)
-		if (is_rival(lfirst(cell)))
-			return;
-	ereport(NOTICE,
-			errmsg("index \"%s\" is not used, so every row is compared", get_rel_name(index)),
-			errdetail("The operator casts the indexed values to the type of the query vector."),
-			errhint("Cast the query vector to %s.", format_type_be(get_atttype(index, 1))));
 }
 
 /* Under a join the path competes, since a selective join is better done first. */
@@ -354,8 +308,6 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 
 	if (!can_search(root, rel, rte, &found, &choice))
 	{
-		if (!rte->inh && !IS_DUMMY_REL(rel))
-			notice_cast(root, rel);
 		offer_threshold(root, rel, rte);
 		return;
 	}
@@ -377,7 +329,7 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 		path->pathtarget = copy_pathtarget(rel->reltarget);
 		add_column_to_pathtarget(path->pathtarget, plan->distance, 0);
 	}
-	if (plan->facts.mode == SCAN_OPEN_ENDED)
+	if (plan->facts.mode == SCAN_OPEN_ENDED && bms_membership(root->all_baserels) != BMS_SINGLETON)
 		offer_open_ended(rel, path);
 	else
 		offer_limited(root, rel, path, plan);

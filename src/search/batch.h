@@ -34,6 +34,7 @@ typedef struct SearchParams
 	int max_probes;
 	bool adaptive; /* add lists by the pruning cosine; otherwise only to fill k */
 	float pruning_cosine;
+	float range_cosine;	 /* for a query that max_distance would leave short of k rows; or 0 */
 	bool assume_visible; /* every row is expected to pass, until a query sees otherwise */
 	float margin;
 	float far_margin; /* for rows far from the query, whose distances crowd together */

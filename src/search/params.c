@@ -116,10 +116,20 @@ search_params_for(const GenerationView *view, const SearchOptions *options, bool
 	if (params.every_list)
 		return params;
 	point = point_for_options(view->calibration, options);
-	plan_probes(&params, model->lists, options, point);
+
+	/* A bound that k rows meet must not widen the search, so probing starts as with none. */
+	if (options->max_distance < INFINITY && options->k != SEARCH_ALL_ROWS && options->probes == 0)
+	{
+		params.range_cosine = point.pruning_cosine;
+		plan_probes(
+			&params, model->lists, options,
+			operating_point_for(view->calibration, (double) options->k, target_recall(options)));
+	}
+	else
+		plan_probes(&params, model->lists, options, point);
 	params.assume_visible = params.adaptive && !has_conditions && !params.rerank_all &&
 							options->refine == 0 && options->min_distance == -INFINITY &&
-							options->max_distance == INFINITY;
+							(options->max_distance == INFINITY || options->k != SEARCH_ALL_ROWS);
 	if (!params.flat && !params.rerank_all)
 		plan_reranking(&params, options, point);
 	return params;

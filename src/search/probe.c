@@ -273,8 +273,8 @@ draw_reserve(Batch *batch, QueryState *query, double limit)
 	query->reserve_count = 0;
 }
 
-void
-probe_next(Batch *batch, const int32 *queries, int count)
+static void
+draw_probe_sets(Batch *batch, const int32 *queries, int count)
 {
 	int32 *again = palloc(sizeof(int32) * count);
 	int again_count = 0;
@@ -297,4 +297,29 @@ probe_next(Batch *batch, const int32 *queries, int count)
 		draw_reserve(batch, &batch->queries[again[i]],
 					 highest_bound(batch, &batch->queries[again[i]]));
 	pfree(again);
+}
+
+/* A range may hold very few rows, so a query that would end short of k looks at a wider angle. */
+void
+probe_next(Batch *batch, const int32 *queries, int count)
+{
+	int32 *short_ones = palloc(sizeof(int32) * count);
+	int short_count = 0;
+
+	draw_probe_sets(batch, queries, count);
+	for (int i = 0; i < count; i++)
+	{
+		QueryState *query = &batch->queries[queries[i]];
+
+		if (batch->params.range_cosine == 0 ||
+			query->pruning_cosine >= batch->params.range_cosine || query->probe_count > 0 ||
+			query->result_count >= batch->request->options.k)
+			continue;
+		query->pruning_cosine = batch->params.range_cosine;
+		query->reserve_count = 0;
+		query->beyond = -INFINITY;
+		short_ones[short_count++] = queries[i];
+	}
+	draw_probe_sets(batch, short_ones, short_count);
+	pfree(short_ones);
 }

@@ -25,7 +25,7 @@ scan_plan_store(const ScanPlan *plan, CustomScan *node)
 	node->custom_exprs = list_make3(
 		list_make4(plan->vector, plan->distance, plan->query, plan->limit),
 		list_make4(plan->shared_quals, plan->query_quals, plan->range_quals, plan->gating_quals),
-		list_make3(plan->page, plan->order, plan->groups));
+		list_make4(plan->page, plan->order, plan->groups, plan->recheck_quals));
 }
 
 void
@@ -69,6 +69,7 @@ scan_plan_load(const CustomScan *node, ScanPlan *plan)
 	plan->page = linitial(demand);
 	plan->order = lsecond(demand);
 	plan->groups = lthird(demand);
+	plan->recheck_quals = lfourth(demand);
 	plan->group_operators = lfourth(node->custom_private);
 	plan->init_params = lsecond(node->custom_private);
 	plan->init_plans = lthird(node->custom_private);

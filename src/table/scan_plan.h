@@ -97,12 +97,13 @@ typedef struct ScanPlan
 	/* Unused in SCAN_BATCH. */
 	Expr *distance;
 	Expr *query;
-	Expr *limit;		/* LIMIT + OFFSET, a bigint; NULL at run time for none */
-	Expr *page;			/* the LIMIT alone, if there is an OFFSET; else NULL */
-	Expr *order;		/* the sort key, a formula of the distance; NULL for the distance itself */
-	List *query_quals;	/* tested for each pair of query and row */
-	List *range_quals;	/* each is "formula of the distance < bound", or with <=, > or >= */
-	List *gating_quals; /* name no column and no subquery; a Result node above enforces them */
+	Expr *limit;		 /* LIMIT + OFFSET, a bigint; NULL at run time for none */
+	Expr *page;			 /* the LIMIT alone, if there is an OFFSET; else NULL */
+	Expr *order;		 /* the sort key, a formula of the distance; NULL for the distance itself */
+	List *query_quals;	 /* tested for each pair of query and row */
+	List *range_quals;	 /* each is "formula of the distance < bound", or with <=, > or >= */
+	List *recheck_quals; /* with row locks: all the conditions, as they were written */
+	List *gating_quals;	 /* name no column and no subquery; a Result node above enforces them */
 
 	/* Integer lists: each parameter that an InitPlan in scope sets, and that InitPlan's id. */
 	List *init_params;

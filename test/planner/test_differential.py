@@ -10,20 +10,17 @@ from tools.differential.comparison import NAN, NULL, Expect, Mismatch, Query, Ro
 from tools.differential.searches import row_numbers
 from tools.differential.session import CLUSTER_SETTINGS, Session
 
-KNOWN_TO_FAIL = set()
-KNOWN_TO_FAIL.add("pages")  # Remove this line once pages of one size no longer overlap.
-
 
 @pytest.mark.stress
 def test_generated_statements(make_cluster, request, scale):
     seed = request.config.getoption("seed")
-    plan = Plan(2000 * scale, seed, per_schema=100, skipped=frozenset(KNOWN_TO_FAIL))
+    plan = Plan(2000 * scale, seed, per_schema=100)
     with closing(Session(make_cluster(CLUSTER_SETTINGS))) as session:
         report = check_answers(session, plan, 1, lambda number, script: print(script))
     print(report.table())
     assert not report.failures, report.failures[0].partition("\n")[0]
     assert not report.shortfalls()
-    assert {shape for shape in SHAPES if not report.counts[shape]["compared"]} == KNOWN_TO_FAIL
+    assert not {shape for shape in SHAPES if not report.counts[shape]["compared"]}
 
 
 def rows(*pairs, x=()):

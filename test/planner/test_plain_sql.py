@@ -284,6 +284,9 @@ def test_shapes_that_use_the_index(conn, rng):
         f"SELECT v <-> {POINT} FROM items {order} LIMIT 5 OFFSET 6",
         f"SELECT id FROM items {order}, id DESC LIMIT 5",
         f"SELECT id FROM (SELECT id FROM items {order} FETCH FIRST 5 ROWS WITH TIES) s ORDER BY id",
+        f"SELECT price FROM items {order} LIMIT 5 FOR UPDATE",
+        f"SELECT v <-> {POINT} FROM items {order} NULLS FIRST LIMIT 5",
+        f"SELECT DISTINCT v <-> {POINT} FROM items ORDER BY 1 LIMIT 5",
         "SELECT price FROM items ORDER BY v <-> (SELECT v FROM queries WHERE id = 2) LIMIT 5",
         f"SELECT price FROM items JOIN tenants t ON t.id = tenant WHERE paid {order} LIMIT 5",
         f"""SELECT price FROM items WHERE tenant IN (SELECT id FROM tenants WHERE paid)
@@ -298,7 +301,6 @@ def test_shapes_that_use_the_index(conn, rng):
         f"SELECT id FROM items {order}",
         f"SELECT min(v <-> {POINT}) FROM items",
         f"SELECT id FROM items {order} DESC LIMIT 5",
-        f"SELECT id FROM items {order} LIMIT 5 FOR UPDATE",
         f"SELECT id, count(*) OVER () FROM items {order} LIMIT 5",
         f"SELECT id FROM items ORDER BY v <=> {POINT} LIMIT 5",
     ]:

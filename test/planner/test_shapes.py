@@ -100,6 +100,7 @@ NEED_EVERY_ROW = [
     "SELECT id FROM items ORDER BY 1 - <d> LIMIT 5",
     "SELECT id FROM items ORDER BY abs(<d> - 1) LIMIT 5",
     "SELECT id FROM items ORDER BY <d> + price LIMIT 5",
+    "SELECT id FROM items ORDER BY <d> + 0 LIMIT 5",
 ]
 
 
@@ -226,3 +227,66 @@ def test_similarity_on_pgvectors_type_reads_no_table(conn, pgvector, rng):
         assert "Plans" not in scans(conn, query)[0]
         found = column(conn, query)
         assert sum(value is not None and np.isnan(value) for value in found) == 1
+
+
+def test_a_bound_costs_what_its_rows_do(conn, rng):
+    queries = make_items(conn, rng, rows=30000, queries=30, metric="cosine")
+    search = "SELECT id FROM items WHERE {} ORDER BY v <=> %(v)s LIMIT {}"
+    for v in queries:
+        [plain] = scans(conn, search.format("true", 10), {"v": v})
+        [loose] = scans(conn, search.format("v <=> %(v)s < 1.5", 10), {"v": v})
+        assert loose["Lists Probed"] <= plain["Lists Probed"]
+        assert loose["Rows Scored"] <= plain["Rows Scored"]
+
+    values = {"v": queries[0]}
+    distances = column(conn, "SELECT v <=> %(v)s FROM items ORDER BY 1", values)
+    for in_range in [5, 300]:
+        query = search.format(f"v <=> %(v)s < {distances[in_range]!r}", 1000000)
+        [scan] = scans(conn, query, values)
+        assert 0.9 * in_range <= scan["Actual Rows"] <= in_range
+        assert 0 < scan["Rows Scored"] < 30000 / 2
+        assert "Plans" not in scan
+    query = search.format("v <=> %(v)s < 3", 1000000)
+    assert len(column(conn, query, values)) == 30000
+
+
+# As pgvector's examples, Supabase, LangChain, LlamaIndex and the ORMs spell their searches.
+LIBRARIES = [
+    """WITH semantic AS (SELECT id, RANK() OVER (ORDER BY v <=> $1) AS rank FROM items
+                         ORDER BY v <=> $1 LIMIT 20),
+            keyword AS (SELECT id, RANK() OVER (ORDER BY price, id) AS rank FROM items LIMIT 20)
+       SELECT coalesce(s.id, k.id), coalesce(1.0 / (60 + s.rank), 0) + coalesce(1.0 / (60 + k.rank), 0)
+       FROM semantic s FULL JOIN keyword k ON s.id = k.id ORDER BY 2 DESC, 1 LIMIT $2""",
+    """WITH n AS MATERIALIZED (SELECT id, v <=> $1 AS d FROM items ORDER BY d LIMIT $2)
+       SELECT id FROM n WHERE d < 5 ORDER BY d + 0""",
+    "SELECT id, 1 - (v <=> $1) FROM items WHERE 1 - (v <=> $1) > $3 ORDER BY v <=> $1 LIMIT $2",
+    "SELECT id FROM items WHERE v <=> $1 < 1 - $3 ORDER BY v <=> $1 ASC LIMIT least($2, 200)",
+    "SELECT id FROM items WHERE (v <#> $1) * -1 > $3 AND price > 9 ORDER BY v <#> $1 LIMIT $2",
+    "SELECT id, row_number() OVER (ORDER BY v <#> $1) AS n FROM items ORDER BY n LIMIT $2 * 2",
+    """SELECT i.id, i.v <=> $1 AS distance FROM items i JOIN queries c ON i.tenant = c.id
+       ORDER BY distance ASC LIMIT 4""",
+    "SELECT id, cosine_distance(v, $1) FROM items WHERE flag ORDER BY v <=> $1 LIMIT $2",
+    """SELECT id, 1 - (v <=> $1) FROM items WHERE 1 - (v <=> $1) > $3
+       ORDER BY 1 - (v <=> $1) DESC LIMIT $2""",
+    """WITH t AS (SELECT (2 - (v <=> $1)) / 2 AS score, id FROM items)
+       SELECT * FROM t WHERE score >= $3 ORDER BY score DESC LIMIT $2""",
+    "SELECT id, (v <#> $1) * -1 FROM items WHERE v IS NOT NULL ORDER BY v <#> $1 LIMIT $2",
+    "SELECT DISTINCT id, price, v, v <=> $1 AS distance FROM items ORDER BY 4 ASC LIMIT $2",
+]
+
+
+@pytest.mark.parametrize("plan", ["custom", "generic"])
+def test_what_libraries_send(conn, pgvector, rng, plan):
+    make_items(conn, rng)
+    conn.execute("DROP INDEX items_v; ALTER TABLE items ALTER v TYPE vector(8)")
+    for metric in ["cosine", "ip"]:
+        conn.execute(f"CREATE INDEX ON items USING batchivf (v vector_{metric}_ops)")
+    conn.execute(f"ANALYZE items; SET plan_cache_mode = force_{plan}_plan")
+    be_thorough(conn)
+    values = [f"({POINT}::vector)", "7", "0.5"]
+    for number, query in enumerate(LIBRARIES):
+        conn.execute(f"PREPARE s{number}(vector, int, float8) AS {query}")
+        call = f"EXECUTE s{number}({', '.join(values)})"
+        spelled = query.replace("$1", values[0]).replace("$2", "7").replace("$3", "0.5")
+        assert conn.execute(call).fetchall() == without_index(conn, spelled), query
+        assert scans(conn, call)[0]["Lists Read"] > 0, query

@@ -1,0 +1,23 @@
+/*
+ * page_node.h
+ *	  BatchIvfPages, which stands under a Limit and keeps pages of one size from overlapping.
+ */
+#ifndef BATCHIVF_PAGE_NODE_H
+#define BATCHIVF_PAGE_NODE_H
+
+#include "nodes/extensible.h"
+
+/*
+ * The items of the plan node's custom_private.  Its custom_exprs are the LIMIT and
+ * the OFFSET; with none, it only keeps the Limit's bound from a sort below.
+ */
+enum
+{
+	PAGES_LEVEL,   /* Integer: the limit_level of the scans that it drives */
+	PAGES_PARAM,   /* Integer: an executor parameter that nothing reads */
+	PAGES_COLUMNS, /* integer list: the columns, from 0, that tell one row from another */
+};
+
+extern const CustomScanMethods page_plan_methods;
+
+#endif
