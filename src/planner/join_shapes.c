@@ -23,8 +23,8 @@
 #include "compat.h"
 #include "executor/formula.h"
 #include "planner/demand.h"
+#include "planner/join_shapes.h"
 #include "planner/knn_order.h"
-#include "planner/vector_join.h"
 #include "types/space.h"
 
 static Expr *

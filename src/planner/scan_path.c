@@ -24,10 +24,10 @@
 #include "executor/scan_node.h"
 #include "planner/anti_join.h"
 #include "planner/conditions.h"
+#include "planner/join_shapes.h"
 #include "planner/knn_order.h"
 #include "planner/path_walk.h"
 #include "planner/scan_path.h"
-#include "planner/vector_join.h"
 #include "types/space.h"
 
 /*

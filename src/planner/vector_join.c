@@ -20,6 +20,7 @@
 #include "optimizer/tlist.h"
 
 #include "compat.h"
+#include "planner/join_shapes.h"
 #include "planner/path_walk.h"
 #include "planner/scan_path.h"
 #include "planner/upper_paths.h"

@@ -7,38 +7,8 @@
 
 #include "nodes/pathnodes.h"
 
-#include "table/scan_plan.h"
-
-/* vector_join.c */
-
 /* Offer the join as a nested loop with a BatchIvfScan inside, if it is such a search. */
 extern void vector_join_consider(PlannerInfo *root, RelOptInfo *joinrel, RelOptInfo *outer,
 								 RelOptInfo *inner, JoinType jointype, JoinPathExtraData *extra);
-
-/* join_shapes.c */
-
-/*
- * Does the query level need, of the rows that this join gives for an outer row,
- * only the first few by some sort key?  If so, return that key, and set the
- * plan's mode, limit, direction and groups.
- */
-extern Expr *join_match_limit(PlannerInfo *root, const RelOptInfo *joinrel, Relids outer,
-							  ScanPlan *plan);
-
-/*
- * If that key, with the outer row's values as parameters, puts the nearest rows
- * first, set the plan's type, metric, vector, distance, query and order.
- */
-extern bool join_match_key(Expr *key, ScanPlan *plan);
-
-/* Is there a distance operator anywhere in these RestrictInfos? */
-extern bool join_mentions_distance(List *conditions);
-
-/*
- * If the condition puts an upper bound on a distance, set those but the order, and make
- * the plan one in SCAN_THRESHOLD, for all the rows in range or for any one.
- */
-extern bool join_match_threshold(const PlannerInfo *root, const RestrictInfo *condition,
-								 bool any_row, ScanPlan *plan);
 
 #endif

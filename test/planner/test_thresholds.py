@@ -27,7 +27,8 @@ JOINS = [
     f"SELECT id FROM queries q WHERE EXISTS (SELECT FROM items c WHERE {D} < $r / 2)",
     f"SELECT id FROM queries q WHERE NOT EXISTS (SELECT FROM items c WHERE {D} < $r / 2 AND flag)",
     f"""SELECT id FROM items q
-        WHERE id BETWEEN 900 AND 960 AND EXISTS (SELECT FROM items c WHERE {D} < $r AND c.id < q.id)""",
+        WHERE id BETWEEN 900 AND 960
+          AND EXISTS (SELECT FROM items c WHERE {D} < $r AND c.id < q.id)""",
     f"""SELECT q.id, n.* FROM queries q
         LEFT JOIN LATERAL (SELECT id, {D} FROM items c WHERE {D} < $r) n ON true""",
     f"SELECT id, n FROM queries q, LATERAL (SELECT count(*) AS n FROM items c WHERE {D} < $r) s",
@@ -147,7 +148,8 @@ def test_one_query_reads_the_index_where_that_is_cheaper(conn, rng):
 
 CHANGES = [
     f"DELETE FROM items c USING items q WHERE q.id < 60 AND c.id > q.id AND {D} < $r",
-    f"DELETE FROM items q WHERE id < 60 AND EXISTS (SELECT FROM items c WHERE c.id > q.id AND {D} < $r)",
+    f"""DELETE FROM items q
+        WHERE id < 60 AND EXISTS (SELECT FROM items c WHERE c.id > q.id AND {D} < $r)""",
     f"UPDATE items c SET price = price + 1 FROM queries q WHERE {D} < $r AND c.tenant = q.tenant",
     "DELETE FROM items WHERE v <-> (SELECT v FROM queries WHERE id = 1) < 1.5 * $r",
 ]

@@ -104,7 +104,8 @@ def test_ranks_keep_their_ties(conn, rng):
     [
         "plan_cache_mode = force_generic_plan",
         "geqo_threshold = 2",
-        "parallel_setup_cost = 0; SET parallel_tuple_cost = 0; SET min_parallel_table_scan_size = 0",
+        "parallel_setup_cost = 0; SET parallel_tuple_cost = 0;"
+        " SET min_parallel_table_scan_size = 0",
     ],
 )
 def test_the_search_is_chosen_whatever_the_costs(conn, rng, setting):
