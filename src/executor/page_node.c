@@ -63,19 +63,35 @@ begin(CustomScanState *node, EState *estate, int eflags)
 	state->resultopsset = true;
 }
 
+static SteppedScan *
+stepped_scan_of(PlanState *node)
+{
+	bool is_one = IsA(node, CustomScanState) &&
+				  strcmp(((CustomScanState *) node)->methods->CustomName, "BatchIvfShardScan") == 0;
+
+	return is_one ? (SteppedScan *) node : NULL;
+}
+
 /* Tell the scans of the step, and mark each node above one as changed, so that it runs again. */
 static bool
 announce_step(PlanState *node, void *arg)
 {
 	PageNode *pages = arg;
 	ScanNode *scan = scan_node_of(node);
+	SteppedScan *shard = stepped_scan_of(node);
+	const ScanPlan *plan = scan != NULL ? &scan->plan : shard != NULL ? shard->plan : NULL;
 	int param = intVal(plan_item(pages, PAGES_PARAM));
-	bool driven = scan != NULL && scan->plan.page != NULL &&
-				  scan->plan.facts.limit_level == intVal(plan_item(pages, PAGES_LEVEL));
+	bool driven = plan != NULL && plan->page != NULL &&
+				  plan->facts.limit_level == intVal(plan_item(pages, PAGES_LEVEL));
 	int64 before = pages->announced;
 
 	pages->announced += driven;
-	if (driven)
+	if (driven && shard != NULL)
+	{
+		shard->step = pages->step;
+		shard->last_step = pages->last_step;
+	}
+	else if (driven)
 		stream_set_step(scan->stream, pages->step, pages->last_step);
 	else
 		planstate_tree_walker(node, announce_step, arg);

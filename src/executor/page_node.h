@@ -5,7 +5,7 @@
 #ifndef BATCHIVF_PAGE_NODE_H
 #define BATCHIVF_PAGE_NODE_H
 
-#include "nodes/extensible.h"
+#include "table/scan_plan.h"
 
 /*
  * The items of the plan node's custom_private.  Its custom_exprs are the LIMIT and
@@ -17,6 +17,15 @@ enum
 	PAGES_PARAM,   /* Integer: an executor parameter that nothing reads */
 	PAGES_COLUMNS, /* integer list: the columns, from 0, that tell one row from another */
 };
+
+/* How the state of a BatchIvfShardScan starts.  It has no Stream to be told of the steps. */
+typedef struct SteppedScan
+{
+	CustomScanState node;
+	const ScanPlan *plan;
+	int step;
+	int last_step;
+} SteppedScan;
 
 extern const CustomScanMethods page_plan_methods;
 

@@ -23,7 +23,7 @@
 
 typedef struct ShardScanNode
 {
-	CustomScanState node;
+	SteppedScan steps;
 	ShardMember member;
 	ShardSet *set; /* or NULL: it always runs its ordinary plan */
 
@@ -106,6 +106,8 @@ scan_begin(CustomScanState *node, EState *estate, int eflags)
 
 	pass_through_begin(node, estate, eflags);
 	member->node = &node->ss;
+	member->steps = (SteppedScan *) node;
+	((SteppedScan *) node)->plan = &member->plan;
 	load_shard(node, member);
 	choose_fields((CustomScan *) node->ss.ps.plan, member);
 }

@@ -26,8 +26,8 @@
 #include "shard/shard_run.h"
 #include "shard/shard_set.h"
 
-/* A deeper search is for this many times the rows. */
-#define DEPTH_GROWTH 4
+/* A deeper search is for this many doublings more. */
+#define DEPTH_DOUBLINGS 2
 
 /* The most rows without a distance that are kept for a micro-batch, on each shard; a judgement. */
 #define MOST_UNRANKED 1000
@@ -64,6 +64,7 @@ struct ShardSet
 	Batcher *batcher;
 	ExprContext *context;
 	ExprState *limit;
+	ExprState *page;
 	Ranking *ranking;
 	Tally *tallies;
 
@@ -334,6 +335,7 @@ shard_set_begin(List *members)
 				  (set->plan->facts.mode == SCAN_WITH_TIES);
 	set->context = CreateExprContext(node->state);
 	set->limit = ExecInitExpr(set->plan->limit, node);
+	set->page = ExecInitExpr(set->plan->page, node);
 	set->ranking = ranking_begin(set->plan, node);
 	set->tallies = palloc(list_length(members) * sizeof(Tally));
 	foreach (cell, members)
@@ -431,6 +433,7 @@ judge_answer(ShardSet *set)
 																		  : VERDICT_ENOUGH;
 }
 
+/* Under BatchIvfPages each step wants twice the rows.  A depth stands for one k in all of them. */
 static Verdict
 answer_query(ShardSet *set)
 {
@@ -438,25 +441,30 @@ answer_query(ShardSet *set)
 		Max((double) budget_bytes(BUDGET_QUERIES) / (double) set->row_bytes, ALWAYS_SEARCHED);
 	Verdict verdict = VERDICT_DEEPER;
 	bool isnull;
-	Datum limit = ExecEvalExpr(set->limit, set->context, &isnull);
-	double k;
+	const SteppedScan *steps = ((ShardMember *) linitial(set->members))->steps;
+	Datum count =
+		ExecEvalExpr(steps->last_step > 0 ? set->page : set->limit, set->context, &isnull);
+	int64 base = isnull ? SEARCH_ALL_ROWS : DatumGetInt64(count);
 
 	set->answer = (Answer){0};
-	set->rows_wanted = isnull ? SEARCH_ALL_ROWS : DatumGetInt64(limit);
-	if (set->rows_wanted <= 0 || !ranking_start(set->ranking))
+	if (base <= 0 || !ranking_start(set->ranking))
 		return VERDICT_ENOUGH;
 	set->wanted = (MicroBatch){.min_distance = set->ranking->range.low,
 							   .max_distance = set->ranking->range.high};
 	if (set->wanted.min_distance > set->wanted.max_distance)
 		return set->ranking->trailing != 0 ? VERDICT_ORDINARY_PLAN : VERDICT_ENOUGH;
 	batcher_start_query(set->batcher);
-	k = (double) set->rows_wanted + set->margin;
-	for (int depth = 0; verdict == VERDICT_DEEPER && depth < MAX_DEPTHS && k <= most; depth++)
+	for (int depth = steps->step; verdict == VERDICT_DEEPER && depth < MAX_DEPTHS;
+		 depth += DEPTH_DOUBLINGS)
 	{
+		double k = ldexp((double) base + set->margin, depth);
+
+		if (k > most)
+			break;
+		set->rows_wanted = base << steps->step;
 		set->wanted.k = (int64) k;
 		set->answer = batcher_answer(set->batcher, depth, &set->wanted);
 		verdict = judge_answer(set);
-		k *= DEPTH_GROWTH;
 	}
 	return verdict;
 }

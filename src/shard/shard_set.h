@@ -7,6 +7,7 @@
 
 #include "executor/execPartition.h"
 
+#include "executor/page_node.h"
 #include "shard/shard_plan.h"
 #include "table/table_search.h"
 
@@ -21,6 +22,7 @@ typedef enum ShardAbility
 typedef struct ShardMember
 {
 	ScanState *node;
+	const SteppedScan *steps; /* the same node */
 	ScanPlan plan;
 	Shard shard;
 	int vector_field;			  /* from 0 */

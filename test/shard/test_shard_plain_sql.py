@@ -115,6 +115,22 @@ def test_recall_and_a_batch_equals_its_queries(conn):
 
 
 @pytest.mark.usefixtures("exact")
+@pytest.mark.parametrize("condition", ["part < 3", "true"])
+def test_pages_do_not_overlap(conn, condition):
+    fourth = join(condition, tail="LIMIT 5 OFFSET 15")
+    assert check(conn, fourth) == each(3)
+    conn.execute(
+        """RESET batchivf.recall; SET batchivf.probes = 1; SET batchivf.refine = 1;
+           SET batchivf.filter_strategy = recheck"""
+    )
+    for keys in ("", ", id"):
+        pages = [join(condition, tail=f"{keys} LIMIT 5 OFFSET {5 * n}") for n in range(5)]
+        found = [row for page in pages for row in rows(conn, page, "items")]
+        assert len(set(found)) == len(found) == 25 * QUERIES
+    assert rows(conn, fourth, "items") != rows(conn, fourth, "whole"), "the search is not exact"
+
+
+@pytest.mark.usefixtures("exact")
 def test_a_cached_plan_follows_settings_and_parameters(conn):
     query = join("part = $1", tail="LIMIT $2")
     conn.execute(
