@@ -13,6 +13,7 @@ SECTIONS = {
     "quantizers": "size and speed of each quantizer, and of store_vectors = off",
     "maxsim": "multivector search against its exact scan",
     "filters": "filters by share and strategy beside pgvector, deleted rows, the exact scan",
+    "tenants": "key and included columns: Zipf tenants beside FAISS and pgvector, 200,000 tenants",
     "lateral": "the kNN join against the function, and a whole table's self-join",
     "shapes": "each spelling of a search in plain SQL, with this index, hnsw and none",
     "builds": "build and insert speed beside pgvector",

@@ -32,7 +32,7 @@ CLASSES = (
 WANTED = "sneaker"
 SINGLES = 50
 
-CREATE_INDEX = "CREATE INDEX ON items USING batchivf (embedding array_l2_ops)"
+CREATE_INDEX = "CREATE INDEX ON items USING batchivf (kind, embedding array_l2_ops)"
 SEARCH = """SELECT query_index, rank, distance, (item).id, (item).kind
 FROM batchivf_search(NULL::items, 'embedding', %s, k => {k}{filter})"""
 FILTER = f",\n                     filter => 'kind = $1', params => '{{{WANTED}}}'"

@@ -17,7 +17,7 @@ CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (store_vectors = 'may
 CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (probes = 3);
 CREATE INDEX ON items USING batchivf (v);
 CREATE INDEX ON items USING batchivf (v array_l2_ops, v array_ip_ops);
-CREATE INDEX ON items USING batchivf (v array_l2_ops) INCLUDE (id);
+CREATE INDEX ON items USING batchivf (v array_l2_ops, id);
 CREATE UNIQUE INDEX ON items USING batchivf (v array_l2_ops);
 SELECT opcname, amvalidate(c.oid) FROM pg_opclass c JOIN pg_am a ON a.oid = opcmethod
 WHERE amname = 'batchivf' AND opcname LIKE 'array%' ORDER BY 1;

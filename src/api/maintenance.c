@@ -20,12 +20,14 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
+#include "api/stats.h"
 #include "compat.h"
 #include "index/check.h"
 #include "index/describe.h"
 #include "index/maintain.h"
 
 PG_FUNCTION_INFO_V1(batchivf_info);
+PG_FUNCTION_INFO_V1(batchivf_stats);
 PG_FUNCTION_INFO_V1(batchivf_optimize);
 PG_FUNCTION_INFO_V1(batchivf_calibrate);
 PG_FUNCTION_INFO_V1(batchivf_check);
@@ -206,6 +208,26 @@ batchivf_info(PG_FUNCTION_ARGS)
 	const Operation operation = {.action = add_info_row, .audience = FOR_MONITORS};
 
 	InitMaterializedSRF(fcinfo, 0);
+	for_each_leaf(&operation, PG_GETARG_OID(0), fcinfo->resultinfo);
+	return (Datum) 0;
+}
+
+static void
+add_stats_row(Relation table, Relation index, void *arg)
+{
+	ReturnSetInfo *result = arg;
+	Datum stats = stats_of_index(index);
+	bool isnull = false;
+
+	tuplestore_putvalues(result->setResult, result->setDesc, &stats, &isnull);
+}
+
+Datum
+batchivf_stats(PG_FUNCTION_ARGS)
+{
+	const Operation operation = {.action = add_stats_row, .audience = FOR_MONITORS};
+
+	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
 	for_each_leaf(&operation, PG_GETARG_OID(0), fcinfo->resultinfo);
 	return (Datum) 0;
 }

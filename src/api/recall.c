@@ -76,7 +76,9 @@ aim_at_index(Call *call, Oid index_id)
 	call->relation = call->item_relation = table;
 	call->metric = space_for_index(index)->metric;
 	call->index = index->rd_rel->relkind == RELKIND_INDEX ? index_id : InvalidOid;
-	call->index_key = pg_get_indexdef_columns(index_id, false);
+	call->index_key = TextDatumGetCString(
+		DirectFunctionCall3(pg_get_indexdef_ext, ObjectIdGetDatum(index_id),
+							Int32GetDatum(space_column(index) + 1), BoolGetDatum(false)));
 	predicate = RelationGetIndexPredicate(index);
 	if (predicate != NIL)
 		call->index_predicate =

@@ -72,6 +72,32 @@ show_quals(const char *label, List *quals, List *context, ExplainState *es)
 		show_expression(label, make_ands_explicit(quals), context, es);
 }
 
+/* What the index applies is shown as it was written, and left out of the filter. */
+static void
+show_shared_quals(const TableSearch *search, List *context, ExplainState *es)
+{
+	const ScanPlan *plan = search->plan;
+	List *keys = NIL;
+	List *included = NIL;
+	ListCell *column;
+	ListCell *source;
+
+	forboth (column, plan->index_columns, source, plan->index_sources)
+	{
+		Expr *qual = list_nth(plan->shared_quals, lfirst_int(source));
+
+		if (lfirst_int(column) != ANY_INCLUDED &&
+			lfirst_int(column) < search->summary.columns.key_count)
+			keys = list_append_unique_ptr(keys, qual);
+		else
+			included = lappend(included, qual);
+	}
+	show_quals("Key Cond", keys, context, es);
+	show_quals("Included Cond", included, context, es);
+	show_quals("Filter", list_difference_ptr(plan->shared_quals, list_concat(keys, included)),
+			   context, es);
+}
+
 static void
 show_if_set(const char *label, int value, ExplainState *es)
 {
@@ -164,7 +190,7 @@ scan_explain(CustomScanState *node, List *ancestors, ExplainState *es)
 	if (plan->groups != NIL)
 		show_expression("Nearest Groups", (Expr *) plan->groups, context, es);
 	show_quals("Distance Cond", plan->range_quals, context, es);
-	show_quals("Filter", plan->shared_quals, context, es);
+	show_shared_quals(scan->search, context, es);
 	show_quals("Query Filter", plan->query_quals, context, es);
 	scan_explain_batching(plan, es);
 	if (es->analyze)

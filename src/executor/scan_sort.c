@@ -158,22 +158,37 @@ add_index_row(void *arg, ItemPointer row)
 /* Returns false, with the sort empty again, if the index has so many that the rows plan is cheaper.
  */
 static bool
-fill_from_index(RowSort *sort)
+fill_from_index(RowSort *sort, bool all)
 {
 	TableSearch *search = sort->search;
+	const Selection *selection = index_quals_select(search->index_quals);
 
 	sort->rows = search->rows;
 	sort->met_unranked = false;
 	sort->tests_left = table_search_tests_allowed(search);
-	search_unranked_rows(search->index, add_index_row, sort);
+	if (index_quals_suffice(search->index_quals) && search->plan->query_quals == NIL &&
+		(selection->fixes_keys || !all))
+		sort->tests_left = INFINITY;
+	search_visit_rows(search->index, selection, all, add_index_row, sort);
 	if (sort->tests_left >= 0)
 	{
 		search->rows->cache->all_have_distance = !sort->met_unranked;
 		return true;
 	}
 	row_sort_clear(sort);
+	sort->nearest = (Nearest){.limit = INFINITY};
 	open_sort(sort);
 	return false;
+}
+
+/* Can the index name the few rows that may pass?  If all tie, the table's first will do instead. */
+static bool
+index_narrows_rows(const RowSort *sort)
+{
+	const Selection *selection = index_quals_select(sort->search->index_quals);
+
+	return selection != NULL && !sort->request.all_tie && !sort->search->rows->cache->collected &&
+		   (selection->fixes_keys || !(sort->request.kinds & ROWS_RANKED));
 }
 
 void
@@ -195,7 +210,8 @@ row_sort_fill(RowSort *sort, const SortRequest *request)
 	sort->nearest = (Nearest){.limit = INFINITY};
 	open_sort(sort);
 
-	if (!request->from_index || !fill_from_index(sort))
+	if (!(request->from_index || index_narrows_rows(sort)) ||
+		!fill_from_index(sort, !request->from_index))
 	{
 		sort->rows = table_search_query_rows(search);
 		if (sort->rows->cache->collected || search->facts->volatile_filter)

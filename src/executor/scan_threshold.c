@@ -200,7 +200,8 @@ start_nan_rows(Threshold *scan)
 		return;
 
 	if (!cache->knows_odd_rows && search->index != NULL && !space_pair_may_be_nan(search->space))
-		search_unranked_rows(search->index, note_if_odd, scan);
+		search_visit_rows(search->index, index_quals_select(search->index_quals), false,
+						  note_if_odd, scan);
 	else if (!cache->knows_odd_rows)
 		rows_visit_matches(scan->rows, note_if_odd, scan);
 	cache->knows_odd_rows = true;

@@ -59,13 +59,13 @@ strip_relabel(Node *node)
 }
 
 static bool
-is_key_of(Relation index, Node *value)
+is_vector_of(Relation index, Node *value)
 {
-	AttrNumber column = index->rd_index->indkey.values[0];
+	AttrNumber column = index->rd_index->indkey.values[space_column(index)];
 
 	if (column != 0)
 		return IsA(value, Var) && ((Var *) value)->varattno == column;
-	return equal(value, strip_relabel(linitial(RelationGetIndexExpressions(index))));
+	return equal(value, strip_relabel(llast(RelationGetIndexExpressions(index))));
 }
 
 /* "value" is over the columns of "parent". */
@@ -84,7 +84,7 @@ metrics_on_table(Oid table, Oid parent, Node *value)
 		Relation index = index_open(lfirst_oid(cell), AccessShareLock);
 
 		if (index->rd_rel->relam == method && index->rd_index->indisvalid &&
-			is_key_of(index, value))
+			is_vector_of(index, value))
 			found |= 1U << space_for_index(index)->metric;
 		index_close(index, NoLock);
 	}

@@ -26,6 +26,7 @@ typedef struct Build
 	Relation table;
 	const Space *space;
 	Meta meta;
+	AttributeWriter *attributes;
 	bool length_settled; /* the vectors' length is declared, or that of a live row */
 	MemoryContext row_context;
 	ItemPointer row; /* the row being read, or NULL */
@@ -45,14 +46,14 @@ name_row(void *arg)
 				   RelationGetRelationName(build->table));
 }
 
-/* An EntrySink for a spool of row ids alone.  Under maxsim it may get a row several times. */
+/* An EntrySink for a spool without vectors.  Under maxsim it may get a row several times. */
 static void
-spool_row_id(void *spool, ItemPointer row, const float *vector)
+spool_row_id(void *spool, ItemPointer row, const char *attributes, const float *vector)
 {
 	const float nothing = 0;
 
 	if (row_number(row) != row_number(&((Spool *) spool)->last))
-		spool_add(spool, row, &nothing);
+		spool_add(spool, row, attributes, &nothing);
 }
 
 static void
@@ -76,7 +77,7 @@ accept_length(Build *build, Relation index, int dims, bool alive)
 	{
 		spool_scan(&build->ranked, spool_row_id, &build->unranked[UNRANKED_NULLS]);
 		spool_close(&build->ranked);
-		build->ranked = (Spool){.dims = dims, .room = build->ranked.room};
+		build->ranked = (Spool){dims, build->ranked.attribute_bytes, build->ranked.room};
 		meta->dims = dims;
 	}
 	if (alive && dims != (int) meta->dims)
@@ -91,21 +92,24 @@ spool_row(Relation index, ItemPointer row, Datum *values, bool *isnull, bool ali
 {
 	Build *build = arg;
 	MemoryContext caller = MemoryContextSwitchTo(build->row_context);
+	int column = build->meta.columns.key_count;
 	Vectors value = {0};
+	const char *attributes;
 
 	build->row = row;
-	if (!isnull[0])
-		space_read_row(build->space, values[0], &value);
+	if (!isnull[column])
+		space_read_row(build->space, values[column], &value);
+	attributes = columns_write(build->attributes, values, isnull, alive);
 	MemoryContextSwitchTo(caller);
 
-	if (isnull[0] || !accept_length(build, index, value.dims, alive))
-		spool_row_id(&build->unranked[UNRANKED_NULLS], row, NULL);
+	if (isnull[column] || !accept_length(build, index, value.dims, alive))
+		spool_row_id(&build->unranked[UNRANKED_NULLS], row, attributes, NULL);
 	else if (!space_has_distance(build->space, &value))
-		spool_row_id(&build->unranked[UNRANKED_ZEROS], row, NULL);
+		spool_row_id(&build->unranked[UNRANKED_ZEROS], row, attributes, NULL);
 	else
 	{
 		for (Size i = 0; i < (Size) value.count; i++)
-			spool_add(&build->ranked, row, value.values + i * value.dims);
+			spool_add(&build->ranked, row, attributes, value.values + i * value.dims);
 	}
 	build->row = NULL;
 	build->rows++;
@@ -118,8 +122,14 @@ spool_table(Build *build, Relation index, IndexInfo *info)
 {
 	ErrorContextCallback context = {
 		.previous = error_context_stack, .callback = name_row, .arg = build};
+	FieldLayout fields;
 	double scanned;
 
+	build->attributes = columns_writer(index, &build->meta.columns);
+	columns_lay_out(&build->meta.columns, &fields);
+	build->ranked.attribute_bytes = fields.bytes;
+	for (int list = 0; list < UNRANKED_LISTS; list++)
+		build->unranked[list].attribute_bytes = fields.bytes;
 	if (build->meta.dims != 0)
 		settle_length(build, index);
 	build->ranked.dims = (int) build->meta.dims;
@@ -134,9 +144,9 @@ spool_table(Build *build, Relation index, IndexInfo *info)
 }
 
 static void
-pack_row_id(void *packer, ItemPointer row, const float *vector)
+pack_row_id(void *packer, ItemPointer row, const char *attributes, const float *vector)
 {
-	pack_add(packer, &(Entry){.row = *row});
+	pack_add(packer, &(Entry){.row = *row, .attributes = attributes});
 }
 
 static void

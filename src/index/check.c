@@ -2,9 +2,10 @@
  * check.c
  *	  Reads every page in use, then merges the index's entries with the table's rows.
  *
- * An entry is compared by its row id and a tag: a hash of its vector, or what
- * kind of row it is.  Only rows that the snapshot sees are judged, since those
- * were all indexed before it was taken.
+ * An entry is compared by its row id and a tag: a hash of its attributes and of
+ * its vector, or of what kind of row it is.  Only rows that the snapshot sees are
+ * judged, since those were all indexed before it was taken.  Under keys, each of
+ * their entries in a list must also have its twin in a bucket.
  */
 #include "postgres.h"
 
@@ -21,34 +22,71 @@
 #include "index/check.h"
 #include "index/options.h"
 #include "index/rowkeys.h"
+#include "storage/buckets.h"
 #include "storage/locks.h"
 #include "storage/model_cache.h"
 #include "storage/sweep.h"
 #include "types/space.h"
 
-/* Tags up to UNRANKED_LISTS - 1 name an unranked list; this one, any vector. */
-#define TAG_RANKED UNRANKED_LISTS
+/* The kinds of row are the unranked lists' numbers, and this. */
+#define KIND_RANKED UNRANKED_LISTS
 
 typedef struct Check
 {
 	Store store;
 	const Space *space;
+	AttributeWriter *attributes;
 	Generation generation;
-	bool with_vectors; /* every generation stores vectors */
-	int unranked_list; /* the unranked list being read, or -1 */
-	uint64 live[2];	   /* in the list being read: packed, and pending */
+	const Model *model; /* its, under keys */
+	bool with_vectors;	/* every generation stores vectors */
+
+	/* Of the list or bucket being read. */
+	int list;
+	int kind;
+	uint64 live[2];	   /* packed, and pending */
+	EntryKey fence;	   /* a bucket's */
+	EntryKey previous; /* its last entry so far */
+	EntryKey next_fence;
+
 	RowKeys *entries;
+	RowKeys *twins; /* the entries of lists and of buckets together */
 	RowKeys *rows;
 	MemoryContext row_context;
 } Check;
 
-static uint16
-vector_tag(const Check *check, const void *stored)
+static uint32
+hash_more(uint32 hash, const void *bytes, Size size)
 {
-	if (!check->with_vectors)
-		return TAG_RANKED;
-	return TAG_RANKED + hash_bytes(stored, (int) check->generation.data.vector_bytes) %
-							(PG_UINT16_MAX - TAG_RANKED);
+	return size > 0 ? hash_combine(hash, hash_bytes(bytes, (int) size)) : hash;
+}
+
+static uint32
+hash_attributes(const Check *check, uint32 hash, const char *attributes)
+{
+	const FieldLayout *fields = &check->store.fields;
+
+	return hash_more(hash, attributes + fields->offsets[FIELD_HASH],
+					 fields->offsets[fields->count] - fields->offsets[FIELD_HASH]);
+}
+
+static uint16
+row_tag(const Check *check, int kind, const char *attributes, const void *stored)
+{
+	uint32 hash = hash_attributes(check, kind, attributes);
+
+	if (kind == KIND_RANKED && check->with_vectors)
+		hash = hash_more(hash, stored, check->generation.data.vector_bytes);
+	return (uint16) hash;
+}
+
+static void
+note_twin(const Check *check, const Entry *entry, uint32 list)
+{
+	const GenerationData *data = &check->generation.data;
+	uint32 home[] = {list, generation_has_serials(data) ? entry_key(entry->attributes).serial : 0};
+	uint32 hash = hash_attributes(check, hash_more(0, home, sizeof(home)), entry->attributes);
+
+	rowkeys_add(check->twins, &entry->row, (uint16) hash_more(hash, entry->code, data->code_bytes));
 }
 
 static void
@@ -58,23 +96,61 @@ note_entry(void *arg, const Entry *entry)
 
 	check->live[(entry->place & PLACE_PENDING) != 0]++;
 	rowkeys_add(check->entries, &entry->row,
-				check->unranked_list >= 0 ? check->unranked_list
-										  : vector_tag(check, entry->vector));
+				row_tag(check, check->kind, entry->attributes, entry->vector));
+	if (check->generation.data.bucket_count > 0)
+		note_twin(check, entry, check->list);
 }
 
 static void
-check_list(Check *check, int list)
+note_bucket_entry(void *arg, const Entry *entry)
+{
+	Check *check = arg;
+	EntryKey key = entry_key(entry->attributes);
+	bool pending = (entry->place & PLACE_PENDING) != 0;
+
+	if (buckets_compare(key, pending ? check->fence : check->previous) < 0 ||
+		buckets_compare(key, check->next_fence) > 0)
+		store_damaged(check->store.index, "Bucket %d has an entry out of order.", check->list);
+	check->previous = key;
+	check->live[pending]++;
+	note_twin(check, entry, key.list);
+}
+
+static void
+check_list(Check *check, Generation *generation, int list, EntryVisitor visit)
 {
 	ListView view;
 	const ListEntry *entry = &view.entry;
 
+	check->list = list;
 	check->live[0] = check->live[1] = 0;
-	if (listview_open(&check->generation, list, &view) &&
-		listview_visit(&view, NULL, true, note_entry, check) &&
+	if (listview_open(generation, list, &view) &&
+		listview_visit(&view, check->model, true, visit, check) &&
 		(check->live[0] + entry->packed_dead > entry->packed_count ||
 		 check->live[1] + entry->pending_dead > entry->pending.count))
-		store_damaged(check->store.index, "List %d counts live entries as dead.", list);
+		store_damaged(check->store.index, "%s %d counts live entries as dead.",
+					  generation->of_buckets ? "Bucket" : "List", list);
 	listview_close(&view);
+}
+
+static void
+check_buckets(Check *check)
+{
+	const EntryKey highest = {.list = PG_UINT32_MAX, .hash = PG_UINT64_MAX};
+	int count = (int) check->generation.data.bucket_count;
+	Generation buckets;
+	const EntryKey *fences;
+
+	generation_open_buckets(&check->generation, &buckets);
+	fences = buckets_read_fences(&buckets);
+	for (int bucket = 0; bucket < count && !check->store.stale; bucket++)
+	{
+		check->fence = check->previous = fences[bucket];
+		check->next_fence = bucket + 1 < count ? fences[bucket + 1] : highest;
+		if (buckets_compare(check->fence, check->next_fence) > 0)
+			store_damaged(check->store.index, "Bucket %d is out of order.", bucket);
+		check_list(check, &buckets, bucket, note_bucket_entry);
+	}
 }
 
 static void
@@ -98,12 +174,21 @@ check_generation(Check *check, int number)
 	check_blob(check, &data->calibration);
 	if (generation_is_trained(data))
 		model_cache_get_calibration(&check->store, data);
+	check->model = data->bucket_count > 0 ? model_cache_get(&check->store, data) : NULL;
 
 	for (int list = 0; list < (int) data->lists && !check->store.stale; list++)
 	{
-		check->unranked_list = number == UNRANKED_GENERATION ? list : -1;
-		check_list(check, list);
+		check->kind = number == UNRANKED_GENERATION ? list : KIND_RANKED;
+		check_list(check, &check->generation, list, note_entry);
 	}
+	if (data->bucket_count > 0 && !check->store.stale)
+		check_buckets(check);
+}
+
+static Size
+sort_memory(const Check *check)
+{
+	return options_maintenance_memory() / (store_has_keys(&check->store) ? 3 : 2);
 }
 
 /* Collect all entries, leaving the last generation open.  False if replay reused a page. */
@@ -129,12 +214,16 @@ collect_entries(Check *check, Relation index, bool on_standby)
 	for (uint32 i = 0; i < store->meta.generation_count; i++)
 		check->with_vectors &= store->meta.generations[i].vector_bytes > 0;
 
-	check->entries = rowkeys_begin(options_maintenance_memory() / 2);
+	check->entries = rowkeys_begin(sort_memory(check));
+	check->twins = rowkeys_begin(sort_memory(check));
 	check_blob(check, &store->meta.sample);
 	for (int number = UNRANKED_GENERATION; number < (int) store->meta.generation_count; number++)
 		check_generation(check, number);
 	if (store->stale)
+	{
 		rowkeys_end(check->entries);
+		rowkeys_end(check->twins);
+	}
 	return !store->stale;
 }
 
@@ -151,25 +240,29 @@ note_row(Relation index, ItemPointer row, Datum *values, bool *isnull, bool aliv
 {
 	Check *check = arg;
 	MemoryContext caller = MemoryContextSwitchTo(check->row_context);
+	const char *attributes = columns_write(check->attributes, values, isnull, false);
+	int column = space_column(index);
 	Vectors value = {0};
 	void *narrowed;
 
-	if (!isnull[0])
-		space_read_row(check->space, values[0], &value);
+	if (!isnull[column])
+		space_read_row(check->space, values[column], &value);
 	narrowed = palloc(value.dims * sizeof(uint16));
 	MemoryContextSwitchTo(caller);
 
 	if (!space_has_distance(check->space, &value))
-		rowkeys_add(check->rows, row, isnull[0] ? UNRANKED_NULLS : UNRANKED_ZEROS);
+		rowkeys_add(
+			check->rows, row,
+			row_tag(check, isnull[column] ? UNRANKED_NULLS : UNRANKED_ZEROS, attributes, NULL));
 	else if (value.dims != (int) check->store.meta.dims)
 		refuse_row(check, "has another length than the index", row);
 	else
 	{
 		for (Size i = 0; i < (Size) value.count; i++)
-			rowkeys_add(
-				check->rows, row,
-				vector_tag(check, generation_narrow(&check->generation,
-													value.values + i * value.dims, narrowed)));
+			rowkeys_add(check->rows, row,
+						row_tag(check, KIND_RANKED, attributes,
+								generation_narrow(&check->generation, value.values + i * value.dims,
+												  narrowed)));
 	}
 	MemoryContextReset(check->row_context);
 }
@@ -182,9 +275,30 @@ collect_rows(Check *check, Relation table, Snapshot snapshot)
 
 	/* This is how a build scan is told that its snapshot is an ordinary one. */
 	info->ii_Concurrent = true;
-	check->rows = rowkeys_begin(options_maintenance_memory() / 2);
+	check->rows = rowkeys_begin(sort_memory(check));
+	check->attributes = columns_writer(index, &check->store.meta.columns);
 	table_index_build_scan(table, index, info, true, false, note_row, check,
 						   table_beginscan_strat(table, snapshot, 0, NULL, true, true));
+}
+
+/* Pass the twins up to a row's, whose tags must come in pairs.  *twin is the next, if it is valid.
+ */
+static void
+match_twins(const Check *check, RowKey *twin, const ItemPointerData *row)
+{
+	RowKey unpaired = {0};
+
+	while (ItemPointerIsValid(&twin->row) && row_number(&twin->row) <= row_number(row))
+	{
+		if (ItemPointerIsValid(&unpaired.row) && unpaired.tag != twin->tag)
+			break;
+		if (row_number(&twin->row) == row_number(row))
+			unpaired = ItemPointerIsValid(&unpaired.row) ? (RowKey){0} : *twin;
+		if (!rowkeys_next(check->twins, twin))
+			*twin = (RowKey){0};
+	}
+	if (ItemPointerIsValid(&unpaired.row))
+		refuse_row(check, "is not the same among the keys as in its list", row);
 }
 
 /* Entries whose rows the snapshot does not see are passed over. */
@@ -194,8 +308,10 @@ match_entries_to_rows(const Check *check)
 	RowKey entry;
 	RowKey row;
 	bool have_entry = rowkeys_next(check->entries, &entry);
+	RowKey twin = {0};
 	uint64 matched = 0;
 
+	rowkeys_next(check->twins, &twin);
 	for (;;)
 	{
 		bool have_row = rowkeys_next(check->rows, &row);
@@ -214,6 +330,7 @@ match_entries_to_rows(const Check *check)
 			refuse_row(check, "is missing from the index", &row.row);
 		if (entry.tag != row.tag)
 			refuse_row(check, "has another value in the index", &row.row);
+		match_twins(check, &twin, &row.row);
 		have_entry = rowkeys_next(check->entries, &entry);
 	}
 }
@@ -252,6 +369,7 @@ check_index(Relation table, Relation index)
 	match_entries_to_rows(&check);
 
 	rowkeys_end(check.entries);
+	rowkeys_end(check.twins);
 	rowkeys_end(check.rows);
 	UnregisterSnapshot(snapshot);
 	MemoryContextDelete(MemoryContextSwitchTo(caller));

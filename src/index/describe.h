@@ -8,6 +8,7 @@
 #include "utils/relcache.h"
 
 #include "model/model.h"
+#include "types/columns.h"
 
 typedef struct IndexSummary
 {
@@ -18,6 +19,7 @@ typedef struct IndexSummary
 	int lists;
 	bool has_vectors;
 	double recall; /* the index option */
+	ColumnSpec columns;
 } IndexSummary;
 
 /* Reads only the metapage of a leaf index, so it is cheap enough for planning. */
@@ -37,6 +39,27 @@ typedef struct IndexReport
 
 /* Reads the directory, and under maxsim every row id.  Waits for nobody. */
 extern void describe_health(Relation index, IndexReport *report);
+
+/* What batchivf_stats adds to that, mostly of the first generation. */
+typedef struct IndexDetails
+{
+	int64 trained_at; /* a timestamptz; 0 if it is untrained, or in format 1 */
+	int64 calibrated_at;
+	int calibration_queries; /* -1 if there are some, but format 1 does not say how many */
+	int generations;
+	int code_bytes;
+	int64 pages;
+	int64 pages_in_use;
+	int64 bucket_pages; /* of those */
+	int64 buckets;
+	int64 dead_entries;
+	int64 null_rows;
+	int64 zero_rows;
+	double drift;
+} IndexDetails;
+
+/* Reads the directories.  Waits for nobody. */
+extern void describe_details(Relation index, IndexDetails *details);
 
 /* Load the pages into shared buffers and the models into the cache; returns the page count. */
 extern int64 describe_prewarm(Relation index);

@@ -24,7 +24,7 @@
 
 #define TAPE_READ_BYTES ((Size) 8 * BLCKSZ)
 
-/* The code follows, then the stored vector, or its number if the spool has it in memory. */
+/* Then the code, the attributes, and the stored vector or, if the spool has it, its number. */
 typedef struct Record
 {
 	ItemPointerData row;
@@ -48,6 +48,7 @@ struct Distributor
 	const Model *model;
 	const Spool *spool; /* NULL if the records hold the vectors */
 	Size budget;
+	Size attribute_bytes;
 	Size record_bytes;
 	uint64 added;
 	void *narrowed;
@@ -57,6 +58,7 @@ struct Distributor
 	Record *record;
 	char *loaded; /* one bin; kept, since fresh memory is slow to touch */
 	Size loaded_size;
+	BucketRewrite *buckets;
 	bool report_progress;
 	int64 written;
 };
@@ -96,13 +98,15 @@ distribute_begin(Generation *generation, const Model *model, const Source *sourc
 	Distributor *distributor = palloc(sizeof(Distributor));
 	bool at_hand =
 		data->vector_bytes > 0 && source->spool != NULL && spool_memory(source->spool) > 0;
-	Size record_bytes = INTALIGN(sizeof(Record) + data->code_bytes +
+	Size attribute_bytes = generation->store->fields.bytes;
+	Size record_bytes = INTALIGN(sizeof(Record) + data->code_bytes + attribute_bytes +
 								 (at_hand ? sizeof(uint64) : data->vector_bytes));
 
 	*distributor = (Distributor){.generation = generation,
 								 .model = model,
 								 .spool = at_hand ? source->spool : NULL,
 								 .budget = source->budget,
+								 .attribute_bytes = attribute_bytes,
 								 .record_bytes = record_bytes,
 								 .narrowed = palloc(data->vector_bytes),
 								 .counts = palloc0(data->lists * sizeof(uint64)),
@@ -114,12 +118,14 @@ distribute_begin(Generation *generation, const Model *model, const Source *sourc
 
 void
 distribute_add(Distributor *distributor, int list, ItemPointer row, const uint8 *code,
-			   const float *vector)
+			   const char *attributes, const float *vector)
 {
 	const GenerationData *data = &distributor->generation->data;
 	Record *record = distributor->record;
 	char *tail = (char *) memcpy(record + 1, code, data->code_bytes) + data->code_bytes;
 
+	tail = (char *) memcpy(tail, attributes, distributor->attribute_bytes) +
+		   distributor->attribute_bytes;
 	record->row = *row;
 	record->list = (uint16) list;
 	if (distributor->spool != NULL)
@@ -150,7 +156,8 @@ read_record(const Distributor *distributor, LogicalTape *tape, void *out)
 static const void *
 stored_vector(const Distributor *distributor, const Record *record)
 {
-	const char *tail = (const char *) (record + 1) + distributor->generation->data.code_bytes;
+	const char *tail = (const char *) (record + 1) + distributor->generation->data.code_bytes +
+					   distributor->attribute_bytes;
 	uint64 number;
 
 	if (distributor->spool == NULL)
@@ -170,12 +177,19 @@ write_list(Distributor *distributor, int list, LogicalTape *tape, Record *const 
 
 	for (uint64 i = 0; i < count; i++)
 	{
-		const Record *record =
+		Record *record =
 			records != NULL ? records[i] : read_record(distributor, tape, distributor->record);
+		char *attributes = (char *) (record + 1) + generation->data.code_bytes;
 		Entry entry = {.row = record->row,
 					   .code = (const uint8 *) (record + 1),
-					   .vector = stored_vector(distributor, record)};
+					   .vector = stored_vector(distributor, record),
+					   .attributes = attributes};
 
+		if (distributor->buckets != NULL)
+		{
+			entry_key_set_home(attributes, list, (uint32) i);
+			rewrite_add(distributor->buckets, &entry);
+		}
 		pack_add(packer, &entry);
 	}
 	pack_attach(packer, list);
@@ -253,8 +267,9 @@ write_bins(Distributor *distributor, const Bins *bins)
 }
 
 void
-distribute_write(Distributor *distributor, bool report_progress)
+distribute_write(Distributor *distributor, BucketRewrite *buckets, bool report_progress)
 {
+	distributor->buckets = buckets;
 	distributor->report_progress = report_progress;
 	write_bins(distributor, &distributor->bins);
 	LogicalTapeSetClose(distributor->tape_set);

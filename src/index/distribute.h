@@ -6,7 +6,7 @@
 #define BATCHIVF_DISTRIBUTE_H
 
 #include "index/source.h"
-#include "storage/listview.h"
+#include "storage/buckets.h"
 
 typedef struct Distributor Distributor;
 
@@ -16,12 +16,16 @@ extern Distributor *distribute_begin(Generation *generation, const Model *model,
 
 /* Takes each of the source's entries in turn.  The vector is NULL only if none are stored. */
 extern void distribute_add(Distributor *distributor, int list, ItemPointer row, const uint8 *code,
-						   const float *vector);
+						   const char *attributes, const float *vector);
 
 /* The number of entries in each list. */
 extern const uint64 *distribute_counts(const Distributor *distributor);
 
-/* Give every list its packed run, in list order.  Entries keep the order they came in. */
-extern void distribute_write(Distributor *distributor, bool report_progress);
+/*
+ * Give every list its packed run, in list order.  Entries keep the order they came in.  Under
+ * keys, each also goes to the rewrite of the buckets, which is otherwise NULL.
+ */
+extern void distribute_write(Distributor *distributor, BucketRewrite *buckets,
+							 bool report_progress);
 
 #endif

@@ -41,6 +41,7 @@ typedef struct Slot
 struct Encoder
 {
 	const Model *model;
+	Size attribute_bytes;
 	BatchSink sink;
 	void *arg;
 	MemoryContext context;
@@ -172,7 +173,7 @@ launch_workers(Encoder *encoder, int wanted)
 }
 
 Encoder *
-encoder_begin(const Model *model, int workers, BatchSink sink, void *arg)
+encoder_begin(const Model *model, Size attribute_bytes, int workers, BatchSink sink, void *arg)
 {
 	MemoryContext context =
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf encoder", ALLOCSET_DEFAULT_SIZES);
@@ -180,8 +181,12 @@ encoder_begin(const Model *model, int workers, BatchSink sink, void *arg)
 	Encoder *encoder = palloc(sizeof(Encoder));
 	Size rows = batch_rows(model);
 
-	*encoder = (Encoder){
-		.model = model, .sink = sink, .arg = arg, .context = context, .batch_rows = (int) rows};
+	*encoder = (Encoder){.model = model,
+						 .attribute_bytes = attribute_bytes,
+						 .sink = sink,
+						 .arg = arg,
+						 .context = context,
+						 .batch_rows = (int) rows};
 	if (workers > 0)
 		launch_workers(encoder, workers);
 
@@ -190,6 +195,7 @@ encoder_begin(const Model *model, int workers, BatchSink sink, void *arg)
 	for (int i = 0; i < encoder->ring_size; i++)
 		encoder->ring[i].batch =
 			(EncodedBatch){.rows = palloc(rows * sizeof(ItemPointerData)),
+						   .attributes = palloc(rows * attribute_bytes),
 						   .vectors = palloc(rows * model->dims * sizeof(float)),
 						   .lists = palloc0(rows * sizeof(int32)),
 						   .errors = palloc0(rows * sizeof(float)),
@@ -293,13 +299,15 @@ submit(Encoder *encoder, Slot *slot)
 }
 
 void
-encoder_add(Encoder *encoder, ItemPointer row, const float *vector)
+encoder_add(Encoder *encoder, ItemPointer row, const char *attributes, const float *vector)
 {
 	Slot *slot = &encoder->ring[encoder->filling % encoder->ring_size];
 	EncodedBatch *batch = &slot->batch;
 	Size dims = encoder->model->dims;
 
 	batch->rows[batch->count] = *row;
+	memcpy(batch->attributes + batch->count * encoder->attribute_bytes, attributes,
+		   encoder->attribute_bytes);
 	memcpy(batch->vectors + batch->count * dims, vector, dims * sizeof(float));
 	if (++batch->count == encoder->batch_rows)
 		submit(encoder, slot);

@@ -16,6 +16,7 @@ typedef struct EncodedBatch
 {
 	int count;
 	ItemPointerData *rows;
+	char *attributes;
 	float *vectors;
 	int32 *lists;
 	uint8 *codes;
@@ -27,8 +28,10 @@ typedef void (*BatchSink)(void *arg, const EncodedBatch *batch);
 typedef struct Encoder Encoder;
 
 /* With workers, the backend is in parallel mode until encoder_finish. */
-extern Encoder *encoder_begin(const Model *model, int workers, BatchSink sink, void *arg);
-extern void encoder_add(Encoder *encoder, ItemPointer row, const float *vector);
+extern Encoder *encoder_begin(const Model *model, Size attribute_bytes, int workers, BatchSink sink,
+							  void *arg);
+extern void encoder_add(Encoder *encoder, ItemPointer row, const char *attributes,
+						const float *vector);
 extern void encoder_finish(Encoder *encoder);
 
 #endif

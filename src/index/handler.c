@@ -11,6 +11,7 @@
 #include "access/htup_details.h"
 #include "catalog/pg_amop.h"
 #include "catalog/pg_opclass.h"
+#include "catalog/pg_type.h"
 #include "commands/vacuum.h"
 #include "optimizer/cost.h"
 #include "utils/catcache.h"
@@ -48,11 +49,12 @@ report_property(Oid index, int column, IndexAMProperty property, const char *nam
 {
 	if (property != AMPROP_DISTANCE_ORDERABLE || column == 0)
 		return false;
-	*result = true;
+	*result = get_index_column_opclass(index, column) != InvalidOid &&
+			  get_opclass_input_type(get_index_column_opclass(index, column)) != ANYELEMENTOID;
 	return true;
 }
 
-/* A class needs a distance function, and ordering operators only. */
+/* A class needs a distance function, and ordering operators only.  The one for keys is empty. */
 static bool
 validate_class(Oid class_id)
 {
@@ -65,6 +67,7 @@ validate_class(Oid class_id)
 	for (int i = 0; i < operators->n_members; i++)
 		valid &=
 			((Form_pg_amop) GETSTRUCT(&operators->members[i]->tuple))->amoppurpose == AMOP_ORDER;
+	valid |= type == ANYELEMENTOID && operators->n_members == 0;
 	ReleaseCatCacheList(operators);
 
 	if (!valid)
@@ -81,6 +84,8 @@ batchivf_handler(PG_FUNCTION_ARGS)
 
 	routine->amsupport = DISTANCE_PROC;
 	routine->amcanorderbyop = true;
+	routine->amcanmulticol = true;
+	routine->amcaninclude = true;
 	routine->amusemaintenanceworkmem = true;
 	routine->amparallelvacuumoptions = VACUUM_OPTION_PARALLEL_BULKDEL;
 

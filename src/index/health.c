@@ -88,6 +88,7 @@ measure_generation(Store *store, int number, Health *health)
 		counts[i] = live_entries(entry);
 		health->entries += (double) counts[i];
 		health->unpacked += unpacked;
+		health->worn |= list_inserts_packed(entry) > FIRST_INSERTED_SERIAL / 2;
 		health->dead += (double) entry->packed_dead + entry->pending_dead;
 		drift +=
 			((double) counts[i] - unpacked) * entry->packed_drift + unpacked * entry->pending_drift;
@@ -121,6 +122,8 @@ choose_retraining(const Meta *meta, const Health *health)
 
 	if (meta->generation_count > 1)
 		return RETRAIN_INTERRUPTED;
+	if (health->worn)
+		return RETRAIN_WORN;
 	if (!generation_is_trained(data))
 		return enough ? RETRAIN_UNTRAINED : RETRAIN_NOT;
 
@@ -197,7 +200,8 @@ health_advice(const Meta *meta, const Health *health)
 		[RETRAIN_GROWN] = "the table has grown since training",
 		[RETRAIN_SHRUNK] = "the table has shrunk since training",
 		[RETRAIN_DRIFTED] = "the rows have drifted from those trained on",
-		[RETRAIN_SKEWED] = "the lists have become uneven"};
+		[RETRAIN_SKEWED] = "the lists have become uneven",
+		[RETRAIN_WORN] = "a list has had a billion inserts since training"};
 	const char *reason = reasons[health->retraining];
 	double total = health->entries + health->dead;
 

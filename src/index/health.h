@@ -16,7 +16,8 @@ typedef enum Retraining
 	RETRAIN_GROWN,
 	RETRAIN_SHRUNK,
 	RETRAIN_DRIFTED,
-	RETRAIN_SKEWED
+	RETRAIN_SKEWED,
+	RETRAIN_WORN
 } Retraining;
 
 /* Counts are of entries that VACUUM has not marked dead, in all generations. */
@@ -29,6 +30,7 @@ typedef struct Health
 	double zeros;
 	double skew; /* skew and drift are those of the first generation */
 	double drift;
+	bool worn; /* under keys: a list has used up half of its serials */
 	Retraining retraining;
 	bool miscalibrated;
 } Health;

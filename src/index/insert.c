@@ -8,11 +8,13 @@
 #include "miscadmin.h"
 #include "storage/predicate.h"
 #include "utils/memutils.h"
+#include "utils/rel.h"
 #include "utils/snapmgr.h"
 
 #include "index/am.h"
 #include "index/options.h"
 #include "storage/append.h"
+#include "storage/buckets.h"
 #include "storage/locks.h"
 #include "storage/model_cache.h"
 
@@ -23,6 +25,7 @@
 typedef struct InsertCache
 {
 	const Space *space;
+	AttributeWriter *attributes;
 	MemoryContext row_context;
 } InsertCache;
 
@@ -97,7 +100,7 @@ start_generation(Store *store, int dims)
 	store_refresh(store);
 	if (seen->generation_count == 0 && (seen->dims == 0 || (int) seen->dims == dims))
 	{
-		GenerationData data = generation_create(store, model_untrained(seen->metric, dims));
+		GenerationData data = generation_create(store, model_untrained(seen->metric, dims), 0);
 		PageEdit edit;
 		Meta *meta = store_edit_meta(store, &edit);
 
@@ -130,19 +133,23 @@ open_for_value(Store *store, Relation index, Relation table, const Vectors *valu
 }
 
 static void
-append_unranked(Store *store, ItemPointer row, int list)
+append_unranked(Store *store, ItemPointer row, const char *attributes, int list)
 {
 	Generation generation;
 
 	generation_open(store, UNRANKED_GENERATION, &generation);
-	append_to_list(&generation, list, &(Entry){.row = *row}, 0);
+	append_to_list(&generation, list, &(Entry){.row = *row, .attributes = attributes}, 0);
 }
 
-/* Under maxsim a crash can leave only some of a row's entries, but then the row is dead. */
+/*
+ * A crash can leave an entry in its list but not in its bucket, or under maxsim only some of a
+ * row's entries.  But then the row is dead.
+ */
 static void
-append_vectors(Store *store, ItemPointer row, const Vectors *value)
+append_vectors(Store *store, ItemPointer row, char *attributes, const Vectors *value)
 {
 	Generation generation;
+	Generation buckets;
 	const Model *model;
 	int32 *lists = palloc0(value->count * sizeof(int32));
 	void *narrowed = palloc(value->dims * sizeof(uint16));
@@ -150,6 +157,8 @@ append_vectors(Store *store, ItemPointer row, const Vectors *value)
 	double drift = 0;
 
 	generation_open(store, (int) store->meta.generation_count - 1, &generation);
+	if (store_has_keys(store))
+		generation_open_buckets(&generation, &buckets);
 	model = model_cache_get(store, &generation.data);
 	codes = MemoryContextAllocHuge(CurrentMemoryContext, (Size) value->count * model->code_bytes);
 	if (model->trained)
@@ -166,10 +175,16 @@ append_vectors(Store *store, ItemPointer row, const Vectors *value)
 		Entry entry = {
 			.row = *row,
 			.code = codes + i * model->code_bytes,
-			.vector = generation_narrow(&generation, value->values + i * value->dims, narrowed)};
+			.vector = generation_narrow(&generation, value->values + i * value->dims, narrowed),
+			.attributes = attributes};
+		uint32 serial;
 
 		CHECK_FOR_INTERRUPTS();
-		append_to_list(&generation, lists[i], &entry, drift);
+		serial = append_to_list(&generation, lists[i], &entry, drift);
+		if (!store_has_keys(store))
+			continue;
+		entry_key_set_home(attributes, lists[i], serial);
+		buckets_append(&buckets, &entry);
 	}
 }
 
@@ -180,8 +195,12 @@ statement_cache(Relation index, IndexInfo *info)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(info->ii_Context);
 		InsertCache *cache = palloc(sizeof(InsertCache));
+		Store store = {0};
 
+		if (IndexRelationGetNumberOfAttributes(index) > 1)
+			store_open(&store, index);
 		cache->space = space_for_index(index);
+		cache->attributes = columns_writer(index, &store.meta.columns);
 		cache->row_context =
 			AllocSetContextCreate(info->ii_Context, "batchivf insert", ALLOCSET_DEFAULT_SIZES);
 		info->ii_AmCache = cache;
@@ -196,17 +215,19 @@ insert_row(Relation index, Datum *values, bool *isnull, ItemPointer row, Relatio
 {
 	const InsertCache *cache = statement_cache(index, info);
 	MemoryContext caller = MemoryContextSwitchTo(cache->row_context);
+	char *attributes = columns_write(cache->attributes, values, isnull, true);
+	int column = space_column(index);
 	Vectors value = {0};
 	Store store;
 
-	if (!isnull[0])
-		space_read_row(cache->space, values[0], &value);
+	if (!isnull[column])
+		space_read_row(cache->space, values[column], &value);
 
 	open_for_value(&store, index, table, &value);
 	if (space_has_distance(cache->space, &value))
-		append_vectors(&store, row, &value);
+		append_vectors(&store, row, attributes, &value);
 	else
-		append_unranked(&store, row, isnull[0] ? UNRANKED_NULLS : UNRANKED_ZEROS);
+		append_unranked(&store, row, attributes, isnull[column] ? UNRANKED_NULLS : UNRANKED_ZEROS);
 	locks_release(index, INSERT_LOCK_SHARED);
 
 	/* PostgreSQL checks for serialization conflicts before the entry exists, so check again. */

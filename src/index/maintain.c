@@ -15,6 +15,7 @@
 #include "index/maintain.h"
 #include "index/options.h"
 #include "index/train.h"
+#include "storage/buckets.h"
 #include "storage/locks.h"
 #include "storage/model_cache.h"
 #include "storage/pack.h"
@@ -23,6 +24,9 @@
 /* Repacking frees what it has replaced this many times, which bounds the file's growth. */
 #define REPACK_STAGES 16
 #define MIN_STAGE_PAGES 16
+
+/* At most so many buckets are sorted together. */
+#define BUCKETS_AT_ONCE 64
 
 typedef struct Job
 {
@@ -174,11 +178,16 @@ end_repack_stage(Job *job, int number, double changed)
 	sweep_pages(&job->store, true);
 }
 
+static uint64
+stage_pages(const Job *job)
+{
+	return Max(job->census.total / REPACK_STAGES, MIN_STAGE_PAGES);
+}
+
 /* Returns the number of lists that it rewrote. */
 static int
 repack_generation(Job *job, int number)
 {
-	uint64 stage_pages = Max(job->census.total / REPACK_STAGES, MIN_STAGE_PAGES);
 	Generation generation;
 	const Model *model = NULL;
 	uint64 orphans = 0;
@@ -198,7 +207,7 @@ repack_generation(Job *job, int number)
 		orphans += pack_rewrite_list(&generation, model, list);
 		changed += Max(entry.pending.count - entry.pending_dead, entry.packed_dead);
 		repacked++;
-		if (orphans >= stage_pages)
+		if (orphans >= stage_pages(job))
 		{
 			end_repack_stage(job, number, changed);
 			orphans = 0;
@@ -210,14 +219,78 @@ repack_generation(Job *job, int number)
 	return repacked;
 }
 
+/* The buckets from one on that should be replaced together; 0 if it should stay. */
+static uint32
+buckets_to_replace(const Job *job, const ListEntry *buckets, uint32 left)
+{
+	uint32 count = 0;
+
+	while (count < Min(left, BUCKETS_AT_ONCE) && (wants_repacking(job, &buckets[count]) ||
+												  buckets[count].packed_count < BUCKET_ENTRIES / 4))
+		count++;
+
+	/* A small bucket is rewritten only to merge it with another. */
+	return count > 1 || wants_repacking(job, buckets) ? count : 0;
+}
+
+/* One stage of the first generation's buckets, of which the last *left have not been looked at. */
+static int
+repack_some_buckets(Job *job, uint32 *left)
+{
+	Store *store = &job->store;
+	Generation generation;
+	Generation buckets;
+	BucketRewrite *rewrite = NULL;
+	ListEntry *entries = palloc_huge(store->meta.generations[0].bucket_count * sizeof(ListEntry));
+	GenerationData *data = &generation.data;
+	uint64 orphans = 0;
+	int repacked = 0;
+
+	generation_open(store, 0, &generation);
+	generation_open_buckets(&generation, &buckets);
+	generation_read_lists(&buckets, 0, (int) data->bucket_count, entries);
+	while (*left > 0 && orphans < stage_pages(job))
+	{
+		uint32 first = data->bucket_count - *left;
+		uint32 count = buckets_to_replace(job, &entries[first], *left);
+
+		*left -= Max(count, 1);
+		if (count == 0)
+			continue;
+		if (rewrite == NULL)
+			rewrite = rewrite_begin(&generation, model_cache_get(store, data),
+									options_maintenance_memory() / 2);
+		orphans += rewrite_replace(rewrite, (BucketRange){first, first + count - 1});
+		repacked += (int) count;
+	}
+	pfree(entries);
+
+	if (rewrite != NULL)
+	{
+		RunRef directory = rewrite_finish(rewrite, &data->bucket_count);
+		PageEdit edit;
+		Meta *meta = store_edit_meta(store, &edit);
+
+		meta->generations[0].buckets = directory;
+		meta->generations[0].bucket_count = data->bucket_count;
+		store_finish_edit(store, &edit);
+		locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
+		sweep_pages(store, true);
+	}
+	return repacked;
+}
+
 /* A generation that is still being built keeps its pending lists. */
 static void
 repack(Job *job)
 {
 	int repacked = repack_generation(job, UNRANKED_GENERATION);
+	uint32 buckets_left = job->store.meta.generations[0].bucket_count;
 
 	if (job->store.meta.generation_count > 0)
 		repacked += repack_generation(job, 0);
+	while (buckets_left > 0)
+		repacked += repack_some_buckets(job, &buckets_left);
 	if (repacked == 0)
 		return;
 	report(job, psprintf("repacked %d lists", repacked));

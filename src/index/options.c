@@ -26,6 +26,7 @@ typedef struct IndexOptions
 	int quantizer;
 	int subvectors;
 	int dimensions;
+	int include_bytes;
 	bool store_vectors;
 	double recall;
 } IndexOptions;
@@ -59,6 +60,9 @@ options_register(void)
 					  MAX_DIMENSIONS, lock);
 	add_int_reloption(option_kind, "dimensions", "Length of every vector", 0, 1, MAX_DIMENSIONS,
 					  lock);
+	add_int_reloption(option_kind, "include_bytes",
+					  "Bytes kept of each included column of variable length", 0, MIN_INCLUDE_BYTES,
+					  MAX_INCLUDE_BYTES, lock);
 	add_bool_reloption(option_kind, "store_vectors", "Keep whole vectors beside their codes", true,
 					   lock);
 	add_real_reloption(option_kind, "recall", "Recall that searches aim for", DEFAULT_RECALL, 0, 1,
@@ -73,6 +77,7 @@ options_parse(Datum reloptions, bool validate)
 		{"quantizer", RELOPT_TYPE_ENUM, offsetof(IndexOptions, quantizer)},
 		{"subvectors", RELOPT_TYPE_INT, offsetof(IndexOptions, subvectors)},
 		{"dimensions", RELOPT_TYPE_INT, offsetof(IndexOptions, dimensions)},
+		{"include_bytes", RELOPT_TYPE_INT, offsetof(IndexOptions, include_bytes)},
 		{"store_vectors", RELOPT_TYPE_BOOL, offsetof(IndexOptions, store_vectors)},
 		{"recall", RELOPT_TYPE_REAL, offsetof(IndexOptions, recall)}};
 	IndexOptions *options = build_reloptions(reloptions, validate, option_kind,
@@ -100,7 +105,7 @@ options_recall(Relation index)
 static int
 declared_length(Relation index, const Space *space)
 {
-	Form_pg_attribute column = TupleDescAttr(RelationGetDescr(index), 0);
+	Form_pg_attribute column = TupleDescAttr(RelationGetDescr(index), space_column(index));
 	int32 typmod = column->atttypmod;
 	int from_option = options_of(index)->dimensions;
 	int from_type;
@@ -158,6 +163,9 @@ options_make_meta(Relation index, const Space *space, Meta *meta)
 				   .element_bytes = space->kind == KIND_HALFVEC ? sizeof(uint16) : sizeof(float),
 				   .dims = dims,
 				   .free_head = InvalidBlockNumber};
+	columns_choose(index, options->include_bytes, &meta->columns);
+	meta->features = (meta->columns.key_count > 0 ? FEATURE_KEYS : 0) |
+					 (meta->columns.included_count > 0 ? FEATURE_INCLUDED : 0);
 }
 
 void
@@ -191,5 +199,6 @@ options_model_spec(const Meta *meta, double entries)
 					   .subvectors = (int) meta->options.subvectors,
 					   .element_bytes = meta->element_bytes,
 					   .reranks_from_table = !meta->options.store_vectors,
+					   .keyed = meta->columns.key_count > 0,
 					   .rows = entries};
 }

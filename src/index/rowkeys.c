@@ -66,7 +66,8 @@ rowkeys_next(RowKeys *keys, RowKey *key)
 	return true;
 }
 
-bool
+/* Like rowkeys_next, skipping keys whose row was just returned. */
+static bool
 rowkeys_next_row(RowKeys *keys, RowKey *key)
 {
 	do

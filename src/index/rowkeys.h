@@ -27,9 +27,6 @@ extern void rowkeys_add_entry(void *keys, const Entry *entry);
 /* By row, then tag.  Nothing can be added after the first call. */
 extern bool rowkeys_next(RowKeys *keys, RowKey *key);
 
-/* The same, skipping keys whose row was just returned. */
-extern bool rowkeys_next_row(RowKeys *keys, RowKey *key);
-
 extern void rowkeys_end(RowKeys *keys);
 
 /* Counts the distinct rows, and ends. */

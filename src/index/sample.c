@@ -33,7 +33,7 @@ compare_slots(Datum left, Datum right, void *arg)
 }
 
 static void
-offer(void *arg, ItemPointer row, const float *vector)
+offer(void *arg, ItemPointer row, const char *attributes, const float *vector)
 {
 	Sampler *sampler = arg;
 	Sample *sample = &sampler->sample;

@@ -11,12 +11,15 @@
 #include "catalog/index.h"
 #include "executor/executor.h"
 #include "optimizer/optimizer.h"
+#include "port/pg_bswap.h"
 #include "storage/procarray.h"
 #include "utils/snapmgr.h"
 
 #include "index/attempt.h"
-#include "index/rowkeys.h"
 #include "index/source.h"
+#include "storage/listview.h"
+#include "storage/record_sort.h"
+#include "storage/row_number.h"
 #include "types/space.h"
 
 typedef struct IndexPass
@@ -40,6 +43,7 @@ typedef struct TablePass
 	TupleTableSlot *copy; /* of the slot's row, with those columns out of TOAST */
 	IndexFetchTableData *fetch;
 	SnapshotData not_dead;
+	RecordSort *entries; /* each one's row number, big-endian, then its attributes */
 } TablePass;
 
 static void
@@ -48,7 +52,8 @@ pass_entry(void *arg, const Entry *entry)
 	IndexPass *pass = arg;
 	ItemPointerData row = entry->row;
 
-	pass->sink(pass->arg, &row, generation_widen(&pass->generation, entry->vector, pass->scratch));
+	pass->sink(pass->arg, &row, entry->attributes,
+			   generation_widen(&pass->generation, entry->vector, pass->scratch));
 }
 
 static void
@@ -153,12 +158,13 @@ read_indexed_value(TablePass *pass, TupleTableSlot *version)
 	MemoryContext caller = MemoryContextSwitchTo(GetPerTupleMemoryContext(pass->estate));
 	Datum values[INDEX_MAX_KEYS];
 	bool isnull[INDEX_MAX_KEYS];
+	int column = pass->source->store->meta.columns.key_count;
 	Vectors value = {0};
 
 	GetPerTupleExprContext(pass->estate)->ecxt_scantuple = version;
 	FormIndexDatum(pass->info, version, pass->estate, values, isnull);
-	if (!isnull[0])
-		space_read_row(pass->space, values[0], &value);
+	if (!isnull[column])
+		space_read_row(pass->space, values[column], &value);
 	MemoryContextSwitchTo(caller);
 
 	if (!space_has_distance(pass->space, &value) ||
@@ -175,7 +181,7 @@ read_indexed_value(TablePass *pass, TupleTableSlot *version)
  * on a standby that see it.
  */
 static void
-pass_row(TablePass *pass, ItemPointer row)
+pass_row(TablePass *pass, ItemPointer row, const char *attributes)
 {
 	TupleTableSlot *version = fetch_readable_version(pass, row);
 
@@ -184,10 +190,10 @@ pass_row(TablePass *pass, ItemPointer row)
 		Vectors value = read_indexed_value(pass, version);
 
 		for (int i = 0; i < value.count; i++)
-			pass->sink(pass->arg, row, value.values + (Size) i * value.dims);
+			pass->sink(pass->arg, row, attributes, value.values + (Size) i * value.dims);
 	}
 	else if (XLogStandbyInfoActive() && fetch_last_version(pass, *row, SnapshotAny))
-		pass->sink(pass->arg, row, NULL);
+		pass->sink(pass->arg, row, attributes, NULL);
 	ResetPerTupleExprContext(pass->estate);
 }
 
@@ -207,10 +213,48 @@ columns_read_by(const IndexInfo *info)
 }
 
 static void
+sort_entry(void *arg, const Entry *entry)
+{
+	TablePass *pass = arg;
+	char *record = record_sort_room(pass->entries);
+	uint64 number = pg_hton64(row_number(&entry->row));
+
+	memcpy(record, &number, sizeof(number));
+	memcpy(record + sizeof(number), entry->attributes, pass->source->store->fields.bytes);
+	record_sort_add(pass->entries);
+}
+
+/* In the table's order.  Attributes come from the index, since a dead row's may be unreadable. */
+static void
+pass_rows(TablePass *pass)
+{
+	const Source *source = pass->source;
+	Generation generation;
+	const char *record;
+	uint64 last = 0;
+
+	pass->entries =
+		record_sort_begin(sizeof(uint64) + source->store->fields.bytes, source->budget / 8);
+	generation_open(source->store, 0, &generation);
+	listview_visit_all(&generation, false, sort_entry, pass);
+	while ((record = record_sort_next(pass->entries)) != NULL)
+	{
+		uint64 number;
+		ItemPointerData row;
+
+		memcpy(&number, record, sizeof(number));
+		row = row_from_number(pg_ntoh64(number));
+		if (number != last)
+			pass_row(pass, &row, record + sizeof(number));
+		last = number;
+	}
+	record_sort_end(pass->entries);
+}
+
+static void
 scan_table(const Source *source, EntrySink sink, void *arg)
 {
 	Relation index = source->store->index;
-	RowKeys *keys = rowkeys_begin(source->budget / 8);
 	TablePass pass = {.source = source,
 					  .sink = sink,
 					  .arg = arg,
@@ -221,21 +265,15 @@ scan_table(const Source *source, EntrySink sink, void *arg)
 					  .copy =
 						  MakeSingleTupleTableSlot(RelationGetDescr(source->table), &TTSOpsVirtual),
 					  .fetch = table_index_fetch_begin(source->table)};
-	Generation generation;
-	RowKey key;
 
 	pass.columns = columns_read_by(pass.info);
 	InitNonVacuumableSnapshot(pass.not_dead, GlobalVisTestFor(source->table));
-	generation_open(source->store, 0, &generation);
-	listview_visit_all(&generation, false, rowkeys_add_entry, keys);
-	while (rowkeys_next_row(keys, &key))
-		pass_row(&pass, &key.row);
+	pass_rows(&pass);
 
 	ExecDropSingleTupleTableSlot(pass.copy);
 	ExecDropSingleTupleTableSlot(pass.slot);
 	table_index_fetch_end(pass.fetch);
 	FreeExecutorState(pass.estate);
-	rowkeys_end(keys);
 }
 
 void

@@ -10,6 +10,7 @@
 
 #define LARGEST_CHUNK ((Size) 32 * 1024 * 1024)
 
+/* The attributes follow the vector. */
 typedef struct Record
 {
 	ItemPointerData row;
@@ -20,7 +21,7 @@ typedef struct Record
 static Size
 record_bytes(const Spool *spool)
 {
-	return sizeof(Record) + spool->dims * sizeof(float);
+	return sizeof(Record) + spool->dims * sizeof(float) + spool->attribute_bytes;
 }
 
 static Size
@@ -78,7 +79,7 @@ make_room(Spool *spool)
 }
 
 void
-spool_add(Spool *spool, ItemPointer row, const float *vector)
+spool_add(Spool *spool, ItemPointer row, const char *attributes, const float *vector)
 {
 	Record head = {.row = *row};
 	Size bytes = spool->dims * sizeof(float);
@@ -89,12 +90,14 @@ spool_add(Spool *spool, ItemPointer row, const float *vector)
 	{
 		BufFileWrite(spool->file, &head, sizeof(head));
 		BufFileWrite(spool->file, unconstify(float *, vector), bytes);
+		BufFileWrite(spool->file, unconstify(char *, attributes), spool->attribute_bytes);
 	}
 	else
 	{
 		Record *record = memcpy(record_at(spool, spool->count), &head, sizeof(head));
 
 		memcpy(record->vector, vector, bytes);
+		memcpy(record->vector + spool->dims, attributes, spool->attribute_bytes);
 	}
 	spool->count++;
 	spool->last = *row;
@@ -115,7 +118,7 @@ spool_scan(Spool *spool, EntrySink sink, void *arg)
 		CHECK_FOR_INTERRUPTS();
 		if (spool->file != NULL && BufFileRead(spool->file, buffer, bytes) != bytes)
 			ereport(ERROR, (errcode(ERRCODE_IO_ERROR), errmsg("temporary file ends too early")));
-		sink(arg, &record->row, record->vector);
+		sink(arg, &record->row, (const char *) (record->vector + spool->dims), record->vector);
 	}
 	pfree(buffer);
 }

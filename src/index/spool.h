@@ -19,12 +19,13 @@
  * Gets each entry.  A NULL vector stands for a row that is dead here, so that
  * its value cannot be read, but that a standby may still see.
  */
-typedef void (*EntrySink)(void *arg, ItemPointer row, const float *vector);
+typedef void (*EntrySink)(void *arg, ItemPointer row, const char *attributes, const float *vector);
 
-/* Zero it, then set dims and room before the first entry is added. */
+/* Zero it, then set the first three fields before the first entry is added. */
 typedef struct Spool
 {
 	int dims;
+	Size attribute_bytes;
 	Size room; /* the most memory that it may take */
 	List *chunks;
 	BufFile *file;
@@ -32,7 +33,7 @@ typedef struct Spool
 	ItemPointerData last; /* the row of the last entry */
 } Spool;
 
-extern void spool_add(Spool *spool, ItemPointer row, const float *vector);
+extern void spool_add(Spool *spool, ItemPointer row, const char *attributes, const float *vector);
 extern void spool_scan(Spool *spool, EntrySink sink, void *arg);
 extern void spool_close(Spool *spool);
 

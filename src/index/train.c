@@ -18,6 +18,7 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
+#include "utils/timestamp.h"
 
 #include "index/distribute.h"
 #include "index/encoder.h"
@@ -46,6 +47,7 @@ typedef struct Pass
 	Distributor *distributor; /* NULL if only calibrating */
 	uint8 *blank_code;
 	uint64 unreadable;
+	uint32 calibration_queries;
 	double entries;
 	double error;
 } Pass;
@@ -88,7 +90,7 @@ draw_held_out(const Training *training)
 }
 
 static Calibrator *
-begin_calibrator(const Pass *pass, const Sample *held_out)
+begin_calibrator(Pass *pass, const Sample *held_out)
 {
 	const Source *source = &pass->training->source;
 	const Meta *meta = &source->store->meta;
@@ -98,9 +100,10 @@ begin_calibrator(const Pass *pass, const Sample *held_out)
 
 	if (meta->sample_dims == meta->dims)
 		queries = blob_read(source->store, &meta->sample, &size);
+	pass->calibration_queries = (uint32) (size / (meta->dims * sizeof(float)));
 	calibrator = calibrator_begin(pass->model, held_out->vectors, held_out->rows, held_out->count,
-								  (const float *) queries,
-								  (int) (size / (meta->dims * sizeof(float))), source->budget / 2);
+								  (const float *) queries, (int) pass->calibration_queries,
+								  source->budget / 2);
 	if (queries != NULL)
 		pfree(queries);
 	return calibrator;
@@ -111,6 +114,7 @@ take_batch(void *arg, const EncodedBatch *batch)
 {
 	Pass *pass = arg;
 	Size dims = pass->model->dims;
+	Size attribute_bytes = pass->generation.store->fields.bytes;
 
 	if (pass->calibrator != NULL)
 	{
@@ -127,7 +131,7 @@ take_batch(void *arg, const EncodedBatch *batch)
 		if (pass->distributor != NULL)
 			distribute_add(pass->distributor, batch->lists[i], &batch->rows[i],
 						   batch->codes + (Size) i * pass->model->code_bytes,
-						   batch->vectors + i * dims);
+						   batch->attributes + i * attribute_bytes, batch->vectors + i * dims);
 		pass->error += batch->errors[i];
 	}
 
@@ -138,15 +142,15 @@ take_batch(void *arg, const EncodedBatch *batch)
 
 /* A row whose value cannot be read keeps an entry somewhere, until VACUUM removes it. */
 static void
-take_entry(void *arg, ItemPointer row, const float *vector)
+take_entry(void *arg, ItemPointer row, const char *attributes, const float *vector)
 {
 	Pass *pass = arg;
 
 	if (vector != NULL)
-		encoder_add(pass->encoder, row, vector);
+		encoder_add(pass->encoder, row, attributes, vector);
 	else if (pass->distributor != NULL)
 		distribute_add(pass->distributor, (int) (pass->unreadable++ % pass->model->lists), row,
-					   pass->blank_code, NULL);
+					   pass->blank_code, attributes, NULL);
 }
 
 static void
@@ -171,7 +175,8 @@ run_pass(Pass *pass, const Sample *held_out)
 	report_phase(training, PHASE_ENCODE);
 	if (trained && held_out->count > 0)
 		pass->calibrator = begin_calibrator(pass, held_out);
-	pass->encoder = encoder_begin(pass->model, trained ? training->workers : 0, take_batch, pass);
+	pass->encoder = encoder_begin(pass->model, training->source.store->fields.bytes,
+								  trained ? training->workers : 0, take_batch, pass);
 	source_scan(&training->source, take_entry, pass);
 	encoder_finish(pass->encoder);
 
@@ -184,6 +189,35 @@ run_pass(Pass *pass, const Sample *held_out)
 		pfree(bytes);
 	}
 	return run;
+}
+
+/*
+ * Write the lists' runs and, under keys, the buckets.  Then it returns with inserts locked out,
+ * and the buckets' new directory in the pass's copy of the generation.
+ */
+static void
+write_runs(Pass *pass)
+{
+	const Training *training = pass->training;
+	GenerationData *data = &pass->generation.data;
+	BucketRewrite *buckets = NULL;
+
+	report_phase(training, PHASE_WRITE);
+	if (data->bucket_count > 0)
+		buckets = rewrite_begin(&pass->generation, pass->model, training->source.budget / 4);
+	distribute_write(pass->distributor, buckets, training->report_progress);
+	if (buckets == NULL)
+		return;
+	rewrite_replace(buckets, (BucketRange){0, data->bucket_count - 1});
+	data->buckets = rewrite_finish(buckets, &data->bucket_count);
+}
+
+static void
+note_calibration(GenerationData *data, const Pass *pass, RunRef calibration)
+{
+	data->calibration = calibration;
+	data->calibration_queries = pass->calibration_queries;
+	data->calibrated_at = GetCurrentTimestamp();
 }
 
 /* Fill the last generation's runs from the source, and make it the only one. */
@@ -204,13 +238,14 @@ fill_and_attach(const Training *training, const Sample *held_out)
 	pass.distributor = distribute_begin(&pass.generation, pass.model, source);
 	calibration = run_pass(&pass, held_out);
 	skew = health_skew(distribute_counts(pass.distributor), pass.model->lists);
-	report_phase(training, PHASE_WRITE);
-	distribute_write(pass.distributor, training->report_progress);
+	write_runs(&pass);
 
 	meta = store_edit_meta(store, &edit);
 	data = meta->generations[last];
 	data.building = 0;
-	data.calibration = calibration;
+	data.buckets = pass.generation.data.buckets;
+	data.bucket_count = pass.generation.data.bucket_count;
+	note_calibration(&data, &pass, calibration);
 	data.entries += pass.entries;
 	data.rows_at_training = training->rows;
 	data.entries_at_training = pass.entries;
@@ -221,6 +256,8 @@ fill_and_attach(const Training *training, const Sample *held_out)
 	meta->generation_count = 1;
 	meta->epoch++;
 	store_finish_edit(store, &edit);
+	if (store_has_keys(store))
+		locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
 }
 
 /* INSERT_LOCK_EXCLUSIVE waits out the inserts into the generation before. */
@@ -263,7 +300,7 @@ write_trained_generation(Store *store, const ModelSpec *spec, Sample *sample)
 		AllocSetContextCreate(CurrentMemoryContext, "batchivf training", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	const Model *model = model_train(spec, sample->vectors, sample->count);
-	GenerationData data = generation_create(store, model);
+	GenerationData data = generation_create(store, model, spec->rows);
 	Size size;
 	const char *bytes;
 
@@ -273,6 +310,7 @@ write_trained_generation(Store *store, const ModelSpec *spec, Sample *sample)
 	bytes = model_save(model, &size);
 	data.model = blob_write(store, bytes, size);
 	data.error_at_training = expected_error(model, sample);
+	data.trained_at = GetCurrentTimestamp();
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 	return data;
@@ -321,7 +359,7 @@ train_generation(const Training *training)
 	if (sample.population >= MIN_TRAINING_ROWS)
 		data = write_trained_generation(store, &spec, &sample);
 	else if (source->table == NULL)
-		data = generation_create(store, model_untrained(spec.metric, spec.dims));
+		data = generation_create(store, model_untrained(spec.metric, spec.dims), 0);
 	else
 		return false;
 
@@ -352,7 +390,7 @@ train_calibrate(const Training *training)
 	calibration = run_pass(&pass, &held_out);
 
 	data = &store_edit_meta(store, &edit)->generations[0];
-	data->calibration = calibration;
+	note_calibration(data, &pass, calibration);
 	data->changed = 0;
 	store_finish_edit(store, &edit);
 }

@@ -29,7 +29,8 @@ static void
 kill_doomed(Deletion *deletion)
 {
 	listview_kill(&deletion->view, deletion->doomed, deletion->doomed_count);
-	deletion->stats->tuples_removed += deletion->doomed_count;
+	if (!deletion->view.generation->of_buckets)
+		deletion->stats->tuples_removed += deletion->doomed_count;
 	deletion->doomed_count = 0;
 }
 
@@ -62,7 +63,9 @@ delete_from_list(Deletion *deletion, Generation *generation, int list)
 	deletion->packed_live = deletion->pending_live = 0;
 	listview_visit(&deletion->view, NULL, false, judge_entry, deletion);
 	kill_doomed(deletion);
-	deletion->stats->num_index_tuples += (double) deletion->packed_live + deletion->pending_live;
+	if (!generation->of_buckets)
+		deletion->stats->num_index_tuples +=
+			(double) deletion->packed_live + deletion->pending_live;
 
 	packed_dead = seen->packed_count - deletion->packed_live;
 	pending_dead = seen->pending.count - deletion->pending_live;
@@ -76,6 +79,14 @@ delete_from_list(Deletion *deletion, Generation *generation, int list)
 		store_finish_edit(generation->store, &edit);
 	}
 	listview_close(&deletion->view);
+}
+
+static void
+delete_from_lists(Deletion *deletion, Generation *generation)
+{
+	for (int list = 0; list < (int) generation->data.lists; list++)
+		delete_from_list(deletion, generation, list);
+	stream_close(&generation->directory);
 }
 
 IndexBulkDeleteResult *
@@ -102,11 +113,12 @@ vacuum_bulk_delete(IndexVacuumInfo *info, IndexBulkDeleteResult *stats,
 	for (int number = UNRANKED_GENERATION; number < generations; number++)
 	{
 		Generation generation;
+		Generation buckets;
 
 		generation_open(&store, number, &generation);
-		for (int list = 0; list < (int) generation.data.lists; list++)
-			delete_from_list(deletion, &generation, list);
-		stream_close(&generation.directory);
+		if (generation.data.bucket_count > 0 && generation_open_buckets(&generation, &buckets))
+			delete_from_lists(deletion, &buckets);
+		delete_from_lists(deletion, &generation);
 	}
 	locks_release(info->index, MAINTENANCE_LOCK);
 

@@ -202,6 +202,13 @@ score_block(const Panels *panels, int block, bool inner_product, const Int16Vect
 	}
 }
 
+void
+coarse_score_block(const CoarseQuantizer *coarse, int block, bool inner_product,
+				   const Int16Vector *const *points, float *const *targets, int count)
+{
+	score_block(&coarse->lists, block, inner_product, points, targets, count);
+}
+
 static void
 score_one_level(const Panels *panels, const Int16Vector *points, int count, bool inner_product,
 				ListScoreVisitor visit, void *arg)

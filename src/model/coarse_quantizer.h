@@ -58,6 +58,10 @@ typedef void (*ListScoreVisitor)(void *arg, int point, float *scores, const int3
 extern void coarse_score(const CoarseQuantizer *coarse, const Int16Vector *points, int count,
 						 bool inner_product, int enough, ListScoreVisitor visit, void *arg);
 
+/* The same scores for only lists KERNEL_ROWS * block and on: KERNEL_ROWS to each point's target. */
+extern void coarse_score_block(const CoarseQuantizer *coarse, int block, bool inner_product,
+							   const Int16Vector *const *points, float *const *targets, int count);
+
 /*
  * The "wanted" lists nearest to each transformed row go to lists[row][wanted], ascending.
  * Row i is rows[members[i]], if there are members.

@@ -33,6 +33,7 @@ typedef struct ModelSpec
 	int subvectors;	   /* 0 to choose; more than dims counts as dims */
 	int element_bytes; /* of the column */
 	bool reranks_from_table;
+	bool keyed;	 /* so each code is stored twice */
 	double rows; /* how many rows the index will hold */
 } ModelSpec;
 

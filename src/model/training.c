@@ -14,6 +14,7 @@
 
 #include "kernels/select.h"
 #include "model/codes.h"
+#include "model/costs.h"
 #include "model/products.h"
 
 #define SAMPLE_ROWS_FOR_A_LIST 64
@@ -32,22 +33,11 @@ StaticAssertDecl(SAMPLE_QUERIES <= MIN_TRAINING_ROWS / 4, "scouts are held-out r
 /* A typical calibrated margin, by judgement: the standard errors within which rows are reranked. */
 #define RERANK_MARGIN 2.2f
 
-/*
- * Nanoseconds in a large batch, set by judgement.  The scan and rerank costs are within a
- * factor of two of those measured under "Where the time goes" in docs/benchmarks.md.
- */
-#define ROW_COST 1.0
-#define LOOKUP_COST 0.032 /* for a byte of code */
-#define PANEL_COST 0.04	  /* for a pair of dimensions */
-#define TABLE_COST 0.4	  /* for a byte */
-#define RERANK_COST 550.0
-#define RERANK_DIMENSION_COST 0.6
-#define TABLE_RERANK_FACTOR 6
-
 /* Size limits for finer codes: the index without its vectors, as a share of their size. */
 #define LARGEST_BESIDE_VECTORS 0.27
 #define LARGEST_ALONE 0.37
 #define ROW_ID_BYTES 6
+#define KEY_BYTES 32 /* in both copies of an entry */
 #define FIXED_PAGES 12
 
 typedef struct Candidate
@@ -227,13 +217,10 @@ rows_to_rerank(const Workload *workload, const Quantizer *codec)
 static double
 search_cost(const Workload *workload, const Quantizer *codec)
 {
-	double row = ROW_COST + codec->pairs * (codec->ops->expand ? PANEL_COST : LOOKUP_COST);
-	double rerank = RERANK_COST + RERANK_DIMENSION_COST * codec->dims;
+	bool from_table = workload->spec->reranks_from_table || workload->spec->metric == METRIC_MAXSIM;
 
-	if (workload->spec->reranks_from_table || workload->spec->metric == METRIC_MAXSIM)
-		rerank *= TABLE_RERANK_FACTOR;
-	return workload->rows_scanned * row + TABLE_COST * (double) codec->table_bytes +
-		   rows_to_rerank(workload, codec) * rerank;
+	return workload->rows_scanned * cost_of_scoring(codec) + cost_of_table(codec) +
+		   rows_to_rerank(workload, codec) * cost_of_reranking(codec->dims, from_table);
 }
 
 /* Would the index be within its size limit?  A list wastes half a page and half a block. */
@@ -245,6 +232,8 @@ is_small_enough(const Workload *workload, const Quantizer *codec)
 	double list = BLCKSZ / 2.0 + entry * BLOCK_ROWS / 2 + (double) int16_vector_bytes(spec->dims);
 	double bytes = entry + (workload->model->lists * list + FIXED_PAGES * BLCKSZ) / spec->rows;
 
+	if (spec->keyed)
+		bytes += entry + KEY_BYTES;
 	return bytes / spec->dims / spec->element_bytes <=
 		   (spec->reranks_from_table ? LARGEST_ALONE : LARGEST_BESIDE_VECTORS);
 }

@@ -26,6 +26,7 @@
 #include "utils/rel.h"
 
 #include "planner/conditions.h"
+#include "planner/index_conditions.h"
 #include "planner/knn_order.h"
 #include "table/cost.h"
 
@@ -210,6 +211,7 @@ conditions_sort(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **share
 	Bitmapset *outer = scan_plan_add_join_params(conditions_outer_params(root), plan->join_params);
 	ListCell *cell;
 
+	plan->index_conditions = index_conditions_match(root, rel, plan->facts.index, outer);
 	plan->facts.volatile_filter = contain_volatile_functions((Node *) rel->baserestrictinfo);
 	foreach (cell, rel->baserestrictinfo)
 	{
@@ -229,6 +231,7 @@ conditions_sort(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **share
 		else if (!is_policy && range != NULL)
 			plan->range_quals = lappend(plan->range_quals, range);
 		else if (!is_policy && !plan->facts.volatile_filter &&
+				 !index_conditions_have(plan->index_conditions, info) &&
 				 is_query_qual(root, rel, plan, clause, outer))
 			*pairs = lappend(*pairs, info);
 		else
@@ -378,6 +381,7 @@ conditions_finish(PlannerInfo *root, const CustomPath *path, List *clauses, Scan
 		else if (list_member_ptr(all, lfirst(cell)))
 			plan->query_quals = lappend(plan->query_quals, clause);
 	}
+	index_conditions_finish(plan);
 	if (plan->facts.batching != BATCHING_NEEDLESS)
 	{
 		plan->facts.query_quals_can_fail = can_fail(plan->query_quals);

@@ -11,6 +11,7 @@
 
 #include "index/describe.h"
 #include "planner/index_choice.h"
+#include "planner/index_conditions.h"
 #include "types/space.h"
 
 Oid
@@ -69,21 +70,63 @@ pass_over(IndexChoice *choice, const IndexOptInfo *index, NoIndexReason reason)
 	choice->other_method = reason == NO_INDEX_ON_COLUMN;
 }
 
-/* Of several, a trained index is better, and then one with fewer rows. */
+/* How many of the index's key columns the conditions fix, and how many others it can test. */
+static void
+count_conditions(RelOptInfo *rel, IndexOptInfo *index, int *keys, int *others)
+{
+	List *conditions = index_conditions_match(NULL, rel, index->indexoid, NULL);
+	Bitmapset *fixed = NULL;
+	ListCell *cell;
+
+	*others = 0;
+	foreach (cell, conditions)
+	{
+		int column = ((IndexCondition *) lfirst(cell))->column;
+
+		if (column != ANY_INCLUDED && column < index->nkeycolumns)
+			fixed = bms_add_member(fixed, column);
+		else
+			(*others)++;
+	}
+	*keys = bms_num_members(fixed);
+}
+
+/*
+ * Of several indexes, the better one has more of its keys fixed; then it is trained, tests more
+ * conditions, has fewer rows, and has fewer columns.
+ */
+static bool
+is_better(RelOptInfo *rel, IndexOptInfo *index, IndexOptInfo *other)
+{
+	int keys[2];
+	int tests[2];
+
+	count_conditions(rel, index, &keys[0], &tests[0]);
+	count_conditions(rel, other, &keys[1], &tests[1]);
+	if (keys[0] != keys[1])
+		return keys[0] > keys[1];
+	if (summary_of(index->indexoid).trained != summary_of(other->indexoid).trained)
+		return summary_of(index->indexoid).trained;
+	if (tests[0] != tests[1])
+		return tests[0] > tests[1];
+	return index->tuples != other->tuples ? index->tuples < other->tuples
+										  : index->ncolumns < other->ncolumns;
+}
+
 IndexChoice
 index_choose(RelOptInfo *rel, Expr *vector, Metric metric, Oid only)
 {
 	Oid method = index_choice_method();
 	IndexChoice choice = {.reason = NO_INDEX_ON_COLUMN};
-	double fewest = 0;
+	IndexOptInfo *best = NULL;
 	ListCell *cell;
 
 	foreach (cell, rel->indexlist)
 	{
 		IndexOptInfo *index = lfirst(cell);
-		IndexSummary summary;
 
-		if (index->hypothetical || !match_index_to_operand((Node *) vector, 0, index) ||
+		if (index->hypothetical ||
+			!match_index_to_operand((Node *) vector, index->nkeycolumns - 1, index) ||
 			(OidIsValid(only) && index->indexoid != only))
 			continue;
 		if (index->relam != method)
@@ -95,18 +138,16 @@ index_choose(RelOptInfo *rel, Expr *vector, Metric metric, Oid only)
 			pass_over(&choice, index, NO_INDEX_FOR_METRIC);
 		else if (index->indpred != NIL && !index->predOK)
 			pass_over(&choice, index, NO_INDEX_FOR_FILTER);
-		else
-		{
-			summary = summary_of(index->indexoid);
-			if (!OidIsValid(choice.index) || summary.trained > choice.trained ||
-				(summary.trained == choice.trained && index->tuples < fewest))
-			{
-				choice.index = index->indexoid;
-				choice.trained = summary.trained;
-				choice.has_vectors = summary.has_vectors;
-				fewest = index->tuples;
-			}
-		}
+		else if (best == NULL || is_better(rel, index, best))
+			best = index;
+	}
+	if (best != NULL)
+	{
+		IndexSummary summary = summary_of(best->indexoid);
+
+		choice.index = best->indexoid;
+		choice.trained = summary.trained;
+		choice.has_vectors = summary.has_vectors;
 	}
 	return choice;
 }

@@ -21,12 +21,31 @@
 #include "search/answer.h"
 #include "search/candidates.h"
 #include "search/lower_bounds.h"
+#include "search/selector.h"
 
 #define NO_BUDGET PG_INT64_MAX
+
+/* Beyond this the calibration has nothing to say, and every list is probed. */
+#define HIGHEST_RECALL 0.9999
+
+/* With a fixed number of probes, reranking should lose next to nothing. */
+#define RECALL_OF_FIXED_PROBES 0.98
+
+/* A range search is calibrated as if k were this, since the rows in range are unknown. */
+#define K_OF_A_RANGE 100
+
+/* Where a search reads entries from. */
+typedef enum Route
+{
+	ROUTE_LISTS,		/* the probed lists */
+	ROUTE_KEYS_BY_LIST, /* the buckets: its keys' entries in the probed lists */
+	ROUTE_WHOLE_KEYS	/* the buckets: all its keys' entries, with every_list */
+} Route;
 
 /* The options, as they apply to one generation. */
 typedef struct SearchParams
 {
+	Route route;
 	bool every_list; /* probe all the lists at once, without the coarse quantizer */
 	bool flat;		 /* score from the stored vectors, not from codes */
 	bool rerank_all; /* rerank every row that is scanned */
@@ -104,6 +123,7 @@ typedef struct Batch
 	RowFilter *filter;
 	MemoryContext caller; /* for payloads */
 	Reader *reader;
+	Selector *selector;
 	QueryState *queries;
 	int query_count;
 
@@ -123,6 +143,10 @@ typedef struct Batch
 /* params.c */
 extern SearchParams search_params_for(const GenerationView *view, const SearchOptions *options,
 									  bool has_conditions);
+
+/* key_route.c: the same, given the request's selection. */
+extern SearchParams key_route_params(const Batch *batch, int generation,
+									 const SearchOptions *options, bool has_conditions);
 
 /* probe.c */
 

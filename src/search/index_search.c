@@ -50,9 +50,9 @@ search_generation(Batch *batch, int generation)
 {
 	RowFilter *filter = batch->filter;
 
-	probe_start(batch, generation,
-				search_params_for(&batch->reader->generations[generation], &batch->request->options,
-								  filter->has_conditions));
+	probe_start(
+		batch, generation,
+		key_route_params(batch, generation, &batch->request->options, filter->has_conditions));
 	for (int q = 0; q < batch->query_count; q++)
 	{
 		rerank_prepare(batch, &batch->queries[q]);
@@ -143,9 +143,13 @@ search_index(Relation index, const SearchRequest *request, RowFilter *filter)
 	request_keep_heap(request);
 	do
 	{
-		Batch batch = {.request = request, .filter = filter, .caller = enter_search_context()};
+		Selector selector = {.selection = request->selection};
+		Batch batch = {.request = request,
+					   .filter = filter,
+					   .caller = enter_search_context(),
+					   .selector = &selector};
 
-		batch.reader = reader_open(index);
+		batch.reader = selector.reader = reader_open(index);
 		if (batch.reader->dims > 0 && !batch.reader->stale)
 		{
 			request_check_dims(request, batch.reader->dims, index);
@@ -202,30 +206,66 @@ search_bytes_per_query(Relation index, const SearchOptions *options, const Vecto
 	return (Size) Min(Max(bytes, 1), (double) MaxAllocSize);
 }
 
-/* A walk that meets a reused page starts again, and skips the rows that it has visited. */
-void
-search_unranked_rows(Relation index, bool (*visit)(void *arg, ItemPointer row), void *arg)
+typedef struct RowWalk
 {
-	MemoryContext caller = enter_search_context();
-	MemoryContext own = CurrentMemoryContext;
-	RowSet *visited = rowset_create(MaxAllocHugeSize);
-	bool more = true;
-	Reader *reader;
+	Selector selector;
+	RowSet *visited;
+	MemoryContext caller;
+	bool (*visit)(void *arg, ItemPointer row);
+	void *arg;
+	bool more;
+} RowWalk;
+
+static void
+visit_started_list(RowWalk *walk)
+{
+	MemoryContext own = MemoryContextSwitchTo(walk->caller);
 	Chunk chunk;
 
+	while (walk->more && selector_next_chunk(&walk->selector, &chunk))
+		for (int i = 0; walk->more && i < chunk.count; i++)
+			if (selector_takes(&walk->selector, &chunk, i) &&
+				rowset_add_new(walk->visited, chunk_row_id(&chunk, i)))
+				walk->more = walk->visit(walk->arg, chunk_row_id(&chunk, i));
+	MemoryContextSwitchTo(own);
+}
+
+static void
+visit_generation(RowWalk *walk, int generation)
+{
+	Selector *selector = &walk->selector;
+
+	if (selector_fixes_keys(selector))
+	{
+		selector_start_keys(selector, generation, ALL_LISTS);
+		visit_started_list(walk);
+		return;
+	}
+	for (int list = 0; list < selector->reader->generations[generation].model->lists; list++)
+	{
+		selector_start_list(selector, generation, list);
+		visit_started_list(walk);
+	}
+}
+
+/* A walk that meets a reused page starts again, and skips the rows that it has visited. */
+void
+search_visit_rows(Relation index, const Selection *selection, bool all,
+				  bool (*visit)(void *arg, ItemPointer row), void *arg)
+{
+	RowWalk walk = {.caller = enter_search_context(), .visit = visit, .arg = arg, .more = true};
+
+	walk.visited = rowset_create(MaxAllocHugeSize);
 	do
 	{
-		reader = reader_open(index);
-		for (int list = 0; more && list < UNRANKED_LISTS; list++)
+		walk.selector = (Selector){.reader = reader_open(index), .selection = selection};
+		for (int g = 0; all && g < walk.selector.reader->generation_count; g++)
+			visit_generation(&walk, g);
+		for (int list = 0; list < UNRANKED_LISTS; list++)
 		{
-			reader_start_unranked(reader, list);
-			MemoryContextSwitchTo(caller);
-			while (more && reader_next_chunk(reader, &chunk))
-				for (int i = 0; more && i < chunk.count; i++)
-					if (rowset_add_new(visited, chunk_row_id(&chunk, i)))
-						more = visit(arg, chunk_row_id(&chunk, i));
-			MemoryContextSwitchTo(own);
+			selector_start_unranked(&walk.selector, list);
+			visit_started_list(&walk);
 		}
-	} while (more && reader->stale);
-	leave_context(caller);
+	} while (walk.more && walk.selector.reader->stale);
+	leave_context(walk.caller);
 }

@@ -290,6 +290,7 @@ add_value(void *arg, const Task *task, const Vectors *value)
 	exact_add(((Exhaustive *) arg)->exact, &row, value);
 }
 
+/* For ALL_LISTS, the rows of the request's keys. */
 static void
 compare_list(Exhaustive *all, int generation, int list)
 {
@@ -297,15 +298,18 @@ compare_list(Exhaustive *all, int generation, int list)
 	Chunk chunk;
 
 	batch->request->stats->lists_read++;
-	reader_start_list(batch->reader, generation, list);
-	while (reader_next_chunk(batch->reader, &chunk))
+	if (list == ALL_LISTS)
+		selector_start_keys(batch->selector, generation, list);
+	else
+		selector_start_list(batch->selector, generation, list);
+	while (selector_next_chunk(batch->selector, &chunk))
 	{
 		all->rows.count = 0;
 		for (int entry = 0; entry < chunk.count; entry++)
 		{
 			ItemPointer row = chunk_row_id(&chunk, entry);
 
-			if (rowset_add_new(all->met, row) &&
+			if (selector_takes(batch->selector, &chunk, entry) && rowset_add_new(all->met, row) &&
 				(batch->filter->per_query || passes(batch, all->numbers[0], row)))
 				tasks_add(&all->rows, row_number(row), 0, 0);
 		}
@@ -329,8 +333,13 @@ compare_all_rows(Batch *batch, const int32 *numbers, int count, Answer *answers)
 	request.given_up = NULL;
 	all.exact = exact_begin(&request, batch->filter->per_query ? accept_exact : NULL, &all);
 	for (int g = 0; g < batch->reader->generation_count; g++)
-		for (int list = 0; list < batch->reader->generations[g].model->lists; list++)
-			compare_list(&all, g, list);
+	{
+		if (selector_fixes_keys(batch->selector))
+			compare_list(&all, g, ALL_LISTS);
+		else
+			for (int list = 0; list < batch->reader->generations[g].model->lists; list++)
+				compare_list(&all, g, list);
+	}
 	found = exact_finish(all.exact);
 	for (int i = 0; i < count; i++)
 		keep_answer(batch, &found[i], &answers[numbers[i]]);
@@ -368,7 +377,9 @@ maxsim_search(Batch *batch, Answer *answers)
 	int count = 0;
 
 	for (int g = 0; g < batch->reader->generation_count; g++)
-		maxsim.entries += batch->reader->generations[g].entries;
+		maxsim.entries += selector_entries(batch->selector, g);
+	exact |= selector_fixes_keys(batch->selector) && maxsim.entries <= first_depth(options);
+	capped &= !exact;
 	for (int q = 0; q < request->query_count; q++)
 		if (space_has_distance(request->space, &request->queries[q]))
 			numbers[count++] = q;

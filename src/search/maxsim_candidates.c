@@ -25,12 +25,23 @@ typedef struct CandidateSearch
 static SearchParams
 choose_params(const CandidateSearch *search, int generation)
 {
+	const GenerationView *view = &search->batch.reader->generations[generation];
+	Selector *selector = search->batch.selector;
 	SearchOptions options = search->batch.request->options;
 	SearchParams params;
 
 	options.k = search->width.depth / 16;
 	options.max_distance = INFINITY;
-	params = search_params_for(&search->batch.reader->generations[generation], &options, true);
+	params = key_route_params(&search->batch, generation, &options, true);
+
+	/* There are no later probe sets to make up for the entries that other keys have. */
+	if (selector_fixes_keys(selector) && !params.every_list)
+	{
+		double share = selector_entries(selector, generation) / Max(view->entries, 1);
+
+		options.k = (int64) ((double) options.k / Min(share, 1));
+		params.first_probes = search_params_for(view, &options, true).first_probes;
+	}
 	params.first_probes = Min(params.first_probes * search->width.widening, params.max_probes);
 	params.adaptive = false;
 	return params;
@@ -121,8 +132,9 @@ maxsim_generate_candidates(const Batch *batch, const int32 *numbers, int count, 
 						   CandidateRows *candidates)
 {
 	MemoryContext caller = enter_new_context("batchivf maxsim candidates");
-	CandidateSearch search = {.batch = {.request = batch->request, .reader = batch->reader},
-							  .width = width};
+	CandidateSearch search = {
+		.batch = {.request = batch->request, .reader = batch->reader, .selector = batch->selector},
+		.width = width};
 	Size total = 0;
 
 	for (int i = 0; i < count; i++)

@@ -7,15 +7,6 @@
 
 #include "search/batch.h"
 
-/* Beyond this the calibration has nothing to say, and every list is probed. */
-#define HIGHEST_RECALL 0.9999
-
-/* With a fixed number of probes, reranking should lose next to nothing. */
-#define RECALL_OF_FIXED_PROBES 0.98
-
-/* A range search is calibrated as if k were this, since the rows in range are unknown. */
-#define K_OF_A_RANGE 100
-
 static double
 target_recall(const SearchOptions *options)
 {

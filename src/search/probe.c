@@ -41,12 +41,15 @@ prepare_queries(Batch *batch)
 {
 	const Model *model = batch->view->model;
 	const SearchParams *params = &batch->params;
-	Size table_bytes = params->flat ? 0 : TYPEALIGN(64, model->codec->table_bytes);
-	Size coarse_bytes =
-		params->every_list ? 0 : int16_vector_bytes(model->dims) + (model->lists + 7) / 8;
+	bool whole_keys = params->route == ROUTE_WHOLE_KEYS;
+	bool scored = !params->flat && !(whole_keys && params->rerank_all);
+	bool routed = !params->every_list || (whole_keys && scored);
+	Size table_bytes = scored ? TYPEALIGN(64, model->codec->table_bytes) : 0;
+	Size coarse_bytes = routed ? int16_vector_bytes(model->dims) + (model->lists + 7) / 8 : 0;
 	Size each = table_bytes + TYPEALIGN(64, coarse_bytes);
 	char *room = palloc_cache_aligned(each * batch->query_count);
-	float *transformed = palloc(sizeof(float) * model->dims + quantizer_scratch_bytes(model->dims));
+	float *transformed =
+		palloc(each > 0 ? sizeof(float) * model->dims + quantizer_scratch_bytes(model->dims) : 0);
 
 	for (int q = 0; q < batch->query_count; q++, room += each)
 	{
@@ -54,24 +57,24 @@ prepare_queries(Batch *batch)
 
 		batch->active[q] = q;
 		query->row_keys = plain_keys(model->metric);
-		query->rerank_all = false;
+		query->rerank_all = params->rerank_all;
 		query->pruning_cosine =
 			params->pruning_cosine * (params->assume_visible ? ASSUME_VISIBLE_COSINE_SHARE : 1);
 		query->probed = params->every_list ? model->lists : 0;
-		batch->request->stats->lists_probed += query->probed;
+		batch->request->stats->lists_probed +=
+			whole_keys ? (int64) batch->selector->keys[batch->generation].buckets : query->probed;
 		if (each == 0)
 			continue;
-		query->rerank_all = !pretransform_query(model->transform, query->value.values, transformed,
-												&query->list_keys);
-		query->rerank_all |= params->rerank_all;
-		if (!params->flat)
+		query->rerank_all |= !pretransform_query(model->transform, query->value.values, transformed,
+												 &query->list_keys);
+		if (scored)
 		{
 			query->row_keys = query->list_keys;
 			query->table.data = room;
 			model->codec->ops->make_table(model->codec, transformed, &query->table,
 										  transformed + model->dims);
 		}
-		if (!params->every_list)
+		if (routed)
 		{
 			query->point =
 				int16_vector_from(transformed, model->dims, (int16 *) (room + table_bytes));

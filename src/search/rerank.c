@@ -448,6 +448,26 @@ visit_vector(void *arg, int position, const float *vector)
 	rank_result(reranker->batch, &reranker->reranks.tasks[position], &value);
 }
 
+/* Replace serials by places, in the same order.  A row that has left its list is dead. */
+static void
+resolve_serials(Reranker *reranker)
+{
+	TaskList *list = &reranker->reranks;
+	int kept = 0;
+
+	for (int i = 0; i < list->count; i++)
+	{
+		Task task = list->tasks[i];
+		QueryState *query = &reranker->batch->queries[task.query];
+
+		if (!(task.key & VECTOR_BY_SERIAL) || reader_resolve(reranker->batch->reader, &task.key))
+			list->tasks[kept++] = task;
+		else
+			discard(query, &query->results[task.item]);
+	}
+	list->count = kept;
+}
+
 static void
 rerank_from_index(Reranker *reranker)
 {
@@ -455,6 +475,8 @@ rerank_from_index(Reranker *reranker)
 	VectorRef *refs = palloc_huge(sizeof(VectorRef) * list->count);
 
 	tasks_sort(list);
+	if (reranker->batch->params.route != ROUTE_LISTS)
+		resolve_serials(reranker);
 	for (int i = 0; i < list->count; i++)
 		refs[i] = list->tasks[i].key;
 	reader_visit_vectors(reranker->batch->reader, refs, list->count, visit_vector, reranker);

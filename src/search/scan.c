@@ -15,7 +15,10 @@ scan_list(Scanner *scanner, int list)
 	Batch *batch = scanner->batch;
 
 	batch->request->stats->lists_read++;
-	reader_start_list(batch->reader, batch->generation, list);
+	if (batch->params.route == ROUTE_LISTS)
+		selector_start_list(batch->selector, batch->generation, list);
+	else
+		selector_start_keys(batch->selector, batch->generation, list);
 	if (batch->params.flat)
 		scan_list_flat(scanner);
 	else
@@ -30,8 +33,21 @@ scan_every_list(Scanner *scanner)
 	scanner->member_count = batch->active_count;
 	memcpy(scanner->members, batch->active, sizeof(int32) * batch->active_count);
 	memset(scanner->list_scores, 0, sizeof(float) * batch->active_count);
-	for (int list = 0; list < batch->view->model->lists && !batch->reader->stale; list++)
-		scan_list(scanner, list);
+	if (batch->params.route == ROUTE_LISTS)
+	{
+		for (int list = 0; list < batch->view->model->lists && !batch->reader->stale; list++)
+			scan_list(scanner, list);
+	}
+	else if (batch->params.flat)
+	{
+		selector_start_keys(batch->selector, batch->generation, ALL_LISTS);
+		scan_list_flat(scanner);
+	}
+	else
+		scan_whole_keys(scanner);
+	if (batch->params.route == ROUTE_WHOLE_KEYS)
+		batch->request->stats->lists_read +=
+			(int64) batch->selector->keys[batch->generation].buckets;
 	scan_flush_flat(scanner);
 }
 
@@ -55,8 +71,9 @@ look_ahead(Scanner *scanner, int at)
 
 	if (at == probes->count)
 		return;
-	reader_queue_prefetch(batch->reader, batch->generation, (int) probes->tasks[at].key,
-						  &scanner->next_list);
+	if (batch->selector->selection == NULL)
+		reader_queue_prefetch(batch->reader, batch->generation, (int) probes->tasks[at].key,
+							  &scanner->next_list);
 	for (int i = at; i < Min(at + Min(scanner->member_count, 64), probes->count); i++)
 	{
 		const QueryState *query = &batch->queries[probes->tasks[i].query];
@@ -90,8 +107,9 @@ scan_probed_lists(Scanner *scanner)
 	{
 		for (; lead <= LISTS_AHEAD && announced < probes->count; lead++)
 		{
-			reader_prefetch_list(batch->reader, batch->generation,
-								 (int) probes->tasks[announced].key);
+			if (batch->params.route == ROUTE_LISTS)
+				selector_prefetch_list(batch->selector, batch->generation,
+									   (int) probes->tasks[announced].key);
 			announced = end_of_list(probes, announced);
 		}
 		scanner->member_count = end_of_list(probes, at) - at;

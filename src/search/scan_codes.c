@@ -111,7 +111,7 @@ pack_wanted_rows(CodedScan *scan, const Chunk *chunk, int blocks)
 static int
 choose_rows(const Scanner *scanner, CodedScan *scan, const Chunk *chunk)
 {
-	int blocks = (chunk->count + BLOCK_ROWS - 1) / BLOCK_ROWS;
+	int blocks = chunk_blocks(chunk);
 	int64 rows = 0;
 	int64 busy_blocks = 0;
 
@@ -141,12 +141,12 @@ collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, 
 	for (; hits != 0; hits &= hits - 1)
 	{
 		int slot = pg_rightmost_one_pos32(hits);
-		int entry = block * BLOCK_ROWS + slot;
+		int entry =
+			scan->packed ? scan->origins[block * BLOCK_ROWS + slot] : block * BLOCK_ROWS + slot;
 
-		if (scanner_may_pass(scanner, &rows[slot]))
+		if (scanner_may_pass(scanner, &rows[slot], entry))
 			candidates_add(candidates, scores[slot], scores[slot] + headroom * scales[slot],
-						   chunk->first_vector + (scan->packed ? scan->origins[entry] : entry),
-						   row_number(&rows[slot]));
+						   chunk_vector(chunk, entry), row_number(&rows[slot]));
 	}
 	candidates_make_room(candidates);
 	scan->lanes[member].limit = candidates->limit;
@@ -229,12 +229,13 @@ scan_list_codes(Scanner *scanner)
 	CodedScan *scan = coded_scan_for(scanner);
 	Chunk chunk;
 
-	prepare_lanes(scanner, scan);
-	while (reader_next_chunk(scanner->batch->reader, &chunk))
+	for (bool first = true; selector_next_chunk(scanner->batch->selector, &chunk); first = false)
 	{
 		int blocks = choose_rows(scanner, scan, &chunk);
 
 		CHECK_FOR_INTERRUPTS();
+		if (first)
+			prepare_lanes(scanner, scan);
 		if (codes_panel_bytes(scan->model) == 0)
 			score_by_tables(scanner, scan, &chunk, blocks);
 		else

@@ -116,17 +116,21 @@ add_chunk(Scanner *scanner, const Chunk *chunk)
 	for (int entry = 0; entry < chunk->count; entry++, wanted >>= 1)
 	{
 		ItemPointer row = chunk_row_id(chunk, entry);
+		VectorRef vector = chunk_vector(chunk, entry);
 		bool taken;
 
 		if (entry % BLOCK_ROWS == 0)
 			wanted = scanner_wanted_rows(scanner, chunk, entry / BLOCK_ROWS);
-		taken = (wanted & 1) && scanner_may_pass(scanner, row);
+		taken = (wanted & 1) && scanner_may_pass(scanner, row, entry) &&
+				(chunk->serials == NULL || reader_resolve(scanner->batch->reader, &vector));
 		if (taken)
 		{
-			scan->rows[scan->count++] = (Candidate){chunk->first_vector + entry, row_number(row)};
+			scan->rows[scan->count++] = (Candidate){vector, row_number(row)};
 			run++;
 		}
-		if (!taken || scan->count == scan->capacity)
+
+		/* A bucket's entries have their vectors in different places. */
+		if (!taken || chunk->serials != NULL || scan->count == scan->capacity)
 		{
 			copy_run(scanner, run);
 			run = 0;
@@ -142,7 +146,7 @@ scan_list_flat(Scanner *scanner)
 {
 	Chunk chunk;
 
-	while (reader_next_chunk(scanner->batch->reader, &chunk))
+	while (selector_next_chunk(scanner->batch->selector, &chunk))
 	{
 		if (scanner->flat == NULL)
 			scanner->flat = flat_scan_create(scanner->batch);

@@ -14,6 +14,7 @@
 #include "utils/relcache.h"
 
 #include "search/rowset.h"
+#include "search/selection.h"
 #include "types/space.h"
 
 #define SEARCH_ALL_ROWS PG_INT64_MAX
@@ -108,7 +109,8 @@ typedef struct SearchRequest
 	SearchOptions options;
 	const Vectors *queries; /* one that has no distance gets an empty answer */
 	int query_count;
-	int64 first_query_index; /* the query_index of queries[0], for errors; 0 to name none */
+	int64 first_query_index;	/* the query_index of queries[0], for errors; 0 to name none */
+	const Selection *selection; /* NULL for every entry; only search_index heeds it */
 	SearchStats *stats;
 	bool keeps_order; /* an exact scan for all rows in range leaves them in the order given */
 	const bool
@@ -130,9 +132,12 @@ extern Answer *search_index(Relation index, const SearchRequest *request, RowFil
 extern Size search_bytes_per_query(Relation index, const SearchOptions *options,
 								   const Vectors *query);
 
-/* Call "visit" for the index's rows without a distance, each once, until it returns false. */
-extern void search_unranked_rows(Relation index, bool (*visit)(void *arg, ItemPointer row),
-								 void *arg);
+/*
+ * Call "visit" for the index's rows without a distance or, if "all" is set, for every row, each
+ * once, until it returns false.  The selection may be NULL.
+ */
+extern void search_visit_rows(Relation index, const Selection *selection, bool all,
+							  bool (*visit)(void *arg, ItemPointer row), void *arg);
 
 /*
  * The exact shared scan, over rows that the caller supplies, which are visible

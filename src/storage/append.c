@@ -101,6 +101,9 @@ append_to_pending(Generation *generation, PendingList *pending, const Entry *ent
 	record->row = entry->row;
 	if (data->code_bytes > 0)
 		memcpy(&record->blocks[generation->vector_span], entry->code, data->code_bytes);
+	if (store->fields.bytes > 0)
+		memcpy((char *) record + generation_attributes_offset(generation), entry->attributes,
+			   store->fields.bytes);
 	extend_stream(store, &vectors, entry->vector, data->vector_bytes, record->blocks,
 				  generation->vector_span);
 	extend_stream(store, &records, (const char *) record, generation->record_bytes, &pending->head,
@@ -127,30 +130,44 @@ raise_estimate(const Generation *generation)
 	store_finish_edit(generation->store, &edit);
 }
 
-void
+uint32
 append_to_list(Generation *generation, int list, const Entry *entry, double drift)
 {
 	Store *store = generation->store;
+	IndexLock lock = generation->of_buckets ? BUCKET_LOCK(list) : LIST_LOCK(list);
+	Entry numbered = *entry;
+	uint32 serial = 0;
 	ListEntry before;
 	ListEntry *after;
 	PendingList pending;
 	PageEdit edit;
 
 	Assert(locks_held(store->index, INSERT_LOCK_SHARED));
-	locks_acquire(store->index, LIST_LOCK(list));
+	locks_acquire(store->index, lock);
 	stream_read(store, &generation->directory, list * sizeof(ListEntry), sizeof(ListEntry),
 				&before);
-	generation_check_list_size((uint64) before.packed_count + before.pending.count);
 	pending = before.pending;
-	append_to_pending(generation, &pending, entry);
+	generation_check_list_size(generation,
+							   (uint64) Max(before.packed_count, list_inserts_packed(&before)) +
+								   pending.count);
+	if (generation_has_serials(&generation->data))
+	{
+		char *attributes = palloc(store->fields.bytes);
+
+		serial = FIRST_INSERTED_SERIAL + list_inserts_packed(&before) + pending.count;
+		numbered.attributes = memcpy(attributes, entry->attributes, store->fields.bytes);
+		entry_key_set_home(attributes, list, serial);
+	}
+	append_to_pending(generation, &pending, &numbered);
 
 	after = generation_edit_list(generation, list, &edit);
 	after->pending = pending;
 	after->pending_drift += (float4) ((drift - after->pending_drift) / pending.count);
 	store_finish_edit(store, &edit);
-	locks_release(store->index, LIST_LOCK(list));
+	locks_release(store->index, lock);
 
 	/* Each list raises the estimate at a different count, so that many short ones add up too. */
-	if ((pending.count + list) % ESTIMATE_STEP == 0)
+	if ((pending.count + list) % ESTIMATE_STEP == 0 && !generation->of_buckets)
 		raise_estimate(generation);
+	return serial;
 }

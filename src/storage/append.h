@@ -9,9 +9,10 @@
 
 /*
  * Add an entry to a list, atomically.  "drift" is its squared distance to its centroid,
- * over the mean at training.  The caller holds INSERT_LOCK_SHARED.
+ * over the mean at training.  Returns its serial, if the list has such.  The caller holds
+ * INSERT_LOCK_SHARED.
  */
-extern void append_to_list(Generation *generation, int list, const Entry *entry, double drift);
+extern uint32 append_to_list(Generation *generation, int list, const Entry *entry, double drift);
 
 /* Write an entry after a pending list's last, and count it only in *pending. */
 extern void append_to_pending(Generation *generation, PendingList *pending, const Entry *entry);

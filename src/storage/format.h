@@ -2,7 +2,9 @@
  * format.h
  *	  Everything that is written to disk.  docs/storage.md explains it.
  *
- * Any change here needs a new FORMAT_VERSION, and every released version must stay readable.
+ * Every released version must stay readable.  Version 1 differs only in its
+ * metapage, which lacks the later fields of Meta and GenerationData.  An addition
+ * takes a feature bit and some of the reserved bytes, which are zero until then.
  */
 #ifndef BATCHIVF_FORMAT_H
 #define BATCHIVF_FORMAT_H
@@ -10,8 +12,15 @@
 #include "storage/bufpage.h"
 #include "storage/itemptr.h"
 
+#include "types/columns.h"
+
 #define FORMAT_MAGIC 0xBA7C41F5U
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
+
+/* A library refuses an index that has a feature which it does not know. */
+#define FEATURE_KEYS 0x01
+#define FEATURE_INCLUDED 0x02
+#define KNOWN_FEATURES (FEATURE_KEYS | FEATURE_INCLUDED)
 
 #define META_BLOCK 0
 #define UNRANKED_BLOCK 1
@@ -67,7 +76,7 @@ typedef struct PendingList
 	BlockNumber vector_tail;
 } PendingList;
 
-/* An entry in a pending list.  Its code follows the block numbers. */
+/* An entry in a pending list.  Its code follows the block numbers, then its attributes. */
 typedef struct PendingRecord
 {
 	ItemPointerData row;
@@ -78,12 +87,12 @@ typedef struct PendingRecord
 /* A list, in its generation's directory. */
 typedef struct ListEntry
 {
-	RunRef packed; /* blocks of codes and row ids, then vectors */
+	RunRef packed; /* blocks of codes and row ids, each field of the attributes, then vectors */
 	PendingList pending;
 	uint32 packed_count;
 	uint32 packed_dead; /* both counts of the dead are lower bounds */
 	uint32 pending_dead;
-	uint32 repacked;	 /* nonzero once pending entries have moved to the run */
+	uint32 repacked;	 /* 0 until pending entries move to the run; under keys, 1 + how many did */
 	float4 packed_drift; /* mean squared distance to the centroid, over that at training */
 	float4 pending_drift;
 } ListEntry;
@@ -105,6 +114,14 @@ typedef struct GenerationData
 	float8 entries_at_training;
 	float8 error_at_training;
 	float8 skew_at_training;
+
+	/* Since version 2. */
+	RunRef buckets; /* under keys: their ListEntries, then the fences' hashes, then their lists */
+	uint32 bucket_count;
+	uint32 calibration_queries; /* of the sample from batchivf_calibrate */
+	int64 trained_at;			/* a timestamptz, or 0 */
+	int64 calibrated_at;
+	uint64 reserved[13]; /* room for more runs, such as links or a projection */
 } GenerationData;
 
 /* The lists at UNRANKED_BLOCK, which hold only row ids. */
@@ -139,7 +156,15 @@ typedef struct Meta
 	uint32 sample_dims;
 	uint32 generation_count;
 	GenerationData generations[MAX_GENERATIONS]; /* inserts go to the last */
+
+	/* Since version 2. */
+	uint32 features;
+	ColumnSpec columns;
+	uint64 reserved[10];
 } Meta;
+
+#define GENERATION_BYTES_V1 offsetof(GenerationData, buckets)
+#define META_BYTES_V1 (offsetof(Meta, generations) + MAX_GENERATIONS * GENERATION_BYTES_V1)
 
 /* A page of the free list, itself free once its block numbers are used up. */
 typedef struct FreeList
@@ -156,9 +181,10 @@ StaticAssertDecl(sizeof(RunRef) == 16, "RunRef is on disk");
 StaticAssertDecl(sizeof(PendingList) == 24, "PendingList is on disk");
 StaticAssertDecl(sizeof(PendingRecord) == 8, "PendingRecord is on disk");
 StaticAssertDecl(sizeof(ListEntry) == PAYLOAD_ALIGN, "a ListEntry must not span pages");
-StaticAssertDecl(sizeof(GenerationData) == 112, "GenerationData is on disk");
+StaticAssertDecl(sizeof(GenerationData) == 256, "GenerationData is on disk");
 StaticAssertDecl(sizeof(BuildOptions) == 16, "BuildOptions is on disk");
-StaticAssertDecl(sizeof(Meta) == 296, "Meta is on disk");
+StaticAssertDecl(sizeof(Meta) == 768, "Meta is on disk");
+StaticAssertDecl(GENERATION_BYTES_V1 == 112 && META_BYTES_V1 == 296, "version 1 is released");
 StaticAssertDecl(sizeof(FreeList) == 8, "FreeList is on disk");
 
 #endif

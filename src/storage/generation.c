@@ -7,17 +7,53 @@
 #include "kernels/kernels.h"
 #include "storage/generation.h"
 
+/* Until it is filled, a generation has a bucket for so many entries, up to a limit. */
+#define ENTRIES_FOR_A_FIRST_BUCKET 10000
+#define MOST_FIRST_BUCKETS 1024
+
+RunRef
+generation_write_buckets(Store *store, const ListEntry *lists, const EntryKey *fences, uint32 count)
+{
+	const uint64 parts[] = {count * sizeof(ListEntry), count * sizeof(uint64),
+							count * sizeof(uint32)};
+	RunWriter *writer = run_begin(store, PAGE_DIRECTORY, parts, lengthof(parts));
+
+	run_put(writer, 0, lists, parts[0]);
+	for (uint32 i = 0; i < count; i++)
+	{
+		run_put(writer, 1, &fences[i].hash, sizeof(uint64));
+		run_put(writer, 2, &fences[i].list, sizeof(uint32));
+	}
+	return run_finish(writer);
+}
+
+/* Equal shares of the hashes, for the inserts that come while the generation is being built. */
+static void
+create_buckets(Store *store, GenerationData *data, double entries)
+{
+	uint32 count = (uint32) Min(1 + entries / ENTRIES_FOR_A_FIRST_BUCKET, MOST_FIRST_BUCKETS);
+	EntryKey *fences = palloc(count * sizeof(EntryKey));
+
+	for (uint32 i = 0; i < count; i++)
+		fences[i] = (EntryKey){.hash = PG_UINT64_MAX / count * i};
+	data->buckets = generation_write_buckets(store, NULL, fences, count);
+	data->bucket_count = count;
+	pfree(fences);
+}
+
 GenerationData
-generation_create(Store *store, const Model *model)
+generation_create(Store *store, const Model *model, double entries)
 {
 	const Meta *meta = &store->meta;
-	Size bytes = model->lists * sizeof(ListEntry);
-	RunWriter *writer = run_begin(store, PAGE_DIRECTORY, bytes, 0);
+	uint64 bytes = model->lists * sizeof(ListEntry);
+	RunWriter *writer = run_begin(store, PAGE_DIRECTORY, &bytes, 1);
 	GenerationData data = {
 		.lists = model->lists, .code_bytes = model->code_bytes, .quantizer = model->quantizer};
 
-	run_put_front(writer, NULL, bytes);
+	run_put(writer, 0, NULL, bytes);
 	data.directory = run_finish(writer);
+	if (store_has_keys(store))
+		create_buckets(store, &data, entries);
 	if (meta->options.store_vectors || model->quantizer == QUANTIZER_FLAT)
 		data.vector_bytes = model->dims * meta->element_bytes;
 	return data;
@@ -35,6 +71,24 @@ generation_drop_all(Store *store, uint32 dims)
 	store_finish_edit(store, &edit);
 }
 
+/* Fill in what follows from the data. */
+static bool
+open_directory(Store *store, Generation *generation, int first_field)
+{
+	const GenerationData *data = &generation->data;
+
+	generation->store = store;
+	generation->of_buckets = first_field == FIELD_LIST;
+	generation->first_field = first_field;
+	generation->block_stride = BLOCK_ROWS * (data->code_bytes + sizeof(ItemPointerData));
+	generation->vector_span =
+		data->vector_bytes > 0 ? (int) stream_pages_for(data->vector_bytes) + 1 : 0;
+	generation->record_bytes = sizeof(PendingRecord) +
+							   generation->vector_span * sizeof(BlockNumber) + data->code_bytes +
+							   store->fields.bytes;
+	return stream_open_run(store, &data->directory, PAGE_DIRECTORY, &generation->directory);
+}
+
 bool
 generation_open(Store *store, int number, Generation *generation)
 {
@@ -46,14 +100,19 @@ generation_open(Store *store, int number, Generation *generation)
 								 .lists = UNRANKED_LISTS};
 	else
 		*data = store->meta.generations[number];
+	return open_directory(store, generation,
+						  generation_has_serials(data) ? FIELD_SERIAL : FIELD_HASH);
+}
 
-	generation->store = store;
-	generation->block_stride = BLOCK_ROWS * (data->code_bytes + sizeof(ItemPointerData));
-	generation->vector_span =
-		data->vector_bytes > 0 ? (int) stream_pages_for(data->vector_bytes) + 1 : 0;
-	generation->record_bytes =
-		sizeof(PendingRecord) + generation->vector_span * sizeof(BlockNumber) + data->code_bytes;
-	return stream_open_run(store, &data->directory, PAGE_DIRECTORY, &generation->directory);
+bool
+generation_open_buckets(const Generation *generation, Generation *buckets)
+{
+	const GenerationData *data = &generation->data;
+
+	Assert(data->bucket_count > 0);
+	buckets->data = (GenerationData){
+		.directory = data->buckets, .lists = data->bucket_count, .code_bytes = data->code_bytes};
+	return open_directory(generation->store, buckets, FIELD_LIST);
 }
 
 /*

@@ -11,24 +11,37 @@
 /* The number by which generation_open knows the rows without a distance. */
 #define UNRANKED_GENERATION (-1)
 
+/* A set of lists: a model's, the unranked ones, or a model's buckets (see buckets.h). */
 typedef struct Generation
 {
 	Store *store;
 	GenerationData data;
+	bool of_buckets;
+	int first_field; /* packed runs leave out the fields of the attributes before it */
 	Stream directory;
 	Size block_stride;
 	int vector_span; /* the block numbers in a PendingRecord */
 	Size record_bytes;
 } Generation;
 
-/* Describe the model's generation, and write its empty directory.  Nothing refers to it yet. */
-extern GenerationData generation_create(Store *store, const Model *model);
+/*
+ * Describe the model's generation, and write its empty directories.  Nothing refers to it yet.
+ * "entries" is about how many it will be filled with.
+ */
+extern GenerationData generation_create(Store *store, const Model *model, double entries);
 
 /* Drop every generation, and set the length.  Needs MAINTENANCE_LOCK and INSERT_LOCK_EXCLUSIVE. */
 extern void generation_drop_all(Store *store, uint32 dims);
 
 /* Open a generation of store->meta.  Like the next, returns false if the store is stale. */
 extern bool generation_open(Store *store, int number, Generation *generation);
+
+/* Open the buckets of a generation that has them. */
+extern bool generation_open_buckets(const Generation *generation, Generation *buckets);
+
+/* Write a directory of buckets: the lists, and the lowest key that each may hold. */
+extern RunRef generation_write_buckets(Store *store, const ListEntry *lists, const EntryKey *fences,
+									   uint32 count);
 
 /* Copy consecutive entries out of the directory. */
 extern bool generation_read_lists(Generation *generation, int first, int count, ListEntry *out);
@@ -48,21 +61,66 @@ generation_is_trained(const GenerationData *data)
 	return run_pages(&data->model) > 0;
 }
 
-/* Raise an error unless a list can hold this many entries. */
-static inline void
-generation_check_list_size(uint64 entries)
+/* An inserted entry's serial is this, plus the number inserted into its list before it. */
+#define FIRST_INSERTED_SERIAL 0x80000000U
+
+/* Do buckets find these lists' vectors by their serials? */
+static inline bool
+generation_has_serials(const GenerationData *data)
 {
-	if (entries >= PG_UINT32_MAX)
-		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-						errmsg("a list of a batchivf index cannot hold more than %u entries",
-							   PG_UINT32_MAX)));
+	return data->bucket_count > 0 && data->vector_bytes > 0;
 }
 
-/* Where a packed run's vectors start. */
+/* In such a list, how many inserted entries repacking has taken from the pending list. */
+static inline uint32
+list_inserts_packed(const ListEntry *entry)
+{
+	return entry->repacked > 0 ? entry->repacked - 1 : 0;
+}
+
+/* Raise an error unless a list can hold this many entries. */
+static inline void
+generation_check_list_size(const Generation *generation, uint64 entries)
+{
+	uint32 most =
+		generation_has_serials(&generation->data) ? FIRST_INSERTED_SERIAL - 1 : PG_UINT32_MAX;
+
+	if (entries >= most)
+		ereport(ERROR,
+				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+				 errmsg("a list of a batchivf index cannot hold more than %u entries", most)));
+}
+
+/* The length of the blocks that a packed run starts with. */
 static inline uint64
 generation_blocks_bytes(const Generation *generation, uint64 entries)
 {
 	return (entries + BLOCK_ROWS - 1) / BLOCK_ROWS * generation->block_stride;
+}
+
+/* Where a field's array starts in a packed run.  Each is padded to a multiple of 8 entries. */
+static inline uint64
+generation_field_start(const Generation *generation, uint64 entries, int field)
+{
+	const uint16 *offsets = generation->store->fields.offsets;
+
+	Assert(field >= generation->first_field);
+	return generation_blocks_bytes(generation, entries) +
+		   TYPEALIGN64(8, entries) * (offsets[field] - offsets[generation->first_field]);
+}
+
+static inline uint64
+generation_vectors_start(const Generation *generation, uint64 entries)
+{
+	return TYPEALIGN64(PAYLOAD_ALIGN, generation_field_start(generation, entries,
+															 generation->store->fields.count));
+}
+
+/* Where a pending record has its attributes. */
+static inline Size
+generation_attributes_offset(const Generation *generation)
+{
+	return generation->record_bytes - generation->store->fields.bytes;
 }
 
 #endif

@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include "port/pg_bitutils.h"
+
 #include "storage/listview.h"
 #include "storage/locks.h"
 
@@ -20,7 +22,7 @@ listview_open(Generation *generation, int list, ListView *view)
 	if (!generation_read_lists(generation, list, 1, &view->entry))
 		return false;
 
-	view->vectors_start = generation_blocks_bytes(generation, view->entry.packed_count);
+	view->vectors_start = generation_vectors_start(generation, view->entry.packed_count);
 	if (pending->count > 0)
 	{
 		stream_open_pending(store, pending->stamp, PAGE_RECORDS,
@@ -47,6 +49,15 @@ listview_start(ListCursor *cursor, ListView *view, const Model *model)
 	cursor->view = view;
 	cursor->model = model;
 	cursor->place = 0;
+	cursor->packed_end = view->entry.packed_count;
+}
+
+void
+listview_narrow(ListCursor *cursor, uint32 from, uint32 to)
+{
+	Assert(from <= to && to <= cursor->view->entry.packed_count);
+	cursor->place = from < to ? from / BLOCK_ROWS * BLOCK_ROWS : to;
+	cursor->packed_end = to;
 }
 
 void
@@ -54,6 +65,8 @@ listview_end(ListCursor *cursor)
 {
 	if (cursor->blocks.data != NULL)
 		pfree(cursor->blocks.data);
+	if (cursor->fields.data != NULL)
+		pfree(cursor->fields.data);
 	if (cursor->records.data != NULL)
 		pfree(cursor->records.data);
 }
@@ -75,69 +88,225 @@ note_vector_pages(ListView *view, uint32 number, const PendingRecord *record)
 		view->vectors.blocks[page] = record->blocks[page - first];
 }
 
-/* Read pending records into a chunk, in the layout of a packed run. */
+static const PendingRecord *
+record_at(const ListCursor *cursor, int entry)
+{
+	const char *records = (const char *) TYPEALIGN(CACHE_LINE, cursor->records.data);
+
+	return (const PendingRecord *) (records + entry * cursor->view->generation->record_bytes);
+}
+
+/* A bucket is walked once for each key or list that is looked for, so its records are kept. */
 static bool
-read_pending(ListCursor *cursor, Chunk *chunk)
+read_records(ListCursor *cursor)
 {
 	ListView *view = cursor->view;
 	const Generation *generation = view->generation;
-	uint32 first = (uint32) cursor->place;
-	Size bytes = chunk->count * generation->record_bytes;
-	char *records = reserve(generation->store, &cursor->records, bytes);
-	bool with_codes = cursor->model != NULL && generation->data.code_bytes > 0;
+	const PendingList *pending = &view->entry.pending;
+	uint32 first = (uint32) cursor->chunk_place;
+	Size bytes = cursor->chunk_count * generation->record_bytes;
 
+	if (cursor->held.stamp == pending->stamp && cursor->held.count == pending->count)
+		return true;
+	cursor->held = (PendingList){0};
 	if (!stream_read(generation->store, &view->records, first * generation->record_bytes, bytes,
-					 records))
+					 reserve(generation->store, &cursor->records, bytes)))
 		return false;
 
-	memset(chunk->blocks, 0, generation_blocks_bytes(generation, chunk->count));
-	for (int i = 0; i < chunk->count; i++)
-	{
-		const PendingRecord *record =
-			(const PendingRecord *) (records + i * generation->record_bytes);
-		int block = i / BLOCK_ROWS;
+	for (int i = 0; generation->vector_span > 0 && i < cursor->chunk_count; i++)
+		note_vector_pages(view, first + i, record_at(cursor, i));
+	view->records_read = Max(view->records_read, first + cursor->chunk_count);
+	if (generation->of_buckets && (uint32) cursor->chunk_count == pending->count)
+		cursor->held = *pending;
+	return true;
+}
 
-		chunk_row_ids(chunk, block)[i % BLOCK_ROWS] = record->row;
-		note_vector_pages(view, first + i, record);
+bool
+listview_advance(ListCursor *cursor, Chunk *chunk)
+{
+	const ListView *view = cursor->view;
+	const Generation *generation = view->generation;
+	Size block_bytes =
+		generation->block_stride + (Size) BLOCK_ROWS * generation->store->fields.bytes;
+	uint32 left;
+
+	if (cursor->place == cursor->packed_end)
+		cursor->place = PLACE_PENDING;
+	left = (cursor->place & PLACE_PENDING) ? view->entry.pending.count : cursor->packed_end;
+	left -= (uint32) cursor->place;
+	if (left == 0 || generation->store->stale)
+		return false;
+
+	*chunk = (Chunk){.count = (int) Min(left, Max(CHUNK_BYTES / block_bytes, 1) * BLOCK_ROWS),
+					 .block_stride = generation->block_stride,
+					 .first_vector = cursor->place};
+	cursor->chunk_place = cursor->place;
+	cursor->chunk_count = chunk->count;
+	cursor->place += chunk->count;
+	memset(cursor->loaded, 0, sizeof(cursor->loaded));
+	return !(cursor->chunk_place & PLACE_PENDING) || read_records(cursor);
+}
+
+/* Inlined for a constant width, the copy is one instruction. */
+static pg_attribute_always_inline void
+gather_field(const char *from, Size stride, Size width, int count, char *to)
+{
+	for (Size i = 0; i < (Size) count; i++)
+		memcpy(to + i * width, from + i * stride, width);
+}
+
+const void *
+listview_field(ListCursor *cursor, int field)
+{
+	const ListView *view = cursor->view;
+	const Generation *generation = view->generation;
+	Store *store = generation->store;
+	Size width = field_bytes(&store->fields, field);
+	Size rows = TYPEALIGN(BLOCK_ROWS, cursor->chunk_count);
+	char *array = scratch_reserve(&cursor->fields, store->context, rows * store->fields.bytes);
+	const char *first;
+
+	array += rows * store->fields.offsets[field];
+	if (cursor->loaded[field])
+		return store->stale ? NULL : array;
+	cursor->loaded[field] = true;
+	if (!(cursor->chunk_place & PLACE_PENDING))
+	{
+		uint64 start = generation_field_start(generation, view->entry.packed_count, field);
+
+		return stream_read(store, &view->packed, start + cursor->chunk_place * width,
+						   cursor->chunk_count * width, array)
+				   ? array
+				   : NULL;
+	}
+
+	first = (const char *) record_at(cursor, 0) + generation_attributes_offset(generation) +
+			store->fields.offsets[field];
+	if (width == sizeof(uint64))
+		gather_field(first, generation->record_bytes, sizeof(uint64), cursor->chunk_count, array);
+	else if (width == sizeof(uint32))
+		gather_field(first, generation->record_bytes, sizeof(uint32), cursor->chunk_count, array);
+	else
+		gather_field(first, generation->record_bytes, width, cursor->chunk_count, array);
+	return array;
+}
+
+/* Give the wanted records of a block the layout of a packed run. */
+static void
+pack_records(const ListCursor *cursor, const Chunk *chunk, int block)
+{
+	const Generation *generation = cursor->view->generation;
+	uint8 *codes = memset(chunk->blocks + block * chunk->block_stride, 0, chunk->block_stride);
+	bool with_codes = cursor->model != NULL && generation->data.code_bytes > 0;
+
+	for (uint32 bits = chunk_wanted(chunk, block); bits != 0; bits &= bits - 1)
+	{
+		int slot = pg_rightmost_one_pos32(bits);
+		const PendingRecord *record = record_at(cursor, block * BLOCK_ROWS + slot);
+
+		chunk_row_ids(chunk, block)[slot] = record->row;
 		if (with_codes)
 			model_pack(cursor->model, (const uint8 *) &record->blocks[generation->vector_span],
-					   chunk->blocks + block * chunk->block_stride, i % BLOCK_ROWS);
+					   codes, slot);
 	}
-	return true;
+}
+
+bool
+listview_read_blocks(ListCursor *cursor, Chunk *chunk)
+{
+	const ListView *view = cursor->view;
+	Store *store = view->generation->store;
+	Size stride = chunk->block_stride;
+	int blocks = chunk_blocks(chunk);
+
+	chunk->blocks = reserve(store, &cursor->blocks, blocks * stride);
+	for (int first = 0, end = 1; first < blocks; first = end++)
+	{
+		if (chunk_wanted(chunk, first) == 0)
+			continue;
+		if (cursor->chunk_place & PLACE_PENDING)
+		{
+			pack_records(cursor, chunk, first);
+			continue;
+		}
+		while (end < blocks && chunk_wanted(chunk, end) != 0)
+			end++;
+		stream_read(store, &view->packed, (cursor->chunk_place / BLOCK_ROWS + first) * stride,
+					(end - first) * stride, chunk->blocks + first * stride);
+	}
+	return !store->stale;
 }
 
 bool
 listview_next_chunk(ListCursor *cursor, Chunk *chunk)
 {
-	ListView *view = cursor->view;
-	const Generation *generation = view->generation;
-	Size stride = generation->block_stride;
-	uint32 first;
-	uint32 left;
-	Size bytes;
-	bool read;
+	return listview_advance(cursor, chunk) && listview_read_blocks(cursor, chunk);
+}
 
-	if (cursor->place == view->entry.packed_count)
-		cursor->place = PLACE_PENDING;
-	first = (uint32) cursor->place;
-	left = (cursor->place & PLACE_PENDING) ? view->entry.pending.count : view->entry.packed_count;
-	left -= first;
-	if (left == 0)
-		return false;
+uint32
+listview_search(const ListView *view, int field, uint32 from, uint32 to, uint64 value, bool beyond)
+{
+	Store *store = view->generation->store;
+	SortedArray array = {&view->packed,
+						 generation_field_start(view->generation, view->entry.packed_count, field),
+						 field_bytes(&store->fields, field)};
 
-	chunk->count = (int) Min(left, Max(CHUNK_BYTES / stride, 1) * BLOCK_ROWS);
-	chunk->block_stride = stride;
-	chunk->first_vector = cursor->place;
-	bytes = generation_blocks_bytes(generation, chunk->count);
-	chunk->blocks = reserve(generation->store, &cursor->blocks, bytes);
+	return stream_search(store, &array, from, to, value, beyond);
+}
 
-	if (cursor->place & PLACE_PENDING)
-		read = read_pending(cursor, chunk);
-	else
-		read = stream_read(generation->store, &view->packed, first / BLOCK_ROWS * stride, bytes,
-						   chunk->blocks);
-	cursor->place += chunk->count;
-	return read;
+/* Serials ascend through a list, and have no gaps in a run that was never repacked. */
+bool
+listview_find_serial(ListView *view, uint32 serial, ListCursor *spare, uint64 *place)
+{
+	const ListEntry *entry = &view->entry;
+	uint32 first_pending = FIRST_INSERTED_SERIAL + list_inserts_packed(entry);
+	uint32 found;
+	Chunk chunk;
+
+	if (serial >= first_pending)
+	{
+		*place = PLACE_PENDING + (serial - first_pending);
+		if (serial - first_pending >= entry->pending.count)
+			return false;
+		listview_start(spare, view, NULL);
+		spare->place = PLACE_PENDING + view->records_read;
+		while (view->records_read <= serial - first_pending)
+		{
+			if (!listview_advance(spare, &chunk))
+				return false;
+		}
+		return true;
+	}
+
+	*place = entry->repacked == 0
+				 ? serial
+				 : listview_search(view, FIELD_SERIAL, 0, entry->packed_count, serial, false);
+	if (*place >= entry->packed_count || entry->repacked == 0)
+		return *place < entry->packed_count;
+	return stream_read(view->generation->store, &view->packed,
+					   generation_field_start(view->generation, entry->packed_count, FIELD_SERIAL) +
+						   *place * sizeof(found),
+					   sizeof(found), &found) &&
+		   found == serial;
+}
+
+/* Put one entry's fields end to end.  Those that its list leaves out are not touched. */
+static bool
+gather_attributes(ListCursor *cursor, int entry, char *attributes)
+{
+	const Generation *generation = cursor->view->generation;
+	const FieldLayout *layout = &generation->store->fields;
+
+	for (int field = generation->first_field; layout->bytes > 0 && field < layout->count; field++)
+	{
+		Size width = field_bytes(layout, field);
+		const char *array = listview_field(cursor, field);
+
+		if (array == NULL)
+			return false;
+		memcpy(attributes + layout->offsets[field], array + entry * width, width);
+	}
+	return true;
 }
 
 /* Before each block of a visit: let a vacuum sleep, then read the block's vectors, if any. */
@@ -151,39 +320,67 @@ read_vectors(const ListView *view, uint64 place, Size bytes, char *out)
 	return stream_read(view->generation->store, stream, position, bytes, out);
 }
 
-bool
-listview_visit(ListView *view, const Model *model, bool with_vectors, EntryVisitor visit, void *arg)
+/* Visit the live entries from the cursor's place on, but none before "first". */
+static bool
+visit_entries(ListCursor *cursor, uint64 first, bool with_vectors, EntryVisitor visit, void *arg)
 {
+	const ListView *view = cursor->view;
+	const Model *model = cursor->model;
 	Store *store = view->generation->store;
 	Size code_bytes = model != NULL ? view->generation->data.code_bytes : 0;
 	Size vector_bytes = with_vectors ? view->generation->data.vector_bytes : 0;
 	char *vectors = palloc(BLOCK_ROWS * vector_bytes + code_bytes);
 	uint8 *code = code_bytes > 0 ? (uint8 *) vectors + BLOCK_ROWS * vector_bytes : NULL;
-	ListCursor cursor = {.view = view, .model = model};
+	char *attributes = palloc0(store->fields.bytes);
 	Chunk chunk;
 
-	while (listview_next_chunk(&cursor, &chunk))
+	while (listview_next_chunk(cursor, &chunk))
 	{
 		for (int i = 0; i < chunk.count; i++)
 		{
 			int slot = i % BLOCK_ROWS;
 			Entry entry = {chunk.first_vector + i, *chunk_row_id(&chunk, i), code,
-						   vector_bytes > 0 ? vectors + slot * vector_bytes : NULL};
+						   vector_bytes > 0 ? vectors + slot * vector_bytes : NULL, attributes};
 
 			if (slot == 0 &&
 				!read_vectors(view, entry.place, Min(BLOCK_ROWS, chunk.count - i) * vector_bytes,
 							  vectors))
 				break;
-			if (!ItemPointerIsValid(&entry.row))
+			if (!ItemPointerIsValid(&entry.row) || entry.place < first)
 				continue;
+			if (!gather_attributes(cursor, i, attributes))
+				break;
 			if (code != NULL)
 				model_unpack(model, chunk.blocks + i / BLOCK_ROWS * chunk.block_stride, slot, code);
 			visit(arg, &entry);
 		}
 	}
-	listview_end(&cursor);
+	listview_end(cursor);
+	pfree(attributes);
 	pfree(vectors);
 	return !store->stale;
+}
+
+bool
+listview_visit(ListView *view, const Model *model, bool with_vectors, EntryVisitor visit, void *arg)
+{
+	ListCursor cursor = {0};
+
+	listview_start(&cursor, view, model);
+	return visit_entries(&cursor, 0, with_vectors, visit, arg);
+}
+
+bool
+listview_visit_pending(ListView *view, const Model *model, uint32 seen, EntryVisitor visit,
+					   void *arg)
+{
+	ListCursor cursor = {0};
+
+	if (view->entry.pending.count <= seen)
+		return true;
+	listview_start(&cursor, view, model);
+	listview_narrow(&cursor, 0, 0);
+	return visit_entries(&cursor, PLACE_PENDING + seen, true, visit, arg);
 }
 
 bool

@@ -21,7 +21,8 @@ typedef struct ListView
 	uint64 vectors_start; /* in the packed run */
 	Stream packed;
 	Stream records;
-	Stream vectors; /* a page is known once its records have been read */
+	Stream vectors;		 /* a page is known once its records have been read */
+	uint32 records_read; /* from the first on */
 } ListView;
 
 /*
@@ -35,8 +36,29 @@ typedef struct Chunk
 	int count;	   /* entries, dead ones included */
 	uint8 *blocks; /* 64-byte aligned */
 	Size block_stride;
-	uint64 first_vector; /* the first entry's place; from a Reader, its VectorRef */
+	uint64 first_vector; /* the first entry's place; from a Reader, see chunk_vector */
+
+	/* A bit for each entry of each block; NULL for all.  The other entries are garbage. */
+	const uint32 *wanted;
+
+	/* From a Reader, for a bucket: where each entry lies among the lists. */
+	const uint32 *lists;
+	const uint32 *serials;
 } Chunk;
+
+static inline int
+chunk_blocks(const Chunk *chunk)
+{
+	return (chunk->count + BLOCK_ROWS - 1) / BLOCK_ROWS;
+}
+
+static inline uint32
+chunk_wanted(const Chunk *chunk, int block)
+{
+	if (chunk->wanted != NULL)
+		return chunk->wanted[block];
+	return PG_UINT32_MAX >> (BLOCK_ROWS - Min(BLOCK_ROWS, chunk->count - block * BLOCK_ROWS));
+}
 
 static inline ItemPointerData *
 chunk_row_ids(const Chunk *chunk, int block)
@@ -53,9 +75,15 @@ typedef struct ListCursor
 {
 	ListView *view;
 	const Model *model; /* NULL if pending entries' codes are not wanted */
-	uint64 place;
+	uint64 place;		/* of the next chunk */
+	uint32 packed_end;
+	uint64 chunk_place; /* of the last one */
+	int chunk_count;
+	bool loaded[MAX_FIELDS];
 	Scratch blocks;
+	Scratch fields;
 	Scratch records;
+	PendingList held; /* a bucket's, if "records" has all of it */
 } ListCursor;
 
 typedef struct Entry
@@ -64,6 +92,7 @@ typedef struct Entry
 	ItemPointerData row;
 	const uint8 *code;
 	const void *vector; /* in the stored form */
+	const char *attributes;
 } Entry;
 
 typedef void (*EntryVisitor)(void *arg, const Entry *entry);
@@ -76,9 +105,34 @@ extern void listview_start(ListCursor *cursor, ListView *view, const Model *mode
 extern bool listview_next_chunk(ListCursor *cursor, Chunk *chunk);
 extern void listview_end(ListCursor *cursor);
 
+/* After listview_start: of the packed run, walk only the blocks with entries from .. to - 1. */
+extern void listview_narrow(ListCursor *cursor, uint32 from, uint32 to);
+
+/*
+ * listview_next_chunk in steps, for a caller who chooses entries by their attributes: move to the
+ * next chunk, read arrays of some fields, then read the entries that chunk->wanted names.
+ */
+extern bool listview_advance(ListCursor *cursor, Chunk *chunk);
+extern const void *listview_field(ListCursor *cursor, int field); /* NULL if the store is stale */
+extern bool listview_read_blocks(ListCursor *cursor, Chunk *chunk);
+
+/* stream_search in the packed run's array of a field, which ascends between from and to. */
+extern uint32 listview_search(const ListView *view, int field, uint32 from, uint32 to, uint64 value,
+							  bool beyond);
+
+/*
+ * Find the place of the entry with a serial, and where its vector lies.  Returns false if the
+ * list does not have it: then it was dead, or came after the view was opened.
+ */
+extern bool listview_find_serial(ListView *view, uint32 serial, ListCursor *spare, uint64 *place);
+
 /* Visit the live entries, with no page locked.  Codes need the model; vectors must be asked for. */
 extern bool listview_visit(ListView *view, const Model *model, bool with_vectors,
 						   EntryVisitor visit, void *arg);
+
+/* The same, for the pending entries after the first "seen". */
+extern bool listview_visit_pending(ListView *view, const Model *model, uint32 seen,
+								   EntryVisitor visit, void *arg);
 
 /* The same, without codes, for all lists of a generation. */
 extern bool listview_visit_all(Generation *generation, bool with_vectors, EntryVisitor visit,

@@ -30,6 +30,9 @@ typedef struct IndexLock
 /* Held while a list's pending entries change.  All generations share it. */
 #define LIST_LOCK(list) ((IndexLock){3, ExclusiveLock, list})
 
+/* The same for a bucket.  Nobody holds it together with a list's. */
+#define BUCKET_LOCK(bucket) ((IndexLock){4, ExclusiveLock, bucket})
+
 extern void locks_acquire(Relation index, IndexLock lock);
 extern void locks_release(Relation index, IndexLock lock);
 

@@ -8,6 +8,12 @@
 #include "storage/locks.h"
 #include "storage/pack.h"
 
+/* The parts of a packed run. */
+#define PART_BLOCKS 0
+#define PART_FIELD(field) (1 + (field))
+#define PART_PADDING(layout) PART_FIELD((layout)->count)
+#define PART_VECTORS(layout) (PART_PADDING(layout) + 1)
+
 struct Packer
 {
 	Generation *generation;
@@ -22,25 +28,54 @@ struct Packer
 typedef struct LateEntries
 {
 	Generation *generation;
-	uint64 first_place;
 	PendingList pending;
 } LateEntries;
+
+static RunWriter *
+begin_run(const Generation *generation, uint64 count)
+{
+	const FieldLayout *layout = &generation->store->fields;
+	uint64 parts[MAX_FIELDS + 3] = {generation_blocks_bytes(generation, count)};
+	RunWriter *writer;
+
+	for (int field = generation->first_field; field < layout->count; field++)
+		parts[PART_FIELD(field)] = TYPEALIGN64(8, count) * field_bytes(layout, field);
+	parts[PART_PADDING(layout)] = generation_vectors_start(generation, count) -
+								  generation_field_start(generation, count, layout->count);
+	parts[PART_VECTORS(layout)] = count * generation->data.vector_bytes;
+	writer = run_begin(generation->store, PAGE_PACKED, parts, PART_VECTORS(layout) + 1);
+	run_put(writer, PART_PADDING(layout), NULL, parts[PART_PADDING(layout)]);
+	return writer;
+}
+
+static void
+put_attributes(const Packer *packer, const char *attributes)
+{
+	const FieldLayout *layout = &packer->generation->store->fields;
+	Size padding = packer->added == packer->count ? -packer->count % 8 : 0;
+
+	for (int field = packer->generation->first_field; field < layout->count; field++)
+	{
+		Size width = field_bytes(layout, field);
+
+		run_put(packer->writer, PART_FIELD(field), attributes + layout->offsets[field], width);
+		run_put(packer->writer, PART_FIELD(field), NULL, padding * width);
+	}
+}
 
 Packer *
 pack_begin(Generation *generation, const Model *model, uint64 count)
 {
 	Packer *packer = palloc0(sizeof(Packer));
 
-	generation_check_list_size(count);
+	generation_check_list_size(generation, count);
 	packer->generation = generation;
 	packer->model = model;
 	packer->count = (uint32) count;
 	packer->block.block_stride = generation->block_stride;
 	packer->block.blocks = palloc0(generation->block_stride);
 	if (count > 0)
-		packer->writer =
-			run_begin(generation->store, PAGE_PACKED, generation_blocks_bytes(generation, count),
-					  count * generation->data.vector_bytes);
+		packer->writer = begin_run(generation, count);
 	return packer;
 }
 
@@ -48,6 +83,7 @@ void
 pack_add(Packer *packer, const Entry *entry)
 {
 	const GenerationData *data = &packer->generation->data;
+	const FieldLayout *layout = &packer->generation->store->fields;
 	Chunk *block = &packer->block;
 	int slot = (int) (packer->added++ % BLOCK_ROWS);
 
@@ -55,17 +91,19 @@ pack_add(Packer *packer, const Entry *entry)
 	chunk_row_ids(block, 0)[slot] = entry->row;
 	if (data->code_bytes > 0)
 		model_pack(packer->model, entry->code, block->blocks, slot);
+	if (layout->bytes > 0)
+		put_attributes(packer, entry->attributes);
 	if (data->vector_bytes > 0)
-		run_put_back(packer->writer, entry->vector, data->vector_bytes);
+		run_put(packer->writer, PART_VECTORS(layout), entry->vector, data->vector_bytes);
 
 	if (slot == BLOCK_ROWS - 1 || packer->added == packer->count)
 	{
-		run_put_front(packer->writer, block->blocks, block->block_stride);
+		run_put(packer->writer, PART_BLOCKS, block->blocks, block->block_stride);
 		memset(block->blocks, 0, block->block_stride);
 	}
 }
 
-static RunRef
+RunRef
 pack_finish(Packer *packer)
 {
 	RunRef run = {0};
@@ -111,24 +149,21 @@ copy_late_entry(void *arg, const Entry *entry)
 {
 	LateEntries *late = arg;
 
-	if (entry->place >= late->first_place)
-		append_to_pending(late->generation, &late->pending, entry);
+	append_to_pending(late->generation, &late->pending, entry);
 }
 
 /* A new pending list of the entries after the first "seen".  The caller holds the list's lock. */
 static PendingList
 copy_late_entries(Generation *generation, const Model *model, int list, uint32 seen)
 {
-	LateEntries late = {.generation = generation, .first_place = PLACE_PENDING + seen};
+	LateEntries late = {.generation = generation};
 	bool paced = generation->store->paced;
 	ListView view;
 
 	Assert(locks_held(generation->store->index, LIST_LOCK(list)));
 	listview_open(generation, list, &view);
-	view.entry.packed_count = 0;
 	generation->store->paced = false; /* inserts are waiting */
-	if (view.entry.pending.count > seen)
-		listview_visit(&view, model, true, copy_late_entry, &late);
+	listview_visit_pending(&view, model, seen, copy_late_entry, &late);
 	generation->store->paced = paced;
 	listview_close(&view);
 	return late.pending;
@@ -161,6 +196,8 @@ pack_rewrite_list(Generation *generation, const Model *model, int list)
 									(double) live[1] * view.entry.pending_drift) /
 								   Max(fresh.packed_count, 1));
 	fresh.pending_drift = view.entry.pending_drift;
+	if (generation_has_serials(&generation->data))
+		fresh.repacked += list_inserts_packed(&view.entry) + view.entry.pending.count;
 
 	locks_acquire(store->index, LIST_LOCK(list));
 	fresh.pending = copy_late_entries(generation, model, list, view.entry.pending.count);

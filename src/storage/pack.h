@@ -13,6 +13,9 @@ typedef struct Packer Packer;
 extern Packer *pack_begin(Generation *generation, const Model *model, uint64 count);
 extern void pack_add(Packer *packer, const Entry *entry);
 
+/* Finish the run.  Nothing refers to it yet. */
+extern RunRef pack_finish(Packer *packer);
+
 /* Finish the run, and give it to a list of a generation that readers do not see yet. */
 extern void pack_attach(Packer *packer, int list);
 

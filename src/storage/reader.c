@@ -2,8 +2,6 @@
  * reader.c
  *	  The search's view: lists opened as they are probed, and fast access to
  *	  scattered vectors.
- *
- * A VectorRef is a generation, a list and a place in it, from high bits to low.
  */
 #include "postgres.h"
 
@@ -31,12 +29,15 @@ typedef struct ReaderState
 	Generation generations[MAX_GENERATIONS];
 	GenerationView views[MAX_GENERATIONS];
 	ListView ***groups[MAX_GENERATIONS];
+	Generation *buckets[MAX_GENERATIONS];
+	ListView ***bucket_groups[MAX_GENERATIONS];
 	Generation unranked;
 	ListView unranked_list;
 	ListCursor cursor;
 	VectorRef cursor_list;
-	char *stored;	/* room for a vector that spans pages */
-	float *widened; /* room for one that is stored in half precision */
+	ListCursor spare; /* for reader_resolve, which may be called in the middle of a list */
+	char *stored;	  /* room for a vector that spans pages */
+	float *widened;	  /* room for one that is stored in half precision */
 } ReaderState;
 
 /* Where a vector starts. */
@@ -87,30 +88,79 @@ reader_open(Relation index)
 	} while (store->stale);
 
 	*reader = (Reader){.index = index,
+					   .context = store->context,
 					   .dims = (int) store->meta.dims,
 					   .generation_count = (int) store->meta.generation_count,
 					   .generations = state->views,
+					   .fields = &store->fields,
 					   .state = state};
 	return reader;
 }
 
+bool
+reader_is_stale(Reader *reader)
+{
+	return reader->stale |= reader->state->store.stale;
+}
+
 /* A list is looked up in the directory once, so all walks and VectorRefs agree. */
+static ListView *
+open_once(Reader *reader, Generation *generation, ListView ***groups, uint32 list)
+{
+	MemoryContext context = reader->state->store.context;
+	ListView ***group = &groups[list / LIST_GROUP];
+	ListView **view;
+
+	if (*group == NULL)
+		*group = MemoryContextAllocZero(context, LIST_GROUP * sizeof(ListView *));
+	view = &(*group)[list % LIST_GROUP];
+	if (*view == NULL)
+	{
+		*view = MemoryContextAlloc(context, sizeof(ListView));
+		reader->stale |= !listview_open(generation, (int) list, *view);
+	}
+	return *view;
+}
+
 static ListView *
 open_list(Reader *reader, int generation, int list)
 {
 	ReaderState *state = reader->state;
-	ListView ***group = &state->groups[generation][list / LIST_GROUP];
-	ListView **view;
 
-	if (*group == NULL)
-		*group = MemoryContextAllocZero(state->store.context, LIST_GROUP * sizeof(ListView *));
-	view = &(*group)[list % LIST_GROUP];
-	if (*view == NULL)
-	{
-		*view = MemoryContextAlloc(state->store.context, sizeof(ListView));
-		reader->stale |= !listview_open(&state->generations[generation], list, *view);
-	}
-	return *view;
+	return open_once(reader, &state->generations[generation], state->groups[generation], list);
+}
+
+Generation *
+reader_buckets(Reader *reader, int generation)
+{
+	ReaderState *state = reader->state;
+	Generation *buckets = state->buckets[generation];
+
+	if (buckets != NULL)
+		return buckets;
+	buckets = MemoryContextAlloc(state->store.context, sizeof(Generation));
+	reader->stale |= !generation_open_buckets(&state->generations[generation], buckets);
+	state->bucket_groups[generation] = MemoryContextAllocZero(
+		state->store.context, (buckets->data.lists / LIST_GROUP + 1) * sizeof(ListView **));
+	return state->buckets[generation] = buckets;
+}
+
+ListView *
+reader_open_bucket(Reader *reader, int generation, uint32 bucket)
+{
+	Generation *buckets = reader_buckets(reader, generation);
+
+	return open_once(reader, buckets, reader->state->bucket_groups[generation], bucket);
+}
+
+void
+reader_start_bucket(Reader *reader, int generation, ListView *bucket, uint32 from, uint32 to)
+{
+	ReaderState *state = reader->state;
+
+	listview_start(&state->cursor, bucket, state->views[generation].model);
+	listview_narrow(&state->cursor, from, to);
+	state->cursor_list = VECTOR_BY_SERIAL + ((VectorRef) generation << (LIST_BITS + PLACE_BITS));
 }
 
 void
@@ -134,17 +184,72 @@ reader_start_unranked(Reader *reader, int list)
 }
 
 bool
-reader_next_chunk(Reader *reader, Chunk *chunk)
+reader_advance(Reader *reader, Chunk *chunk)
+{
+	bool more = !reader->stale && listview_advance(&reader->state->cursor, chunk);
+
+	return !reader_is_stale(reader) && more;
+}
+
+const void *
+reader_field(Reader *reader, int field)
+{
+	const void *array = listview_field(&reader->state->cursor, field);
+
+	return reader_is_stale(reader) ? NULL : array;
+}
+
+/* Lists' numbers index arrays, so they are not taken on trust. */
+static void
+read_homes(Reader *reader, Chunk *chunk)
+{
+	ReaderState *state = reader->state;
+	uint32 generation = (uint32) (state->cursor_list >> (LIST_BITS + PLACE_BITS)) % MAX_GENERATIONS;
+	uint32 highest = 0;
+
+	chunk->first_vector = 0;
+	chunk->lists = reader_field(reader, FIELD_LIST);
+	chunk->serials = reader_field(reader, FIELD_SERIAL);
+	for (int i = 0; !reader->stale && i < chunk->count; i++)
+		highest = Max(highest, chunk->lists[i]);
+	if (highest >= state->generations[generation].data.lists)
+		store_damaged(reader->index, "A bucket names list %u, which does not exist.", highest);
+}
+
+bool
+reader_read_blocks(Reader *reader, Chunk *chunk)
 {
 	ReaderState *state = reader->state;
 
-	if (!reader->stale && listview_next_chunk(&state->cursor, chunk))
-	{
-		chunk->first_vector += state->cursor_list;
-		return true;
-	}
-	reader->stale |= state->store.stale;
-	return false;
+	listview_read_blocks(&state->cursor, chunk);
+	if (state->cursor.view->generation->of_buckets)
+		read_homes(reader, chunk);
+	chunk->first_vector += state->cursor_list;
+	return !reader_is_stale(reader);
+}
+
+bool
+reader_next_chunk(Reader *reader, Chunk *chunk)
+{
+	return reader_advance(reader, chunk) && reader_read_blocks(reader, chunk);
+}
+
+void
+reader_prefetch_field(Reader *reader, int generation, int list, int field)
+{
+	Store *store = &reader->state->store;
+	const ListView *view = open_list(reader, generation, list);
+	uint32 count = view->entry.packed_count;
+	PageOffset spot;
+
+	if (reader->stale || count == 0)
+		return;
+	spot =
+		stream_locate(store, &view->packed, generation_field_start(view->generation, count, field));
+	store_read_ahead(store, spot.page.block);
+	recent_prefetch(&store->recent, spot.page.block, sizeof(PageHead) + spot.offset,
+					Min(Min(count * field_bytes(&store->fields, field), PREFETCH_BYTES),
+						PAYLOAD_BYTES - spot.offset));
 }
 
 void
@@ -171,8 +276,9 @@ void
 reader_queue_prefetch(Reader *reader, int generation, int list, PrefetchQueue *queue)
 {
 	const ListView *view = open_list(reader, generation, list);
-	uint64 bytes = reader->stale ? 0 : view->packed.start + view->vectors_start;
+	uint64 bytes = generation_blocks_bytes(view->generation, view->entry.packed_count);
 
+	bytes = reader->stale ? 0 : view->packed.start + bytes;
 	*queue = (PrefetchQueue){.part_bytes = BLCKSZ};
 	for (uint32 i = 0; i < Min(PREFETCH_QUEUE_PARTS, view->packed.pages) && bytes > 0; i++)
 	{
@@ -185,6 +291,23 @@ reader_queue_prefetch(Reader *reader, int generation, int list, PrefetchQueue *q
 		queue->left += sizeof(PageHead) + piece;
 		bytes -= piece;
 	}
+}
+
+bool
+reader_resolve(Reader *reader, VectorRef *ref)
+{
+	VectorRef list = (*ref & ~VECTOR_BY_SERIAL) >> PLACE_BITS;
+	ListView *view = open_list(reader, (int) (list >> LIST_BITS), (int) (list % (1U << LIST_BITS)));
+	uint64 place;
+	bool found;
+
+	Assert(*ref & VECTOR_BY_SERIAL);
+	found =
+		!reader->stale && listview_find_serial(view, (uint32) *ref, &reader->state->spare, &place);
+	if (reader_is_stale(reader) || !found)
+		return false;
+	*ref = (list << PLACE_BITS) + place;
+	return true;
 }
 
 static inline Location

@@ -11,13 +11,26 @@
 #define BATCHIVF_READER_H
 
 #include "model/calibration.h"
-#include "storage/listview.h"
+#include "storage/buckets.h"
 
 /*
- * Where an entry's vector lies; valid for one reader.  Within a chunk, entry i
- * has first_vector + i.  Sorting by it groups a list's vectors in page order.
+ * Where an entry's vector lies; valid for one reader.  It is a generation, a
+ * list and a place in it, from high bits to low, so sorting by it groups a
+ * list's vectors in page order.  One from a bucket has a serial for the place,
+ * and must go through reader_resolve.
  */
 typedef uint64 VectorRef;
+
+#define VECTOR_BY_SERIAL (UINT64CONST(1) << 63)
+
+static inline VectorRef
+chunk_vector(const Chunk *chunk, int entry)
+{
+	if (chunk->serials == NULL)
+		return chunk->first_vector + entry;
+	return chunk->first_vector + ((VectorRef) chunk->lists[entry] << PLACE_BITS) +
+		   chunk->serials[entry];
+}
 
 typedef struct GenerationView
 {
@@ -30,10 +43,12 @@ typedef struct GenerationView
 typedef struct Reader
 {
 	Relation index;
+	MemoryContext context;
 	bool stale;
 	int dims;			  /* 0 while no length is known */
 	int generation_count; /* 0 if no row with a distance is indexed, whatever dims is */
 	GenerationView *generations;
+	const FieldLayout *fields;
 	struct ReaderState *state;
 } Reader;
 
@@ -44,14 +59,34 @@ extern Reader *reader_open(Relation index);
 extern void reader_start_list(Reader *reader, int generation, int list);
 extern bool reader_next_chunk(Reader *reader, Chunk *chunk);
 
+/* The same in steps, as in listview.h. */
+extern bool reader_advance(Reader *reader, Chunk *chunk);
+extern const void *reader_field(Reader *reader, int field);
+extern bool reader_read_blocks(Reader *reader, Chunk *chunk);
+
+/* A keyed generation's buckets, and one of them.  Call reader_is_stale after using either. */
+extern Generation *reader_buckets(Reader *reader, int generation);
+extern ListView *reader_open_bucket(Reader *reader, int generation, uint32 bucket);
+extern bool reader_is_stale(Reader *reader);
+
+/* Walk the blocks of a bucket that have packed entries from .. to - 1, then its pending entries. */
+extern void reader_start_bucket(Reader *reader, int generation, ListView *bucket, uint32 from,
+								uint32 to);
+
 /* The same for one of the UNRANKED_LISTS, which hold only the ids of rows without a distance. */
 extern void reader_start_unranked(Reader *reader, int list);
 
 /* Announce that a list will be walked soon, so that the system can read ahead. */
 extern void reader_prefetch_list(Reader *reader, int generation, int list);
 
+/* The same, if only one field of its attributes may be needed. */
+extern void reader_prefetch_field(Reader *reader, int generation, int list, int field);
+
 /* Fill a queue with where the first of a list's codes probably lie in shared buffers. */
 extern void reader_queue_prefetch(Reader *reader, int generation, int list, PrefetchQueue *queue);
+
+/* Turn a serial into a place.  False if the entry has left its list, so that its row is dead. */
+extern bool reader_resolve(Reader *reader, VectorRef *ref);
 
 /* Copy out the vectors of "count" consecutive entries of one chunk. */
 extern void reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out);

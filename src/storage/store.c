@@ -101,9 +101,45 @@ store_create(Relation index, ForkNumber fork, const Meta *meta)
 	create_page(index, fork, &id, &unranked, sizeof(unranked));
 }
 
-/* Return the metapage locked.  Its magic number and version are judged before anything else. */
+/* A metapage keeps its version.  What version 1 has no room for reads as zeros. */
+static void
+decode_meta(const char *payload, Meta *meta)
+{
+	const Size head = offsetof(Meta, generations);
+
+	if (((const Meta *) payload)->version > 1)
+	{
+		memcpy(meta, payload, sizeof(Meta));
+		return;
+	}
+	memset(meta, 0, sizeof(Meta));
+	memcpy(meta, payload, head);
+	for (Size i = 0; i < MAX_GENERATIONS; i++)
+		memcpy(&meta->generations[i], payload + head + i * GENERATION_BYTES_V1,
+			   GENERATION_BYTES_V1);
+}
+
+static void
+encode_meta(const Meta *meta, char *payload)
+{
+	const Size head = offsetof(Meta, generations);
+
+	memcpy(payload, meta, meta->version > 1 ? sizeof(Meta) : head);
+	for (Size i = 0; meta->version == 1 && i < MAX_GENERATIONS; i++)
+		memcpy(payload + head + i * GENERATION_BYTES_V1, &meta->generations[i],
+			   GENERATION_BYTES_V1);
+}
+
+#define LATER_RELEASE_HINT                                                                         \
+	errhint("Install the later release of batchivf that wrote it, or REINDEX to stay with this "   \
+			"one.")
+
+/*
+ * Return the metapage locked, and a copy of it.  Its magic number and version are judged before
+ * anything else.
+ */
 static Buffer
-lock_meta(Store *store, int mode)
+lock_meta(Store *store, int mode, Meta *copy)
 {
 	Relation index = store->index;
 	Buffer buffer = recent_pin(&store->recent, META_BLOCK);
@@ -126,25 +162,28 @@ lock_meta(Store *store, int mode)
 						errmsg("index \"%s\" has format version %u, but this library reads only "
 							   "up to version %d",
 							   RelationGetRelationName(index), meta->version, FORMAT_VERSION),
-						errhint("Install the later release of batchivf that wrote it, or REINDEX "
-								"to stay with this one.")));
+						LATER_RELEASE_HINT));
 
-	problem = page_problem(BufferGetPage(buffer), &meta_id, sizeof(Meta), true);
-	if (problem == NULL &&
-		(meta->generation_count > MAX_GENERATIONS || meta->dims > MAX_DIMENSIONS))
-		problem = "has a value out of range";
+	problem = page_problem(BufferGetPage(buffer), &meta_id,
+						   meta->version == 1 ? META_BYTES_V1 : sizeof(Meta), true);
 	if (problem != NULL)
 		store_damaged(index, "Its metapage %s.", problem);
+	decode_meta((const char *) meta, copy);
+	if (copy->features & ~KNOWN_FEATURES)
+		ereport(ERROR, (errcode(ERRCODE_INDEX_CORRUPTED),
+						errmsg("index \"%s\" has features that this library does not know",
+							   RelationGetRelationName(index)),
+						LATER_RELEASE_HINT));
+	if (copy->generation_count > MAX_GENERATIONS || copy->dims > MAX_DIMENSIONS ||
+		!columns_lay_out(&copy->columns, &store->fields))
+		store_damaged(index, "Its metapage has a value out of range.");
 	return buffer;
 }
 
 static void
 read_meta(Store *store, Meta *meta)
 {
-	Buffer buffer = lock_meta(store, BUFFER_LOCK_SHARE);
-
-	memcpy(meta, page_payload(BufferGetPage(buffer)), sizeof(Meta));
-	UnlockReleaseBuffer(buffer);
+	UnlockReleaseBuffer(lock_meta(store, BUFFER_LOCK_SHARE, meta));
 }
 
 void
@@ -289,7 +328,8 @@ store_edit(Store *store, const PageId *id, Size needed, PageEdit *edit)
 Meta *
 store_edit_meta(Store *store, PageEdit *edit)
 {
-	return (Meta *) start_edit(store, lock_meta(store, BUFFER_LOCK_EXCLUSIVE), edit);
+	start_edit(store, lock_meta(store, BUFFER_LOCK_EXCLUSIVE, &edit->meta), edit);
+	return &edit->meta;
 }
 
 void
@@ -297,9 +337,12 @@ store_finish_edit(Store *store, PageEdit *edit)
 {
 	PageHead *head = (PageHead *) edit->page;
 
-	head->checksum = page_checksum(edit->page);
 	if (head->kind == PAGE_META)
-		memcpy(&store->meta, page_payload(edit->page), sizeof(Meta));
+	{
+		encode_meta(&edit->meta, page_payload(edit->page));
+		decode_meta(page_payload(edit->page), &store->meta);
+	}
+	head->checksum = page_checksum(edit->page);
 	GenericXLogFinish(edit->log);
 	UnlockReleaseBuffer(edit->buffer);
 }

@@ -19,6 +19,7 @@ typedef struct Store
 	Relation index;
 	MemoryContext context; /* for whatever is loaded lazily */
 	Meta meta;			   /* as last read or written */
+	FieldLayout fields;	   /* of an entry's attributes */
 	RecentBuffers recent;
 	BlockNumber known_blocks;
 
@@ -46,12 +47,19 @@ typedef struct PageEdit
 	GenericXLogState *log;
 	Buffer buffer;
 	Page page;
+	Meta meta; /* if it is the metapage: its contents, in the newest version's form */
 } PageEdit;
 
 static inline char *
 page_payload(Page page)
 {
 	return (char *) page + sizeof(PageHead);
+}
+
+static inline bool
+store_has_keys(const Store *store)
+{
+	return store->meta.columns.key_count > 0;
 }
 
 /* Write the metapage and the unranked lists into an empty fork. */

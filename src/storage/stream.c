@@ -12,28 +12,30 @@
 /* How many pages ahead of a sequential read the disk is asked for. */
 #define READ_AHEAD_PAGES 16
 
-/* The page that one part of a run is filling. */
-typedef struct PageWriter
+/* A page of a run that is not yet full.  Several parts can have bytes in it. */
+typedef struct OpenPage
 {
-	uint32 sequence;
-	Size used;
+	uint64 sequence;
+	Size filled;
 	char payload[PAYLOAD_BYTES];
-} PageWriter;
+} OpenPage;
 
-/*
- * The start of the back part shares a page with the end of the front part, so it waits in
- * "boundary" until the front is complete.
- */
+typedef struct RunPart
+{
+	uint64 position;
+	uint64 end;
+	OpenPage *page; /* that position's, or NULL if it has not been looked up */
+} RunPart;
+
 struct RunWriter
 {
 	Store *store;
+	MemoryContext context;
 	Stream stream;
-	uint64 bytes_left;
-	PageWriter front;
-	PageWriter back;
-	Size boundary_size;
-	Size boundary_used;
-	char boundary[PAYLOAD_BYTES];
+	uint64 bytes;
+	List *open_pages;
+	int part_count;
+	RunPart parts[FLEXIBLE_ARRAY_MEMBER];
 };
 
 static uint64
@@ -129,53 +131,118 @@ stream_read(Store *store, const Stream *stream, uint64 position, Size size, void
 	return !store->stale;
 }
 
+/* Each page that the search comes to is searched as far as it can be, under one lock. */
+uint32
+stream_search(Store *store, const SortedArray *array, uint32 from, uint32 to, uint64 value,
+			  bool beyond)
+{
+	Size width = array->width;
+
+	while (from < to)
+	{
+		uint32 middle = from + (to - from) / 2;
+		PageOffset spot = stream_locate(store, array->stream, array->position + middle * width);
+		uint32 first = middle - Min(middle - from, spot.offset / width);
+		uint32 end = middle + Min(to - middle, (PAYLOAD_BYTES - spot.offset) / width);
+		Buffer buffer = store_read(store, &spot.page, spot.offset + (end - middle) * width);
+		const char *elements;
+		uint32 low = first;
+
+		if (buffer == InvalidBuffer)
+			break;
+		elements = page_payload(BufferGetPage(buffer)) + spot.offset - (middle - first) * width;
+		for (uint32 high = end; low < high;)
+		{
+			uint32 at = low + (high - low) / 2;
+			uint64 element = width == sizeof(uint64) ? ((const uint64 *) elements)[at - first]
+													 : ((const uint32 *) elements)[at - first];
+
+			if (element < value || (beyond && element == value))
+				low = at + 1;
+			else
+				high = at;
+		}
+		UnlockReleaseBuffer(buffer);
+		from = low > first ? low : from;
+		to = low < end ? low : to;
+	}
+	return to;
+}
+
+static OpenPage *
+open_page(RunWriter *writer, uint64 sequence)
+{
+	MemoryContext caller;
+	OpenPage *page;
+	ListCell *cell;
+
+	foreach (cell, writer->open_pages)
+	{
+		if (((OpenPage *) lfirst(cell))->sequence == sequence)
+			return lfirst(cell);
+	}
+	caller = MemoryContextSwitchTo(writer->context);
+	page = palloc(sizeof(OpenPage));
+	page->sequence = sequence;
+	page->filled = 0;
+	writer->open_pages = lappend(writer->open_pages, page);
+	MemoryContextSwitchTo(caller);
+	return page;
+}
+
 static void
-flush_page(RunWriter *writer, PageWriter *part)
+write_if_full(RunWriter *writer, OpenPage *page)
 {
 	const Stream *stream = &writer->stream;
-	PageId id = {.kind = stream->kind, .stamp = stream->stamp, .sequence = part->sequence};
+	uint32 sequence = (uint32) page->sequence;
+	PageId id = {stream_block(stream, sequence), stream->kind, stream->stamp, sequence};
 
-	if (part->used == 0)
+	if (page->filled < Min(PAYLOAD_BYTES, writer->bytes - page->sequence * PAYLOAD_BYTES))
 		return;
-	id.block = stream_block(stream, part->sequence);
-	store_write(writer->store, &id, part->payload, part->used);
-	part->sequence++;
-	part->used = 0;
+	store_write(writer->store, &id, page->payload, page->filled);
+	writer->open_pages = list_delete_ptr(writer->open_pages, page);
+	pfree(page);
 	store_pause(writer->store);
 }
 
-/* NULL data stands for zeros. */
 static void
-put_bytes(RunWriter *writer, PageWriter *part, const char *data, Size size)
+put_bytes(RunWriter *writer, RunPart *part, const char *data, Size size)
 {
-	if (size > writer->bytes_left)
+	if (size > part->end - part->position)
 		elog(ERROR, "run is longer than announced");
-	writer->bytes_left -= size;
 
 	for (Size done = 0; done < size;)
 	{
-		Size piece = Min(size - done, PAYLOAD_BYTES - part->used);
+		Size offset = part->position % PAYLOAD_BYTES;
+		Size piece = Min(size - done, PAYLOAD_BYTES - offset);
+		OpenPage *page =
+			part->page ? part->page : open_page(writer, part->position / PAYLOAD_BYTES);
 
 		if (data != NULL)
-			memcpy(part->payload + part->used, data + done, piece);
+			memcpy(page->payload + offset, data + done, piece);
 		else
-			memset(part->payload + part->used, 0, piece);
-		part->used += piece;
+			memset(page->payload + offset, 0, piece);
+		page->filled += piece;
+		part->position += piece;
 		done += piece;
-		if (part->used == PAYLOAD_BYTES)
-			flush_page(writer, part);
+		part->page = offset + piece < PAYLOAD_BYTES && part->position < part->end ? page : NULL;
+		if (part->page == NULL)
+			write_if_full(writer, page);
 	}
 }
 
 RunWriter *
-run_begin(Store *store, PageKind kind, uint64 front_bytes, uint64 back_bytes)
+run_begin(Store *store, PageKind kind, const uint64 *part_bytes, int part_count)
 {
-	RunWriter *writer = palloc0(sizeof(RunWriter));
+	RunWriter *writer = palloc0(sizeof(RunWriter) + part_count * sizeof(RunPart));
 	Stream *stream = &writer->stream;
-	uint64 bytes = front_bytes + back_bytes;
-	uint64 pages = stream_pages_for(bytes);
-	Size table;
+	uint64 bytes = 0;
+	uint64 pages;
+	RunPart table = {0};
 
+	for (int i = 0; i < part_count; i++)
+		bytes += part_bytes[i];
+	pages = stream_pages_for(bytes);
 	while (stream_pages_for(page_table_bytes(pages) + bytes) > pages)
 		pages = stream_pages_for(page_table_bytes(pages) + bytes);
 	if (pages >= RUN_SCATTERED)
@@ -191,30 +258,23 @@ run_begin(Store *store, PageKind kind, uint64 front_bytes, uint64 back_bytes)
 	freelist_take(store, stream->pages, stream->blocks);
 
 	writer->store = store;
-	writer->bytes_left = stream->start + bytes;
-	writer->back.sequence = (uint32) stream_pages_for(stream->start + front_bytes);
-	writer->boundary_size = writer->back.sequence * PAYLOAD_BYTES - (stream->start + front_bytes);
-
-	table = stream->pages * sizeof(BlockNumber);
-	run_put_front(writer, stream->blocks, table);
-	run_put_front(writer, NULL, stream->start - table);
+	writer->context = CurrentMemoryContext;
+	writer->part_count = part_count;
+	writer->bytes = table.end = stream->start;
+	for (int i = 0; i < part_count; i++)
+	{
+		writer->parts[i] = (RunPart){writer->bytes, writer->bytes + part_bytes[i]};
+		writer->bytes += part_bytes[i];
+	}
+	put_bytes(writer, &table, (const char *) stream->blocks, stream->pages * sizeof(BlockNumber));
+	put_bytes(writer, &table, NULL, table.end - table.position);
 	return writer;
 }
 
 void
-run_put_front(RunWriter *writer, const void *data, Size size)
+run_put(RunWriter *writer, int part, const void *data, Size size)
 {
-	put_bytes(writer, &writer->front, data, size);
-}
-
-void
-run_put_back(RunWriter *writer, const void *data, Size size)
-{
-	Size held = Min(size, writer->boundary_size - writer->boundary_used);
-
-	memcpy(writer->boundary + writer->boundary_used, data, held);
-	writer->boundary_used += held;
-	put_bytes(writer, &writer->back, (const char *) data + held, size - held);
+	put_bytes(writer, &writer->parts[part], data, size);
 }
 
 RunRef
@@ -223,11 +283,12 @@ run_finish(RunWriter *writer)
 	Stream *stream = &writer->stream;
 	RunRef run = {.stamp = stream->stamp, .first = stream->blocks[0], .extent = stream->pages};
 
-	run_put_front(writer, writer->boundary, writer->boundary_used);
-	if (writer->bytes_left != 0)
-		elog(ERROR, "run is shorter than announced");
-	flush_page(writer, &writer->front);
-	flush_page(writer, &writer->back);
+	for (int i = 0; i < writer->part_count; i++)
+	{
+		if (writer->parts[i].position < writer->parts[i].end)
+			elog(ERROR, "run is shorter than announced");
+	}
+	Assert(writer->open_pages == NIL);
 
 	for (uint32 i = 0; i < stream->pages; i++)
 	{
@@ -243,10 +304,10 @@ RunRef
 blob_write(Store *store, const void *data, Size size)
 {
 	uint64 length = size;
-	RunWriter *writer = run_begin(store, PAGE_BLOB, sizeof(length) + length, 0);
+	RunWriter *writer = run_begin(store, PAGE_BLOB, (uint64[]){sizeof(length), length}, 2);
 
-	run_put_front(writer, &length, sizeof(length));
-	run_put_front(writer, data, size);
+	run_put(writer, 0, &length, sizeof(length));
+	run_put(writer, 1, data, size);
 	return run_finish(writer);
 }
 

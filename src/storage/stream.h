@@ -69,12 +69,26 @@ extern void stream_close(Stream *stream);
 /* Pending records are linked, so their stream must have been read up to "position" before. */
 extern bool stream_read(Store *store, const Stream *stream, uint64 position, Size size, void *out);
 
-/* Writes a run in two parts that grow side by side. */
+/* Ascending unsigned integers of 4 or 8 bytes in a run, at a position aligned to their width. */
+typedef struct SortedArray
+{
+	const Stream *stream;
+	uint64 position;
+	Size width;
+} SortedArray;
+
+/*
+ * The first of the elements from .. to - 1 that is at least the value or, if "beyond", above it;
+ * "to" if there is none, or the store is stale.
+ */
+extern uint32 stream_search(Store *store, const SortedArray *array, uint32 from, uint32 to,
+							uint64 value, bool beyond);
+
+/* Writes a run in parts of known lengths, which grow side by side.  NULL data stands for zeros. */
 typedef struct RunWriter RunWriter;
 
-extern RunWriter *run_begin(Store *store, PageKind kind, uint64 front_bytes, uint64 back_bytes);
-extern void run_put_front(RunWriter *writer, const void *data, Size size);
-extern void run_put_back(RunWriter *writer, const void *data, Size size);
+extern RunWriter *run_begin(Store *store, PageKind kind, const uint64 *part_bytes, int part_count);
+extern void run_put(RunWriter *writer, int part, const void *data, Size size);
 extern RunRef run_finish(RunWriter *writer);
 
 /* A run that is read whole.  blob_read returns NULL if the store is stale. */

@@ -70,6 +70,31 @@ mark_blob(const Sweep *sweep, const RunRef *run)
 	stream_close(&stream);
 }
 
+static void
+mark_lists(const Sweep *sweep, Generation *generation)
+{
+	ListCursor cursor = {0};
+
+	mark_stream(sweep, &generation->directory);
+	for (int list = 0; list < (int) generation->data.lists; list++)
+	{
+		ListView view;
+		Chunk chunk;
+
+		listview_open(generation, list, &view);
+		listview_start(&cursor, &view, NULL);
+		listview_narrow(&cursor, 0, 0);
+		while (listview_advance(&cursor, &chunk))
+			store_pause(sweep->store);
+		mark_stream(sweep, &view.packed);
+		mark_stream(sweep, &view.records);
+		mark_stream(sweep, &view.vectors);
+		listview_close(&view);
+	}
+	listview_end(&cursor);
+	stream_close(&generation->directory);
+}
+
 /*
  * The hidden runs of a generation whose build was interrupted are left
  * unmarked: building it again replaces every one of them unread.
@@ -78,30 +103,14 @@ static void
 mark_generation(const Sweep *sweep, int number)
 {
 	Generation generation;
-	ListCursor cursor = {0};
+	Generation buckets;
 
 	generation_open(sweep->store, number, &generation);
-	mark_stream(sweep, &generation.directory);
 	mark_blob(sweep, &generation.data.model);
 	mark_blob(sweep, &generation.data.calibration);
-
-	for (int list = 0; list < (int) generation.data.lists; list++)
-	{
-		ListView view;
-		Chunk chunk;
-
-		listview_open(&generation, list, &view);
-		listview_start(&cursor, &view, NULL);
-		cursor.place = PLACE_PENDING;
-		while (listview_next_chunk(&cursor, &chunk))
-			store_pause(sweep->store);
-		mark_stream(sweep, &view.packed);
-		mark_stream(sweep, &view.records);
-		mark_stream(sweep, &view.vectors);
-		listview_close(&view);
-	}
-	listview_end(&cursor);
-	stream_close(&generation.directory);
+	mark_lists(sweep, &generation);
+	if (generation.data.bucket_count > 0 && generation_open_buckets(&generation, &buckets))
+		mark_lists(sweep, &buckets);
 }
 
 static inline bool

@@ -20,12 +20,14 @@ scan_plan_store(const ScanPlan *plan, CustomScan *node)
 	SET_VARSIZE(facts, VARHDRSZ + sizeof(ScanFacts));
 	memcpy(VARDATA(facts), &plan->facts, sizeof(ScanFacts));
 	node->custom_private =
-		list_make4(makeConst(BYTEAOID, -1, InvalidOid, -1, PointerGetDatum(facts), false, false),
-				   plan->init_params, plan->init_plans, plan->group_operators);
-	node->custom_exprs = list_make3(
-		list_make4(plan->vector, plan->distance, plan->query, plan->limit),
-		list_make4(plan->shared_quals, plan->query_quals, plan->range_quals, plan->gating_quals),
-		list_make4(plan->page, plan->order, plan->groups, plan->recheck_quals));
+		list_make5(makeConst(BYTEAOID, -1, InvalidOid, -1, PointerGetDatum(facts), false, false),
+				   plan->init_params, plan->init_plans, plan->group_operators,
+				   list_make2(plan->index_columns, plan->index_sources));
+	node->custom_exprs =
+		list_make3(list_make4(plan->vector, plan->distance, plan->query, plan->limit),
+				   list_make5(plan->shared_quals, plan->query_quals, plan->range_quals,
+							  plan->gating_quals, plan->index_quals),
+				   list_make4(plan->page, plan->order, plan->groups, plan->recheck_quals));
 }
 
 void
@@ -71,6 +73,9 @@ scan_plan_load(const CustomScan *node, ScanPlan *plan)
 	plan->groups = lthird(demand);
 	plan->recheck_quals = lfourth(demand);
 	plan->group_operators = lfourth(node->custom_private);
+	plan->index_quals = list_nth(quals, 4);
+	plan->index_columns = linitial(list_nth(node->custom_private, 4));
+	plan->index_sources = lsecond(list_nth(node->custom_private, 4));
 	plan->init_params = lsecond(node->custom_private);
 	plan->init_plans = lthird(node->custom_private);
 }

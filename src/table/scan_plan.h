@@ -90,6 +90,11 @@ typedef struct ScanPlan
 	Expr *vector;		/* the table's side of the distance */
 	List *shared_quals; /* equal for a group of queries; row security comes first */
 
+	/* Those of them that the index applies too; see index_quals.h.  The last two are integers. */
+	List *index_quals;
+	List *index_columns;
+	List *index_sources; /* each one's position in shared_quals */
+
 	/* If k counts groups, each as its nearest row: their keys, and ordering operators for those. */
 	List *groups;
 	List *group_operators;
@@ -111,6 +116,7 @@ typedef struct ScanPlan
 
 	/* While planning: a PlannerParamItem for each value that a join of its own level supplies. */
 	List *join_params;
+	List *index_conditions; /* while planning: IndexConditions */
 } ScanPlan;
 
 /* Fill in the node's custom_exprs and custom_private. */

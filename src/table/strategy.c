@@ -489,6 +489,16 @@ scan_table(Attempt *attempt)
 	return answers;
 }
 
+/* Does the index read less of itself than the rows plan would of the table, whatever passes? */
+static bool
+selection_beats_rows_plan(const Attempt *attempt)
+{
+	const Selection *selection = attempt->request.selection;
+
+	return selection != NULL && !attempt->rows->cache->collected &&
+		   (selection->fixes_keys || attempt->search->facts->shared.reads_whole_table);
+}
+
 /* The index's copies of the vectors are cheaper to read than the table's, if most are needed. */
 static Answer *
 search_exactly(Attempt *attempt)
@@ -507,6 +517,8 @@ search_exactly(Attempt *attempt)
 		search->space->metric == METRIC_MAXSIM)
 		return scan_table(attempt);
 
+	if (selection_beats_rows_plan(attempt))
+		return search_with_index(attempt, false, false);
 	if (filtered)
 		rows_collect(attempt->rows);
 	work = describe_work(attempt);
@@ -526,6 +538,8 @@ first_strategy(Attempt *attempt)
 		return search->strategy;
 	if (is_exact(search))
 		return STRATEGY_EXACT;
+	if (attempt->request.selection != NULL && !search->rows->cache->collected)
+		return STRATEGY_RECHECK;
 	return cheapest_strategy(attempt);
 }
 
@@ -542,6 +556,7 @@ strategy_search(TableSearch *search, const MicroBatch *batch, Allowances *allowa
 					.queries = batch->queries,
 					.query_count = batch->count,
 					.first_query_index = batch->first_query_index,
+					.selection = index_quals_select(search->index_quals),
 					.stats = &search->counters.stats,
 					.memory = budget_bytes(BUDGET_CANDIDATES)},
 		.stats_before = search->counters.stats,
@@ -562,8 +577,10 @@ strategy_search(TableSearch *search, const MicroBatch *batch, Allowances *allowa
 
 	attempt.strategy = first_strategy(&attempt);
 	if (attempt.strategy != STRATEGY_EXACT)
-		answers = search_with_index(&attempt, attempt.strategy == STRATEGY_MASK,
-									search->strategy == STRATEGY_AUTO);
+		answers = search_with_index(
+			&attempt, attempt.strategy == STRATEGY_MASK,
+			search->strategy == STRATEGY_AUTO &&
+				!(selection_beats_rows_plan(&attempt) && index_quals_suffice(search->index_quals)));
 	if (answers == NULL && !has_overflowed(&attempt))
 		answers = search_exactly(&attempt);
 	if (answers == NULL)

@@ -28,7 +28,8 @@ typedef struct QualCache
 	double tested; /* rows tested one at a time */
 	double dead;   /* of those, the ones that were not visible */
 
-	double sampled_selectivity; /* or 0 */
+	double sampled_selectivity;		   /* or 0 */
+	const struct Selection *selection; /* once index_quals_select has made it */
 
 	bool collected;			  /* the rows plan has run to its end, or to that of the memory */
 	int64 match_count;		  /* what it found; a lower bound if both of these are NULL */

@@ -55,6 +55,8 @@ begin_search(CustomScanState *node, const ScanPlan *plan, Plan *rows_plan, List 
 	{
 		search->index = index_open(plan->facts.index, AccessShareLock);
 		describe_index(search->index, &search->summary);
+		search->index_quals =
+			index_quals_begin(plan, search->rows, search->index, &search->summary.columns);
 	}
 	foreach (cell, columns)
 	{
@@ -148,6 +150,8 @@ table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count)
 	work.dims = query->dims * query->count;
 	if (search->index == NULL || options.recall >= 1 || search->strategy == STRATEGY_EXACT)
 		return cost_of_table_scan(&work);
+	if (search->index_quals != NULL)
+		return Min(cost_of_search(&work), cost_of_plain_search(&work));
 	return cost_of_search(&work);
 }
 
@@ -208,6 +212,9 @@ table_search_depth_pays(TableSearch *search, const Vectors *query, int64 k, int 
 
 	if (search->index != NULL && options.recall < 1 && search->strategy != STRATEGY_EXACT &&
 		(search->strategy != STRATEGY_AUTO || options.probes > 0 || options.max_probes > 0))
+		return true;
+	if (index_quals_suffice(search->index_quals) &&
+		index_quals_select(search->index_quals)->fixes_keys && search->plan->query_quals == NIL)
 		return true;
 	if (search->plan->query_quals != NIL)
 		work.matches = Min(work.matches, work.table_rows * search->facts->own.selectivity);
@@ -302,6 +309,8 @@ try_groups(Pairs *pairs, double *allowances)
 	Workload group = work;
 	double least = Min(cost_of_plain_search(&work), cost_of_table_scan(&work)) / work.queries;
 	double other_way = own->collect_cost;
+	const Selection *selection = index_quals_select(pairs->search->index_quals);
+	bool has_keys = selection != NULL && selection->fixes_keys;
 
 	group.queries = 0;
 	for (int first = 0; first < pairs->batch->count; first++)
@@ -316,7 +325,7 @@ try_groups(Pairs *pairs, double *allowances)
 				group.matches = cost_break_even_matches(&work, count);
 				other_way = group.matches * own->test_cost + cost_of_table_scan(&group);
 			}
-			if (strategy_wants_trial(own_search(pairs->search)) &&
+			if (!has_keys && strategy_wants_trial(own_search(pairs->search)) &&
 				strategy_try_rows_plan(start_group(pairs), group.matches) &&
 				!finish_group(pairs, count))
 				return false;

@@ -6,6 +6,7 @@
 #define BATCHIVF_TABLE_STATE_H
 
 #include "index/describe.h"
+#include "table/index_quals.h"
 #include "table/query_groups.h"
 #include "table/table_rows.h"
 #include "table/tuning.h"
@@ -33,7 +34,8 @@ typedef struct TableSearch
 	TableRows *rows;
 	Relation index; /* or NULL */
 	IndexSummary summary;
-	int row_width; /* of the columns that the nodes above need; an estimate */
+	IndexQuals *index_quals; /* or NULL */
+	int row_width;			 /* of the columns that the nodes above need; an estimate */
 
 	/* The recall, probes and refine in force; each batch brings its k and distances. */
 	SearchOptions options;

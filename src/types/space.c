@@ -147,15 +147,34 @@ space_for_type(Oid type, Metric metric)
 	return make_space(base, kind, metric, opno);
 }
 
+int
+space_column(Relation index)
+{
+	return IndexRelationGetNumberOfKeyAttributes(index) - 1;
+}
+
+bool
+space_names_metric(Relation index, int column)
+{
+	return OidIsValid(index_getprocid(index, (AttrNumber) (column + 1), 1));
+}
+
 Space *
 space_for_index(Relation index)
 {
-	Oid type = index->rd_opcintype[0];
+	int column = space_column(index);
+	Oid type = index->rd_opcintype[column];
 	VectorKind kind;
 	Metric metric = 0;
 
+	if (!space_names_metric(index, column))
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+				errmsg("column \"%s\" is the index's last, but names no metric",
+					   NameStr(TupleDescAttr(RelationGetDescr(index), column)->attname)),
+				errhint("The vector comes after any keys, with an operator class such as "
+						"array_cosine_ops or vector_cosine_ops."));
 	if (space_kind_of_type(type, &kind))
-		metric = metric_of_function(index_getprocid(index, 1, 1), kind);
+		metric = metric_of_function(index_getprocid(index, (AttrNumber) (column + 1), 1), kind);
 	if (metric == 0)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("the operator class of index \"%s\" has no distance that batchivf knows",

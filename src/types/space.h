@@ -43,6 +43,12 @@ extern Space *space_for_index(Relation index);
 extern Space *space_for_type(Oid type, Metric metric); /* an error if there is none */
 extern Space *space_for_operator(Oid opno);			   /* NULL if it is no distance of ours */
 
+/* Which of an index's columns, from 0, is the vector: the last before INCLUDE. */
+extern int space_column(Relation index);
+
+/* Has the column an operator class with a distance, and not the one for keys? */
+extern bool space_names_metric(Relation index, int column);
+
 /* The length that a type modifier declares, or 0. */
 extern int space_declared_dims(const Space *space, int32 typmod);
 

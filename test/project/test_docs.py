@@ -45,7 +45,7 @@ def test_readme(conn):
     conn.execute("DROP EXTENSION batchivf")
     by_function, by_join = run(conn, *examples(README))
 
-    conn.execute("DROP INDEX items_embedding_idx")
+    conn.execute("DROP INDEX items_tenant_embedding_idx")
     [truth] = run(conn, examples(README)[-1])
     assert len(truth) == 20
     for found in (by_function, by_join):

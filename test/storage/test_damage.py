@@ -157,15 +157,15 @@ def test_a_file_cut_short(cluster, database, path, vectors, pages):
 
 
 def test_an_unknown_format_version(cluster, database, path, vectors):
-    with damaged_copy(cluster, database, path, lambda d: struct.pack_into("I", d, 68, 2)) as conn:
+    with damaged_copy(cluster, database, path, lambda d: struct.pack_into("I", d, 68, 3)) as conn:
         for statement in (
             "SELECT * FROM batchivf_info('items_idx')",
             "INSERT INTO items VALUES (-1, NULL)",
             "VACUUM items",
         ):
-            with reported("has format version 2"):
+            with reported("has format version 3"):
                 conn.execute(statement)
-        with reported("has format version 2"):
+        with reported("has format version 3"):
             search_ids(conn, vectors[:1])
 
 

@@ -32,8 +32,19 @@ REPACKING = """SELECT count(*) FROM pg_stat_progress_vacuum JOIN pg_stat_activit
 
 # Both sides are read under one snapshot.
 COMPARISON = f"""
-    SELECT ARRAY(SELECT distance FROM batchivf_search(NULL::items, 'v', %(q)s, 400, {THOROUGH})),
-           ARRAY(SELECT (v <-> %(q)s) + 0 FROM items WHERE v IS NOT NULL ORDER BY 1 LIMIT 400)"""
+    SELECT ARRAY(SELECT distance FROM batchivf_search(NULL::items, 'v', %(q)s, 400, {THOROUGH},
+                                                      filter => '{{0}}')),
+           ARRAY(SELECT (v <-> %(q)s) + 0 FROM items WHERE v IS NOT NULL AND {{0}}
+                 ORDER BY 1 LIMIT 400)"""
+
+# A large key and several small ones, in the index's buckets as well as in its lists.
+KEY = "least(mod(id, 40), 6)"
+KEYED = {"key": f"({KEY}), v array_l2_ops) INCLUDE (id"}
+LAYOUTS = pytest.mark.parametrize(
+    "options",
+    [{"store_vectors": "on"}, {"store_vectors": "off"}, KEYED],
+    ids=["on", "off", "keyed"],
+)
 
 
 class Workload:
@@ -45,6 +56,9 @@ class Workload:
         self.committed = set(range(ROWS))
         self.deleted_below = 0
         self.chores = itertools.cycle([VACUUM, OPTIMIZE, VACUUM, RETRAIN])
+        self.filters = ["true"]
+        if "key" in options:
+            self.filters += [f"{KEY} = 6", f"{KEY} IN (0, 3) AND id > 99"]
         create_table(conn, self.vectors[:ROWS])
         create_index(conn, **options)
 
@@ -62,8 +76,9 @@ class Workload:
 
     def read(self, conn):
         query = self.vectors[len(self.committed) % len(self.vectors)]
-        found, expected = conn.execute(COMPARISON, {"q": query}).fetchone()
-        assert found == expected
+        for where in self.filters:
+            found, expected = conn.execute(COMPARISON.format(where), {"q": query}).fetchone()
+            assert found == expected
 
     def writers(self, cluster, inserters, slow_vacuum=False):
         maintainer = cluster.connect()
@@ -80,12 +95,15 @@ class Workload:
         assert {i for i in self.committed if i >= self.deleted_below} <= set(table)
         assert sorted(search_ids(conn, self.vectors[:1], k=10**6, **EVERYTHING)[0]) == table
         assert index_work(conn, self.vectors[:1], **EVERYTHING)["Rows Scored"] >= len(table)
+        if len(self.filters) > 1:
+            every_key = {"filter": f"{KEY} IN (0, 1, 2, 3, 4, 5, 6)", "recall": 1}
+            assert sorted(search_ids(conn, self.vectors[:1], k=10**6, **every_key)[0]) == table
         return check(conn)
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("store_vectors", ["on", "off"])
-def test_kills_lose_nothing(make_cluster, rng, scale, store_vectors):
+@LAYOUTS
+def test_kills_lose_nothing(make_cluster, rng, scale, options):
     """Eight connections insert into four lists while a ninth vacuums, repacks and retrains.
 
     So few buffers make the server write pages in an order of its own.  Most of the time goes to
@@ -93,7 +111,7 @@ def test_kills_lose_nothing(make_cluster, rng, scale, store_vectors):
     """
     cluster = make_cluster({"shared_buffers": "1MB", "checkpoint_timeout": "30s"})
     with cluster.connect() as conn:
-        workload = Workload(conn, rng, lists=4, store_vectors=store_vectors)
+        workload = Workload(conn, rng, lists=4, **options)
     orphans = 0
 
     def aims():
@@ -120,21 +138,21 @@ def test_kills_lose_nothing(make_cluster, rng, scale, store_vectors):
         conn.execute(OPTIMIZE)
         total, free, orphaned = workload.verify(conn)
         assert orphaned == 0
+        buckets = scalar(conn, "SELECT (batchivf_stats('items_idx') -> 'key_buckets')::int")
         conn.execute("REINDEX INDEX items_idx")
-        assert total - free <= check(conn)[0] + 4  # Each list's last page may differ.
+        # The last page of each list and bucket may differ.
+        assert total - free <= check(conn)[0] + 4 + buckets
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("store_vectors", ["on", "off"])
-def test_readers_are_right_while_pages_are_reused(
-    make_cluster, make_standby, rng, scale, store_vectors
-):
+@LAYOUTS
+def test_readers_are_right_while_pages_are_reused(make_cluster, make_standby, rng, scale, options):
     primary = make_cluster({"wal_consistency_checking": "generic"})
     standby = make_standby(
         primary, {"hot_standby_feedback": "off", "max_standby_streaming_delay": "200ms"}
     )
     conn = primary.connect()
-    workload = Workload(conn, rng, lists=12, store_vectors=store_vectors)
+    workload = Workload(conn, rng, lists=12, **options)
     standby.wait_for_replay(primary)
     answered = []
 
@@ -168,8 +186,11 @@ def wait_for_advisory_lock(conn, task):
     assert not task.done(), task.result()
 
 
-@pytest.mark.parametrize("ending", ["finish", "cancel", "crash"])
-def test_an_index_in_the_middle_of_retraining(make_cluster, rng, ending):
+@pytest.mark.parametrize(
+    ("ending", "keys"),
+    [("finish", ""), ("cancel", ""), ("crash", ""), ("finish", KEY), ("crash", KEY)],
+)
+def test_an_index_in_the_middle_of_retraining(make_cluster, rng, ending, keys):
     """The index's expression pauses the retraining once the new generation takes the inserts."""
     cluster = make_cluster()
     conn, trainer = cluster.connect(), cluster.connect()
@@ -185,7 +206,9 @@ def test_an_index_in_the_middle_of_retraining(make_cluster, rng, ending):
             RETURN v;
         END $$;
         CREATE VIEW shown AS SELECT id, pausing(id, v) AS v FROM items""")
-    create_index(conn, key="pausing(id, v) array_l2_ops", store_vectors="off")
+    create_index(
+        conn, key=f"{keys and f'({keys}), '}pausing(id, v) array_l2_ops", store_vectors="off"
+    )
     queries = vectors[[0, 1, 2_001, 2_301]]
 
     def verify():
@@ -193,6 +216,9 @@ def test_an_index_in_the_middle_of_retraining(make_cluster, rng, ending):
         assert search_ids(conn, queries, k=50, table="shown", **EVERYTHING) == plain_ids(
             conn, queries, k=50
         )
+        for where in (f"{KEY} = 6", f"{KEY} = 1"):
+            found = search_ids(conn, queries, table="shown", filter=where, **EVERYTHING)
+            assert found == plain_ids(conn, queries, where=where)
 
     conn.execute("SELECT pg_advisory_lock(1)")
     trainer.execute("SET test.pause = on")
@@ -225,17 +251,18 @@ def test_an_index_in_the_middle_of_retraining(make_cluster, rng, ending):
     verify()
 
 
+@pytest.mark.parametrize("options", [{}, KEYED], ids=["plain", "keyed"])
 @pytest.mark.parametrize("chore", [OPTIMIZE, RETRAIN])
-def test_a_paused_search_survives_the_reuse_of_its_pages(connect, rng, chore):
+def test_a_paused_search_survives_the_reuse_of_its_pages(connect, rng, chore, options):
     conn, reader = connect(), connect()
     vectors = clustered(rng, 6_000, 16)
     create_table(conn, vectors[:3_000])
-    create_index(conn)
+    create_index(conn, **options)
     load(conn, vectors[3_000:4_000], 3_000)
     conn.execute("""CREATE FUNCTION pause() RETURNS bool VOLATILE LANGUAGE plpgsql
                     AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN true; END'""")
-    expected = plain_ids(conn, vectors[:4], k=30, where="mod(id, 97) = 0")
-    condition = "CASE WHEN id >= 0 AND pause() THEN mod(id, 97) = 0 END"
+    expected = plain_ids(conn, vectors[:4], k=30, where=f"{KEY} = 6 AND mod(id, 97) = 0")
+    condition = f"{KEY} = 6 AND CASE WHEN id >= 0 AND pause() THEN mod(id, 97) = 0 END"
     arguments = {"k": 30, "filter": condition, "filter_strategy": "recheck", **EVERYTHING}
 
     conn.execute("SELECT pg_advisory_lock(1)")

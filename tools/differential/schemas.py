@@ -15,6 +15,8 @@ COLUMNS = "id, tenant, doc, price, live, code, txt"
 
 PARTIAL = ["live", "price < 700", "v IS NOT NULL"]
 BTREES = ["id", "id", "tenant", "price", "doc", "tenant, price"]
+KEYS = ["tenant", "tenant", "tenant", "tenant, live", "doc", "code", "(id % 2), tenant"]
+INCLUDED = ["price", "price, live", "id, doc, price, live, code", "tenant, code, txt"]
 POLICIES = [
     "tenant < 4",
     "live OR id % 2 = 0",
@@ -202,8 +204,11 @@ def make_history(rng: Random, schema: Schema, layout: str, leaves: list[str]) ->
             options.append("store_vectors = off")
         family = schema.indexed_type.partition("(")[0].replace("real[]", "array")
         column = "v" if schema.expression == "{}" else f"({schema.indexed('v')})"
+        keys = f"{rng.choice(KEYS)}, " if rng.random() < 0.4 else ""
+        included = f" INCLUDE ({rng.choice(INCLUDED)})" if rng.random() < 0.35 else ""
         return (
-            f"CREATE INDEX ON {table} USING batchivf ({column} {family}_{schema.metric}_ops)"
+            f"CREATE INDEX ON {table} USING batchivf"
+            f" ({keys}{column} {family}_{schema.metric}_ops){included}"
             f" WITH ({', '.join(options)})"
             + (f" WHERE {schema.predicate}" if schema.predicate else "")
         )
