@@ -21,6 +21,7 @@
 #include "function/call_query.h"
 #include "function/call_relation.h"
 #include "hooks.h"
+#include "planner/join_filter.h"
 #include "planner/scan_path.h"
 #include "planner/upper_paths.h"
 #include "planner/vector_join.h"
@@ -57,7 +58,10 @@ on_join(PlannerInfo *root, RelOptInfo *joinrel, RelOptInfo *outer, RelOptInfo *i
 		previous_join_hook(root, joinrel, outer, inner, jointype, extra);
 
 	if (settings_enable_scan && enable_indexscan && !call_query_is_planning(root))
+	{
 		vector_join_consider(root, joinrel, outer, inner, jointype, extra);
+		join_filter_adjust(root, joinrel);
+	}
 }
 
 static void

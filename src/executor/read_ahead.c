@@ -249,7 +249,7 @@ read_ahead_select(ReadAhead *ahead, int row)
 }
 
 Plan *
-read_ahead_make_plan(List *tlist, List *children, List *feeds, const Demand *demand)
+read_ahead_make_plan(List *tlist, List *children, List *feeds, const RowDemand *demand)
 {
 	List *stored = NIL;
 	List *guards = NIL;

@@ -19,12 +19,12 @@ typedef struct FeedPlan
 } FeedPlan;
 
 /* How many of the node's rows will be asked for. */
-typedef struct Demand
+typedef struct RowDemand
 {
 	bool every_row; /* but for the LIMIT */
 	Node *count;	/* of a LIMIT that counts the node's rows; or NULL */
 	Node *offset;
-} Demand;
+} RowDemand;
 
 /* The outer rows, as the scans of one join or subquery see them. */
 typedef struct ReadAhead
@@ -49,7 +49,8 @@ typedef struct ReadAhead
 extern const CustomScanMethods read_ahead_plan_methods;
 
 /* The node's target list and qual may be any expressions over its one child's columns. */
-extern Plan *read_ahead_make_plan(List *tlist, List *children, List *feeds, const Demand *demand);
+extern Plan *read_ahead_make_plan(List *tlist, List *children, List *feeds,
+								  const RowDemand *demand);
 
 /*
  * For a scan that is starting up: calls "attach" as soon as a node that feeds it

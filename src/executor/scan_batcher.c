@@ -196,6 +196,9 @@ batcher_rescan(Batcher *batcher, const Bitmapset *changed)
 	TableRows *rows = batcher->target.rows;
 	ReadAhead *ahead = batcher->ahead;
 
+	/* A join that reads a scan again must get the same rows, so a lone query keeps its answer. */
+	if (ahead == NULL && (changed != NULL || batcher->plan->facts.volatile_filter))
+		batcher->batch_seen++;
 	if (ahead != NULL && !bms_overlap(changed, batcher->indirect_params))
 		return;
 
@@ -203,6 +206,7 @@ batcher_rescan(Batcher *batcher, const Bitmapset *changed)
 	if (ahead != NULL && ahead->batch == batcher->batch_seen)
 	{
 		batcher->ahead = NULL;
+		batcher->batch_seen++;
 		batcher->plan->facts.batching = BATCHING_INDIRECT;
 	}
 	if (rows != NULL &&
@@ -464,8 +468,8 @@ batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted)
 {
 	Window *window = &batcher->windows[depth];
 	int row = batcher->ahead != NULL ? batcher->ahead->current : 0;
-	bool in_window = batcher->ahead != NULL && window->batch == batcher->batch_seen &&
-					 row >= window->first && row < window->end;
+	bool in_window =
+		window->batch == batcher->batch_seen && row >= window->first && row < window->end;
 	MemoryContext caller;
 	Vectors query;
 

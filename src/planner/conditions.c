@@ -11,6 +11,7 @@
 #include "access/sysattr.h"
 #include "access/table.h"
 #include "catalog/partition.h"
+#include "catalog/pg_am.h"
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
@@ -25,9 +26,11 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "compat.h"
 #include "planner/conditions.h"
 #include "planner/index_conditions.h"
 #include "planner/knn_order.h"
+#include "planner/subquery_filter.h"
 #include "table/cost.h"
 
 Bitmapset *
@@ -259,9 +262,8 @@ narrow_relation(PlannerInfo *root, const RelOptInfo *rel, List *conditions)
 	copy->reltarget->width = sizeof(ItemPointerData);
 	copy->baserestrictinfo = conditions;
 	cost_qual_eval(&copy->baserestrictcost, conditions, root);
-	if (list_length(conditions) != list_length(rel->baserestrictinfo))
-		copy->rows = clamp_row_est(rel->tuples *
-								   clauselist_selectivity(root, conditions, 0, JOIN_INNER, NULL));
+	copy->rows =
+		clamp_row_est(rel->tuples * clauselist_selectivity(root, conditions, 0, JOIN_INNER, NULL));
 
 	copy->indexlist = NIL;
 	foreach (cell, rel->indexlist)
@@ -280,25 +282,158 @@ narrow_relation(PlannerInfo *root, const RelOptInfo *rel, List *conditions)
 	return copy;
 }
 
-static Path *
-plan_rows(PlannerInfo *root, RelOptInfo *rel, List *conditions, FilterFacts *facts)
+/* The conditions as a scan of the table tests them, but for one, whose keys it looks up. */
+static List *
+scan_forms(const List *conditions, const Condition *keyed, QualCost *cost, double *startup)
 {
-	RelOptInfo *narrow = narrow_relation(root, rel, conditions);
+	List *infos = NIL;
+	ListCell *cell;
 
-	add_path(narrow, create_seqscan_path(root, narrow, NULL, 0));
-	if (conditions != NIL)
+	*cost = (QualCost){0};
+	*startup = 0;
+	foreach (cell, conditions)
 	{
-		create_index_paths(root, narrow);
-		create_tidscan_paths(root, narrow);
-	}
-	set_cheapest(narrow);
+		const Condition *condition = lfirst(cell);
+		const ConditionForm *form = condition == keyed ? &condition->keys : &condition->scan;
 
+		infos = lappend(infos, form->info);
+		cost->per_tuple += form->per_row;
+		*startup += form->startup;
+	}
+	return infos;
+}
+
+/* The cheapest plain scan of a btree that looks up these keys; or NULL. */
+static Path *
+look_up_keys(PlannerInfo *root, RelOptInfo *narrow, const RestrictInfo *keys)
+{
+	ListCell *cell;
+	ListCell *clause;
+
+	foreach (cell, narrow->indexlist)
+	{
+		IndexOptInfo *index = lfirst(cell);
+
+		index->amhasgetbitmap = false;
+		if (index->relam != BTREE_AM_OID)
+			narrow->indexlist = foreach_delete_current(narrow->indexlist, cell);
+	}
+	create_index_paths(root, narrow);
+	foreach (cell, narrow->pathlist)
+		foreach (clause, lfirst_node(IndexPath, cell)->indexclauses)
+			if (lfirst_node(IndexClause, clause)->rinfo == keys)
+				return lfirst(cell);
+	return NULL;
+}
+
+/* With "keyed", NULL unless an index can look up that condition's keys. */
+static Path *
+plan_scan(PlannerInfo *root, RelOptInfo *rel, const List *conditions, const Condition *keyed,
+		  FilterFacts *facts)
+{
+	QualCost cost;
+	RelOptInfo *narrow =
+		narrow_relation(root, rel, scan_forms(conditions, keyed, &cost, &facts->startup_cost));
+	Path *path;
+
+	if (keyed != NULL)
+		path = look_up_keys(root, narrow, keyed->keys.info);
+	else
+	{
+		add_path(narrow, create_seqscan_path(root, narrow, NULL, 0));
+		if (conditions != NIL)
+		{
+			create_index_paths(root, narrow);
+			create_tidscan_paths(root, narrow);
+		}
+		set_cheapest(narrow);
+		path = narrow->cheapest_total_path;
+	}
+	if (path == NULL)
+		return NULL;
 	facts->selectivity = Min(narrow->rows / Max(rel->tuples, 1), 1);
-	facts->test_cost = cost_of_test(&narrow->baserestrictcost);
-	facts->collect_cost =
-		cost_of_collecting(narrow->cheapest_total_path, &narrow->baserestrictcost);
-	facts->reads_whole_table = narrow->cheapest_total_path->pathtype == T_SeqScan;
-	return narrow->cheapest_total_path;
+	facts->collect_cost = facts->startup_cost + cost_of_collecting(path, &cost);
+	facts->reads_whole_table = path->pathtype == T_SeqScan;
+	return path;
+}
+
+/* A few keys may match far fewer rows than the average, and only an index can find that out. */
+static Path *
+plan_rows(PlannerInfo *root, RelOptInfo *rel, const List *conditions, FilterFacts *facts)
+{
+	Path *best = plan_scan(root, rel, conditions, NULL, facts);
+	QualCost test = {0};
+	ListCell *cell;
+
+	foreach (cell, conditions)
+	{
+		const Condition *condition = lfirst(cell);
+		FilterFacts keyed = {0};
+		Path *path = condition->keys.info != NULL
+						 ? plan_scan(root, rel, conditions, condition, &keyed)
+						 : NULL;
+
+		test.per_tuple += condition->test.per_row;
+		if (path != NULL && (keyed.collect_cost < facts->collect_cost ||
+							 (facts->reads_whole_table && !condition->has_many_keys)))
+		{
+			best = path;
+			*facts = keyed;
+		}
+	}
+	facts->test_cost = cost_of_test(&test);
+	return best;
+}
+
+/* Conditions that stand for joins come after row security. */
+static List *
+add_join_conditions(PlannerInfo *root, List *infos, const List *clauses)
+{
+	ListCell *cell;
+
+	foreach (cell, clauses)
+		infos =
+			lappend(infos, MAKE_RESTRICTINFO(root, lfirst(cell), false, root->qual_security_level));
+	return infos;
+}
+
+/* A Condition for each of "infos", which are tested together with "others". */
+static List *
+make_conditions(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan, const List *infos,
+				const List *others, bool is_per_pair)
+{
+	Bitmapset *outer = scan_plan_add_join_params(conditions_outer_params(root), plan->join_params);
+	TestLoad load = {.is_batch = plan->facts.mode == SCAN_BATCH || outer != NULL,
+					 .is_per_pair = is_per_pair,
+					 .outer_params = outer};
+	List *plain = list_concat_copy(infos, others);
+	int count = list_length(plain);
+	List *conditions = NIL;
+	ListCell *cell;
+
+	foreach (cell, plain)
+		if (contain_subplans((Node *) lfirst_node(RestrictInfo, cell)->clause))
+			plain = foreach_delete_current(plain, cell);
+	if (list_length(plain) < count)
+		load.rows = Max(rel->tuples * clauselist_selectivity(root, plain, 0, JOIN_INNER, NULL), 1);
+	foreach (cell, infos)
+		conditions = lappend(conditions, subquery_filter_forms(root, rel, lfirst(cell), &load));
+	return conditions;
+}
+
+/* The conditions in the order of their originals in "infos"; those from joins come last. */
+static List *
+in_order_of(const List *infos, List *conditions)
+{
+	List *ordered = NIL;
+	ListCell *info;
+	ListCell *cell;
+
+	foreach (info, infos)
+		foreach (cell, conditions)
+			if (((Condition *) lfirst(cell))->original == lfirst(info))
+				ordered = lappend(ordered, lfirst(cell));
+	return list_concat_unique_ptr(ordered, conditions);
 }
 
 List *
@@ -306,30 +441,27 @@ conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 {
 	List *shared = NIL;
 	List *pairs = NIL;
+	List *own = rel->baserestrictinfo;
+	List *all;
 	List *paths;
-	ListCell *cell;
 
+	/* While they are sorted, the joins count as the table's own, so that they can fix a key. */
+	rel->baserestrictinfo = add_join_conditions(root, list_copy(own), plan->shared_quals);
 	conditions_sort(root, rel, plan, &shared, &pairs);
-	foreach (cell, plan->query_quals)
-	{
-		RestrictInfo *info = make_simple_restrictinfo(root, lfirst(cell));
-
-		info->security_level = root->qual_security_level;
-		pairs = lappend(pairs, info);
-	}
+	rel->baserestrictinfo = own;
+	pairs = add_join_conditions(root, pairs, plan->query_quals);
+	plan->shared_conditions = make_conditions(root, rel, plan, shared, NIL, false);
+	plan->query_conditions = make_conditions(root, rel, plan, pairs, shared, true);
 	plan->facts.table_rows = Max(rel->tuples, 1);
 	plan->facts.table_pages = rel->pages;
-	paths = list_make1(plan_rows(root, rel, shared, &plan->facts.shared));
+	paths = list_make1(plan_rows(root, rel, plan->shared_conditions, &plan->facts.shared));
 	if (pairs == NIL)
 		return paths;
 
 	/* Conditions that cost the same are tested in the order in which they were written. */
-	pairs = list_concat_copy(shared, pairs);
-	pairs = list_concat_unique_ptr(
-		list_difference_ptr(rel->baserestrictinfo,
-							list_difference_ptr(rel->baserestrictinfo, pairs)),
-		pairs);
-	return lappend(paths, plan_rows(root, rel, pairs, &plan->facts.own));
+	all = in_order_of(rel->baserestrictinfo,
+					  list_concat_copy(plan->shared_conditions, plan->query_conditions));
+	return lappend(paths, plan_rows(root, rel, all, &plan->facts.own));
 }
 
 static Node *
@@ -363,25 +495,32 @@ conditions_note_init_plans(const PlannerInfo *root, ScanPlan *plan)
 			}
 }
 
-void
-conditions_finish(PlannerInfo *root, const CustomPath *path, List *clauses, ScanPlan *plan)
+static List *
+clauses_of(List *conditions, bool as_tested)
 {
-	List *shared = ((Path *) linitial(path->custom_paths))->parent->baserestrictinfo;
-	List *all = ((Path *) llast(path->custom_paths))->parent->baserestrictinfo;
+	List *clauses = NIL;
 	ListCell *cell;
 
-	plan->query_quals = NIL;
-	clauses = list_concat_unique_ptr(list_copy(clauses), all);
-	foreach (cell, clauses)
+	foreach (cell, conditions)
 	{
-		Expr *clause = lfirst_node(RestrictInfo, cell)->clause;
+		const Condition *condition = lfirst(cell);
 
-		if (list_member_ptr(shared, lfirst(cell)))
-			plan->shared_quals = lappend(plan->shared_quals, clause);
-		else if (list_member_ptr(all, lfirst(cell)))
-			plan->query_quals = lappend(plan->query_quals, clause);
+		clauses =
+			lappend(clauses, (as_tested ? condition->test.info : condition->original)->clause);
 	}
+	return clauses;
+}
+
+void
+conditions_finish(PlannerInfo *root, List *clauses, ScanPlan *plan)
+{
+	List *shared = in_order_of(clauses, plan->shared_conditions);
+
+	/* The index's conditions know their sources by the original clauses. */
+	plan->shared_quals = clauses_of(shared, false);
 	index_conditions_finish(plan);
+	plan->shared_quals = clauses_of(shared, true);
+	plan->query_quals = clauses_of(in_order_of(clauses, plan->query_conditions), true);
 	if (plan->facts.batching != BATCHING_NEEDLESS)
 	{
 		plan->facts.query_quals_can_fail = can_fail(plan->query_quals);

@@ -19,8 +19,7 @@ extern Bitmapset *conditions_outer_params(const PlannerInfo *root);
 extern List *conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
 
 /* When the path becomes a plan.  "clauses" is in the order that security and cost ask for. */
-extern void conditions_finish(PlannerInfo *root, const CustomPath *path, List *clauses,
-							  ScanPlan *plan);
+extern void conditions_finish(PlannerInfo *root, List *clauses, ScanPlan *plan);
 
 /* Two steps of those, for a scan that has no rows plan.  The lists are of RestrictInfos. */
 extern void conditions_sort(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **shared,

@@ -305,7 +305,7 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 	InnerSide *inner = linitial(path->custom_private);
 	List *input = ((Plan *) linitial(children))->targetlist;
 	FeedPlan feed = {.self = assign_special_exec_param(root)};
-	Demand demand = {.every_row = ahead_reads_every_row(root)};
+	RowDemand demand = {.every_row = ahead_reads_every_row(root)};
 	ListCell *cell;
 
 	foreach (cell, inner->params)

@@ -82,6 +82,24 @@ has_scan_plan(const char *name)
 	return strcmp(name, "BatchIvfScan") == 0 || strcmp(name, "BatchIvfShardScan") == 0;
 }
 
+List *
+plan_children(Plan *plan)
+{
+	switch (nodeTag(plan))
+	{
+		case T_Append:
+			return ((Append *) plan)->appendplans;
+		case T_MergeAppend:
+			return ((MergeAppend *) plan)->mergeplans;
+		case T_SubqueryScan:
+			return list_make1(((SubqueryScan *) plan)->subplan);
+		case T_CustomScan:
+			return ((CustomScan *) plan)->custom_plans;
+		default:
+			return list_make2(plan->lefttree, plan->righttree);
+	}
+}
+
 ScanPlan *
 scan_path_plan(const Path *path)
 {

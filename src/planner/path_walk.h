@@ -27,6 +27,9 @@ extern List *path_child_places(Path *path);
 /* Is the custom path or node of this name a search, with a ScanPlan? */
 extern bool has_scan_plan(const char *name);
 
+/* The inputs of a finished plan, subqueries in FROM included; some may be NULL. */
+extern List *plan_children(Plan *plan);
+
 /* The plan that a BatchIvfScan path will become, which may still be changed; else NULL. */
 extern ScanPlan *scan_path_plan(const Path *path);
 

@@ -22,8 +22,8 @@
 #include "utils/rel.h"
 
 #include "executor/scan_node.h"
-#include "planner/anti_join.h"
 #include "planner/conditions.h"
+#include "planner/join_filter.h"
 #include "planner/join_shapes.h"
 #include "planner/knn_order.h"
 #include "planner/path_walk.h"
@@ -96,7 +96,7 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 	ScanPlan plan = *scan_path_plan(&path->path);
 	CustomScan *node = makeNode(CustomScan);
 
-	conditions_finish(root, path, clauses, &plan);
+	conditions_finish(root, clauses, &plan);
 	process_subquery_nestloop_params(root, plan.join_params);
 	if (root->rowMarks != NIL)
 		plan.recheck_quals = extract_actual_clauses(clauses, false);
@@ -228,7 +228,8 @@ scan_path_cost_limited(PlannerInfo *root, Path *path, const ScanPlan *plan)
 static void
 offer_limited(PlannerInfo *root, RelOptInfo *rel, Path *path, const ScanPlan *plan)
 {
-	bool plain = rel->baserestrictinfo == NIL && plan->facts.batching == BATCHING_NEEDLESS;
+	bool plain = rel->baserestrictinfo == NIL && plan->shared_conditions == NIL &&
+				 plan->facts.batching == BATCHING_NEEDLESS;
 	ListCell *cell;
 
 	scan_path_cost_limited(root, path, plan);
@@ -240,17 +241,6 @@ offer_limited(PlannerInfo *root, RelOptInfo *rel, Path *path, const ScanPlan *pl
 			return;
 	}
 	replace_paths(rel, path);
-}
-
-static void
-absorb_anti_joins(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
-{
-	List *tests = plan->facts.mode == SCAN_OPEN_ENDED ? anti_join_tests(root, rel) : NIL;
-
-	if (tests == NIL)
-		return;
-	plan->query_quals = list_concat(plan->query_quals, tests);
-	plan->facts.mode = knn_limited_mode(root);
 }
 
 static bool
@@ -314,10 +304,9 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 
 	plan = memcpy(palloc(sizeof(ScanPlan)), &found, sizeof(ScanPlan));
 	if (conditions_outer_params(root) != NULL)
-	{
 		plan->facts.batching = BATCHING_NO_JOIN;
-		absorb_anti_joins(root, rel, plan);
-	}
+	if (plan->facts.mode == SCAN_OPEN_ENDED && join_filter_absorb(root, rel, plan))
+		plan->facts.mode = knn_limited_mode(root);
 	if (plan->facts.mode == SCAN_OPEN_ENDED && !knn_allows_open_ended(root))
 		return;
 	path = make_path(root, rel, plan, &choice);

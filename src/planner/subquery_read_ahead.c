@@ -60,26 +60,8 @@ typedef struct Placement
 {
 	List *subqueries;
 	List *uses; /* by the node above; NIL if this one takes over from its input */
-	Demand demand;
+	RowDemand demand;
 } Placement;
-
-static List *
-plan_children(Plan *plan)
-{
-	switch (nodeTag(plan))
-	{
-		case T_Append:
-			return ((Append *) plan)->appendplans;
-		case T_MergeAppend:
-			return ((MergeAppend *) plan)->mergeplans;
-		case T_SubqueryScan:
-			return list_make1(((SubqueryScan *) plan)->subplan);
-		case T_CustomScan:
-			return ((CustomScan *) plan)->custom_plans;
-		default:
-			return list_make2(plan->lefttree, plan->righttree);
-	}
-}
 
 static void
 find_scans(PlannerInfo *root, Plan *plan, bool certain, Subquery *subquery)
@@ -440,7 +422,7 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 {
 	Placement *placement = linitial(path->custom_private);
 	Plan *input = linitial(children);
-	const Demand *demand = &placement->demand;
+	const RowDemand *demand = &placement->demand;
 	List *uses = placement->uses;
 	List *conditions = NIL;
 	List *feeds = NIL;
@@ -584,8 +566,8 @@ is_steady(Node *limit)
 }
 
 /* What the path asks of its input with this number, given what is asked of the path. */
-static Demand
-demand_on_input(PlannerInfo *root, Path *path, int input, const Demand *own)
+static RowDemand
+demand_on_input(PlannerInfo *root, Path *path, int input, const RowDemand *own)
 {
 	bool every_row = own->every_row && own->count == NULL;
 	LimitPath *limit = (LimitPath *) path;
@@ -594,16 +576,16 @@ demand_on_input(PlannerInfo *root, Path *path, int input, const Demand *own)
 	{
 		if (limit->limitOption == LIMIT_OPTION_WITH_TIES || !is_steady(limit->limitCount) ||
 			!is_steady(limit->limitOffset))
-			return (Demand){0};
-		return (Demand){ahead_reads_every_row(root->parent_root), limit->limitCount,
-						limit->limitOffset};
+			return (RowDemand){0};
+		return (RowDemand){ahead_reads_every_row(root->parent_root), limit->limitCount,
+						   limit->limitOffset};
 	}
 	if (IsA(path, AppendPath) && own->count != NULL)
-		return (Demand){false, own->count, own->offset};
+		return (RowDemand){false, own->count, own->offset};
 	if (IsA(path, SortPath) || (IsA(path, HashPath) && input == 1) ||
 		(IsA(path, AggPath) && ((AggPath *) path)->aggstrategy != AGG_SORTED))
-		return (Demand){.every_row = true};
-	return (Demand){.every_row = every_row && input == 0 && !IsA(path, MergePath)};
+		return (RowDemand){.every_row = true};
+	return (RowDemand){.every_row = every_row && input == 0 && !IsA(path, MergePath)};
 }
 
 /* The inputs of a MergeAppend take turns, and would undo each other's batches. */
@@ -618,7 +600,7 @@ open_inputs(Path *path)
 
 /* Paths share their inputs, so a node may be met again, under a smaller demand. */
 static void
-add_nodes(PlannerInfo *root, Path **place, List *subqueries, Demand demand)
+add_nodes(PlannerInfo *root, Path **place, List *subqueries, RowDemand demand)
 {
 	Path *path = *place;
 	List *inputs = open_inputs(path);
@@ -660,5 +642,5 @@ subquery_add_read_ahead(PlannerInfo *root, RelOptInfo *final)
 
 	foreach (cell, subqueries != NIL ? final->pathlist : NIL)
 		add_nodes(root, (Path **) &lfirst(cell), subqueries,
-				  (Demand){.every_row = ahead_reads_every_row(root)});
+				  (RowDemand){.every_row = ahead_reads_every_row(root)});
 }

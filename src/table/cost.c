@@ -44,6 +44,12 @@ qual_cost(const QualCost *quals)
 	return OPERATOR * quals->per_tuple / Max(cpu_operator_cost, 1e-6);
 }
 
+Cost
+cost_in_planner_units(double time)
+{
+	return time / OPERATOR * Max(cpu_operator_cost, 1e-6);
+}
+
 double
 cost_of_test(const QualCost *quals)
 {

@@ -26,6 +26,9 @@ typedef struct Workload
 	double tested;		 /* rows tested one at a time so far */
 } Workload;
 
+/* The cost of a condition that the two functions below take for this many microseconds. */
+extern Cost cost_in_planner_units(double time);
+
 /* The costs of testing one row, and of finding all that match, from the planner's estimates. */
 extern double cost_of_test(const QualCost *quals);
 extern double cost_of_collecting(const Path *rows, const QualCost *quals);

@@ -45,6 +45,7 @@ typedef struct FilterFacts
 	double selectivity;
 	double test_cost;		/* of fetching a row and testing it; see cost.h */
 	double collect_cost;	/* of running the plan */
+	double startup_cost;	/* the part of that which comes before its first row */
 	bool reads_whole_table; /* so that cost does not rest on the selectivity */
 } FilterFacts;
 
@@ -117,6 +118,11 @@ typedef struct ScanPlan
 	/* While planning: a PlannerParamItem for each value that a join of its own level supplies. */
 	List *join_params;
 	List *index_conditions; /* while planning: IndexConditions */
+
+	/* While planning too: see join_filter.c, and the Conditions of the two lists of quals. */
+	struct JoinFilter *join_filter;
+	List *shared_conditions;
+	List *query_conditions;
 } ScanPlan;
 
 /* Fill in the node's custom_exprs and custom_private. */

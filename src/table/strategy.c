@@ -145,7 +145,7 @@ describe_work(const Attempt *attempt)
 bool
 strategy_wants_trial(TableSearch *search)
 {
-	return search->trials_to_skip-- <= 0;
+	return search->facts->shared.startup_cost <= RACE_START && search->trials_to_skip-- <= 0;
 }
 
 bool
@@ -347,7 +347,8 @@ race_rows_plan(Attempt *attempt, const Workload *work, double worth)
 		return false;
 	if (worth > INDEX_SHARE * work->collect_cost)
 		rows_collect(rows);
-	else if (!attempt->search->facts->shared.reads_whole_table && worth > RACE_START &&
+	else if (!attempt->search->facts->shared.reads_whole_table &&
+			 worth > RACE_START + attempt->search->facts->shared.startup_cost &&
 			 most > 4 * (double) rows->cache->match_count)
 		rows_try_to_collect(rows, most);
 	return rows->cache->collected;

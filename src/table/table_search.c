@@ -323,7 +323,8 @@ try_groups(Pairs *pairs, double *allowances)
 			{
 				group.queries = count;
 				group.matches = cost_break_even_matches(&work, count);
-				other_way = group.matches * own->test_cost + cost_of_table_scan(&group);
+				other_way =
+					own->startup_cost + group.matches * own->test_cost + cost_of_table_scan(&group);
 			}
 			if (!has_keys && strategy_wants_trial(own_search(pairs->search)) &&
 				strategy_try_rows_plan(start_group(pairs), group.matches) &&

@@ -112,6 +112,7 @@ GRAMMAR: dict[str, dict[str, float]] = {
     "subquery_condition": {
         "<t>.tenant IN (SELECT tenant FROM users WHERE id < <0..5>)": 1,
         "<t>.doc IN (SELECT id FROM docs WHERE owner < <0..99>)": 2,
+        "<t>.doc IN (SELECT id FROM docs WHERE owner % 6 = <tenant>)": 1,
         "<t>.doc = ANY (ARRAY(SELECT id FROM docs WHERE owner % 6 = <tenant>))": 2,
         "<t>.doc NOT IN (SELECT id FROM docs WHERE owner % 6 = <tenant>)": 2,
         "(<t>.id < 0 OR <t>.doc IN (SELECT id FROM docs WHERE owner % 6 = <tenant>))": 1,
@@ -148,6 +149,11 @@ GRAMMAR: dict[str, dict[str, float]] = {
         "JOIN docs j ON j.id = <t>.doc AND j.owner % 6 = <tenant>": 2,
         "JOIN docs j ON j.id = <t>.doc JOIN users k ON k.id = j.owner AND k.tenant = <tenant>": 1,
         "LEFT JOIN docs j ON j.id = <t>.doc AND j.live": 1,
+        "JOIN docs j ON j.id = <t>.doc AND j.owner % 6 = <t>.tenant": 0.5,
+        "JOIN docs j ON j.id = <t>.doc AND j.owner < <t>.price AND j.owner % 6 = <tenant>": 0.5,
+        "JOIN (SELECT id FROM docs GROUP BY 1 HAVING min(owner) < <0..99>) j"
+        " ON j.id = <t>.doc": 0.5,
+        "JOIN (VALUES (1), (<2..5>)) j (tenant) ON j.tenant = <t>.tenant": 0.5,
         # These two repeat rows.
         "JOIN users j ON j.tenant = <t>.tenant AND j.id < <1..8>": 1,
         "LEFT JOIN users j ON j.tenant = <t>.tenant AND j.id < 5": 0.5,
