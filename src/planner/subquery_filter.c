@@ -188,7 +188,7 @@ choose_plans(Node *node, void *arg)
 	plans = subquery_filter_examine(root, node);
 	if (plans.probe == NULL && plans.hashed == NULL)
 		return expression_tree_mutator(node, choose_plans, choice);
-	if (!prefers_hashed(root, &plans, choice->load, choice->for_scan))
+	if (plans.probe != NULL && !prefers_hashed(root, &plans, choice->load, choice->for_scan))
 		return choose_probe(root, &plans);
 	if (!prefers_hashed(root, &plans, choice->load, false))
 		choice->startup += plans.hash_time;
