@@ -34,8 +34,7 @@ static const char *const batching_rewrites[lengthof(unbatched_reasons)] = {
 		"Join the search with LATERAL, directly to the rows that give the queries.",
 	[BATCHING_DISABLED] = "Turn it on.",
 	[BATCHING_SIDE_EFFECTS] = "Store the outer rows first, in a table or an array.",
-	[BATCHING_UPDATES_PARTITIONS] = "Search in a MATERIALIZED common table expression, and join "
-									"the table that is changed to that.",
+	[BATCHING_UPDATES_PARTITIONS] = "Search in a MATERIALIZED CTE, and join the table to that.",
 	[BATCHING_VOLATILE_FILTER] = "Mark the filter's functions STABLE, if they are.",
 	[BATCHING_INDIRECT] = "Compute that value in a column of the outer side.",
 };

@@ -17,7 +17,7 @@
 
 #include "executor/node.h"
 #include "executor/scan_node.h"
-#include "parallel/parallel_search.h"
+#include "parallel/group_search.h"
 
 StaticAssertDecl(offsetof(ScanNode, search) == offsetof(TableScanState, search),
 				 "a ScanNode starts with a TableScanState");
@@ -72,8 +72,12 @@ begin(CustomScanState *node, EState *estate, int eflags)
 		&TTSOpsMinimalTuple);
 	memset(slot->tts_isnull, true, slot->tts_tupleDescriptor->natts * sizeof(bool));
 	if (scan->plan.facts.mode == SCAN_BATCH)
+	{
 		scan->answers_context =
 			AllocSetContextCreate(CurrentMemoryContext, "batchivf answers", ALLOCSET_DEFAULT_SIZES);
+		if (scan->plan.groups != NIL)
+			group_search_begin(scan->search, scan->plan.groups, NULL, NULL);
+	}
 	else if (scan->plan.facts.mode == SCAN_THRESHOLD)
 		scan->threshold = threshold_begin(&scan->plan, scan->search);
 	else
@@ -89,7 +93,7 @@ next_in_batch(ScanNode *scan, Neighbor *next)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(scan->answers_context);
 
-		scan->answers = parallel_search(scan->search, &channel->batch);
+		scan->answers = group_search(scan->search, &channel->batch);
 		channel->overflowed = scan->answers == NULL;
 		MemoryContextSwitchTo(caller);
 	}

@@ -134,6 +134,25 @@ read_each(const JsonbValue *numbers, Call *call)
 }
 
 static void
+add_distinct_column(const JsonbValue *name, Call *call)
+{
+	require(name != NULL && name->type == jbvString, "\"distinct_on\" in options",
+			"a column's name, or an array of one or more");
+	call->distinct_on = list_append_unique(
+		call->distinct_on, makeString(pnstrdup(name->val.string.val, name->val.string.len)));
+}
+
+static void
+read_distinct_on(const JsonbValue *names, Call *call)
+{
+	if (names->type == jbvBinary && JsonContainerIsArray(names->val.binary.data))
+		for (uint32 i = 0; i < Max(JsonContainerSize(names->val.binary.data), 1); i++)
+			add_distinct_column(getIthJsonbValueFromContainer(names->val.binary.data, i), call);
+	else if (names->type != jbvNull)
+		add_distinct_column(names, call);
+}
+
+static void
 read_options(Jsonb *options, Call *call)
 {
 	JsonbIterator *iterator = JsonbIteratorInit(&options->root);
@@ -148,6 +167,8 @@ read_options(Jsonb *options, Call *call)
 		JsonbIteratorNext(&iterator, &value, true);
 		if (strcmp(key, "each") == 0)
 			read_each(&value, call);
+		else if (strcmp(key, "distinct_on") == 0)
+			read_distinct_on(&value, call);
 		else
 			ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 					errmsg("unknown key \"%s\" in options", key));

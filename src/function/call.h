@@ -53,6 +53,7 @@ typedef struct Call
 	char *filter;	   /* or NULL */
 	ArrayType *params; /* or NULL */
 	Bitmapset *each;   /* the numbers of the params that are arrays, of a value for each query */
+	List *distinct_on; /* names of columns, as Strings; or NIL */
 	Metric metric;	   /* or 0 */
 	int64 k;		   /* or SEARCH_ALL_ROWS */
 	double min_distance;

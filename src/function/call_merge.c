@@ -54,17 +54,46 @@ merge_begin(const SearchRequest *request, TupleDesc field_types, int64 max_rows)
 	return merge;
 }
 
+void
+merge_by_groups(Merge *merge, const GroupKeys *keys, List *fields)
+{
+	merge->groups = palloc(merge->request.query_count * sizeof(NearestGroups));
+	for (int query = 0; query < merge->request.query_count; query++)
+		merge->groups[query] = (NearestGroups){
+			.keys = keys, .k = merge->request.options.k, .limit = INFINITY, .owns_payloads = true};
+	merge->group_fields = fields;
+	merge->group_values = palloc(keys->count * sizeof(Datum));
+	merge->group_nulls = palloc(keys->count * sizeof(bool));
+}
+
+static void
+add_to_group(Merge *merge, int query, Neighbor neighbor, const TupleTableSlot *row)
+{
+	ListCell *cell;
+
+	foreach (cell, merge->group_fields)
+	{
+		merge->group_values[foreach_current_index(cell)] = row->tts_values[lfirst_int(cell)];
+		merge->group_nulls[foreach_current_index(cell)] = row->tts_isnull[lfirst_int(cell)];
+	}
+	nearest_groups_add(&merge->groups[query], neighbor, merge->group_values, merge->group_nulls);
+}
+
 static void
 keep_row(Merge *merge, int query, Neighbor neighbor, TupleTableSlot *row)
 {
 	MemoryContext caller;
 
-	if (neighbor.distance > merge->nearest[query].limit)
+	if (neighbor.distance >
+		(merge->groups != NULL ? merge->groups[query].limit : merge->nearest[query].limit))
 		return;
 	slot_getallattrs(row);
 	caller = MemoryContextSwitchTo(merge->context);
 	neighbor.payload = FORM_MINIMAL_TUPLE(merge->field_types, row->tts_values, row->tts_isnull);
-	nearest_add(&merge->nearest[query], merge->request.options.k, neighbor);
+	if (merge->groups != NULL)
+		add_to_group(merge, query, neighbor, row);
+	else
+		nearest_add(&merge->nearest[query], merge->request.options.k, neighbor);
 	MemoryContextSwitchTo(caller);
 }
 
@@ -84,6 +113,31 @@ merge_add(Merge *merge, int query, double distance, Index table, TupleTableSlot 
 		keep_row(merge, query, neighbor, row);
 }
 
+/* The shared exact scan keeps k rows, which may be fewer groups, so each pair is compared here. */
+static void
+compare_for_groups(Merge *merge, TupleTableSlot *row, Datum vector)
+{
+	const SearchRequest *request = &merge->request;
+	Neighbor neighbor = {.row = id_of_number(merge->unsearched_count++), .table = UNSEARCHED_TABLE};
+	Vectors value;
+
+	space_read_row(request->space, vector, &value);
+	if (!space_has_distance(request->space, &value))
+		return;
+	request_check_dims(request, value.dims, NULL);
+	for (int query = 0; query < request->query_count; query++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (!space_has_distance(request->space, &request->queries[query]))
+			continue;
+		neighbor.distance = space_distance(request->space, &value, &request->queries[query]);
+		request->stats->rows_scored++;
+		if (distance_in_range(&request->options, neighbor.distance) &&
+			take_room(merge, query, NULL))
+			keep_row(merge, query, neighbor, row);
+	}
+}
+
 void
 merge_add_unsearched(Merge *merge, TupleTableSlot *row)
 {
@@ -95,13 +149,23 @@ merge_add_unsearched(Merge *merge, TupleTableSlot *row)
 	slot_getallattrs(row);
 	if (row->tts_isnull[vector] || merge->room < 0)
 		return;
+	if (merge->vector_context == NULL)
+		merge->vector_context =
+			AllocSetContextCreate(merge->context, "batchivf vector", ALLOCSET_DEFAULT_SIZES);
+	if (merge->groups != NULL)
+	{
+		caller = MemoryContextSwitchTo(merge->vector_context);
+		compare_for_groups(merge, row, row->tts_values[vector]);
+		MemoryContextSwitchTo(caller);
+		MemoryContextReset(merge->vector_context);
+		return;
+	}
+
 	caller = MemoryContextSwitchTo(merge->context);
 	if (merge->exact == NULL)
 	{
 		merge->unsearched = tuplestore_begin_heap(false, false, budget_sort_kb(2));
 		merge->exact = exact_begin(&merge->request, take_room, merge);
-		merge->vector_context =
-			AllocSetContextCreate(merge->context, "batchivf vector", ALLOCSET_DEFAULT_SIZES);
 	}
 	tuplestore_putvalues(merge->unsearched, merge->field_types, row->tts_values, row->tts_isnull);
 	id = id_of_number(merge->unsearched_count++);
@@ -171,7 +235,10 @@ merge_finish(Merge *merge)
 	if (merge->exact != NULL)
 		finish_unsearched(merge);
 	for (int query = 0; query < merge->request.query_count; query++)
-		nearest_trim(&merge->nearest[query], merge->request.options.k);
+		if (merge->groups != NULL)
+			merge->nearest[query].answer = nearest_groups_finish(&merge->groups[query]);
+		else
+			nearest_trim(&merge->nearest[query], merge->request.options.k);
 	MemoryContextSwitchTo(caller);
 	return merge->room >= 0;
 }

@@ -8,6 +8,7 @@
 #include "executor/tuptable.h"
 
 #include "search/answer.h"
+#include "table/nearest_groups.h"
 
 typedef struct Merge
 {
@@ -16,6 +17,12 @@ typedef struct Merge
 	TupleDesc field_types;
 	int64 arrivals;
 	MemoryContext context;
+
+	/* If k counts groups: these, one for each query, take the rows until the merge is finished. */
+	NearestGroups *groups;
+	List *group_fields;
+	Datum *group_values;
+	bool *group_nulls;
 
 	/* The exact search of rows that no table has searched. */
 	SearchRequest request;
@@ -27,6 +34,9 @@ typedef struct Merge
 
 /* Lives in the current memory context.  Rows are slots that have the fields, then the vector. */
 extern Merge *merge_begin(const SearchRequest *request, TupleDesc field_types, int64 max_rows);
+
+/* Keep only the nearest row of each group.  "fields" has the keys' places in a row, from 0. */
+extern void merge_by_groups(Merge *merge, const GroupKeys *keys, List *fields);
 
 /* A neighbour that a table's search has found.  Ties break by table, then by order of arrival. */
 extern void merge_add(Merge *merge, int query, double distance, Index table, TupleTableSlot *row);

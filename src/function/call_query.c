@@ -13,7 +13,9 @@
 #include "rewrite/rewriteManip.h"
 #include "tcop/tcopprot.h"
 #include "tcop/utility.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/typcache.h"
 
 #include "function/call_metric.h"
 #include "function/call_parse.h"
@@ -73,11 +75,72 @@ notice_skipped(Oid relation)
 						   get_rel_name(relation)));
 }
 
+/* Returns the fields, with those that tell groups apart. */
+static List *
+add_group_fields(const Call *call, List *fields, CallQuery *result)
+{
+	ListCell *name;
+
+	fields = list_copy(fields);
+	foreach (name, call->distinct_on)
+	{
+		AttrNumber field = get_attnum(call->item_relation, strVal(lfirst(name)));
+		int place = 0;
+
+		if (field <= 0)
+			ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+					errmsg("column \"%s\" of relation \"%s\" does not exist", strVal(lfirst(name)),
+						   get_rel_name(call->relation)),
+					errdetail("It is named by \"distinct_on\" in options."));
+		fields = list_append_unique_int(fields, field);
+		while (list_nth_int(fields, place) != field)
+			place++;
+		result->group_fields = lappend_int(result->group_fields, place);
+	}
+	result->field_count = list_length(fields);
+	return fields;
+}
+
+static List *
+group_expressions(const CallQuery *query, List *targets)
+{
+	List *expressions = NIL;
+	ListCell *cell;
+
+	foreach (cell, query->group_fields)
+		expressions =
+			lappend(expressions, list_nth_node(TargetEntry, targets, lfirst_int(cell))->expr);
+	return expressions;
+}
+
+static void
+choose_group_keys(CallQuery *result, List *targets)
+{
+	List *expressions = group_expressions(result, targets);
+	ListCell *cell;
+
+	foreach (cell, expressions)
+	{
+		Oid type = exprType(lfirst(cell));
+		Oid less = lookup_type_cache(type, TYPECACHE_LT_OPR)->lt_opr;
+
+		if (!OidIsValid(less))
+			ereport(
+				ERROR, errcode(ERRCODE_UNDEFINED_FUNCTION),
+				errmsg("\"distinct_on\" cannot group by a column of type %s", format_type_be(type)),
+				errdetail("The type has no default ordering."));
+		result->group_operators = lappend_oid(result->group_operators, less);
+	}
+	if (expressions != NIL)
+		result->group_keys = group_keys_create(expressions, result->group_operators);
+}
+
 CallQuery *
 call_query_plan(const Call *call, List *fields)
 {
 	CallQuery *result = palloc0(sizeof(CallQuery));
-	Query *query = linitial(QueryRewrite(call_parse(call, fields, &result->params)));
+	List *all_fields = add_group_fields(call, fields, result);
+	Query *query = linitial(QueryRewrite(call_parse(call, all_fields, &result->params)));
 	Node *vector = (Node *) llast_node(TargetEntry, query->targetList)->expr;
 	bool has_subqueries = query->hasSubLinks;
 	VectorKind kind;
@@ -89,6 +152,7 @@ call_query_plan(const Call *call, List *fields)
 	result->space = space_for_type(
 		exprType(vector), call->metric != 0 ? call->metric : call_find_metric(call, query));
 
+	choose_group_keys(result, query->targetList);
 	shield_query(query);
 	result->each = call_each_wrap(&query, &result->params, call->each);
 	result->params->paramCompileArg = &call_marker;
@@ -159,6 +223,9 @@ plan_table(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte, CallQue
 	plan->facts.type = query->space->type;
 	plan->facts.metric = query->space->metric;
 	plan->vector = (Expr *) path_translate(root, (Node *) vector_entry(root)->expr, rel);
+	plan->groups = (List *) path_translate(
+		root, (Node *) group_expressions(query, root->processed_tlist), rel);
+	plan->group_operators = query->group_operators;
 	choice = index_choose(rel, plan->vector, plan->facts.metric, query->call->index);
 	if (query->call->skip_unindexed && !choice.trained)
 	{
@@ -176,7 +243,8 @@ plan_shard(PlannerInfo *root, RelOptInfo *rel, CallQuery *query)
 {
 	const Call *call = query->call;
 	bool in_join = query->each != NULL && root->init_plans != NIL;
-	ShardRequest request = {query->space->metric, call->tuning, call->skip_unindexed, in_join};
+	ShardRequest request = {query->space->metric, call->tuning, call->skip_unindexed, in_join,
+							query->group_fields};
 	const char *unsearched = shard_plan_table(root, rel, &request, &query->shards);
 
 	if (unsearched != NULL)

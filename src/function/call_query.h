@@ -15,6 +15,7 @@
 
 #include "function/call.h"
 #include "function/call_each.h"
+#include "table/nearest_groups.h"
 
 typedef struct CallQuery
 {
@@ -23,6 +24,14 @@ typedef struct CallQuery
 	PlannedStmt *plan; /* returns the fields, then the vector if the row is unsearched */
 	ParamListInfo params;
 	CallEach *each; /* NULL unless the filter uses query_index */
+
+	/* Those that were asked for, and then any others of "distinct_on". */
+	int field_count;
+
+	/* Under "distinct_on": its columns' places among the fields, from 0, and how they compare. */
+	List *group_fields;
+	List *group_operators;
+	GroupKeys *group_keys; /* else NULL */
 
 	List *shards; /* foreign tables that search themselves; see shard_plan.h */
 

@@ -29,7 +29,7 @@
 static void
 prepare_merge(CallRun *run)
 {
-	TupleDesc fields = CreateTemplateTupleDesc(list_length(run->fields));
+	TupleDesc fields = CreateTemplateTupleDesc(run->query->field_count);
 
 	for (int i = 1; i <= fields->natts; i++)
 		TupleDescCopyEntry(fields, (AttrNumber) i, run->executor->tupDesc, (AttrNumber) i);
@@ -205,6 +205,8 @@ search_tables(CallRun *run)
 	Merge *merge = merge_begin(&request, run->merged->tts_tupleDescriptor, batch->max_rows);
 	TupleTableSlot *row;
 
+	if (run->query->group_keys != NULL)
+		merge_by_groups(merge, run->query->group_keys, run->query->group_fields);
 	start_plan(run);
 	while ((row = next_row(run)) != NULL)
 	{

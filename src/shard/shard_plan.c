@@ -22,6 +22,7 @@
 #include "parser/parsetree.h"
 #include "rewrite/rewriteManip.h"
 #include "utils/builtins.h"
+#include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
@@ -129,6 +130,22 @@ parameter_of(const Shard *shard, ShardArgument argument)
 }
 
 static void
+write_groups(StringInfo out, const Shard *shard)
+{
+	StringInfoData options;
+	ListCell *cell;
+
+	initStringInfo(&options);
+	foreach (cell, shard->groups)
+	{
+		appendStringInfoString(&options, options.len == 0 ? "{\"distinct_on\": [" : ", ");
+		escape_json(&options, remote_column(shard->relation, lfirst(cell)));
+	}
+	appendStringInfoString(&options, "]}");
+	appendStringInfo(out, ", options => %s", quote_literal_cstr(options.data));
+}
+
+static void
 write_search(StringInfo out, const Shard *shard, Metric metric)
 {
 	int params = list_length(shard->filter.params);
@@ -143,6 +160,8 @@ write_search(StringInfo out, const Shard *shard, Metric metric)
 	appendStringInfo(out, ", min_distance => $%d::float8, max_distance => $%d::float8",
 					 parameter_of(shard, SHARD_MIN_DISTANCE),
 					 parameter_of(shard, SHARD_MAX_DISTANCE));
+	if (shard->groups != NIL)
+		write_groups(out, shard);
 	if (shard->filter.text != NULL)
 		appendStringInfo(out, ", filter => %s", quote_literal_cstr(shard->filter.text));
 	for (int i = 1; i <= params; i++)
@@ -337,12 +356,17 @@ shard_plan_table(PlannerInfo *root, RelOptInfo *rel, const ShardRequest *request
 	List *targets =
 		(List *) path_translate(root, (Node *) get_tlist_exprs(root->processed_tlist, false), rel);
 	Shard *shard = palloc0(sizeof(Shard));
+	ListCell *cell;
 
+	foreach (cell, request->group_fields)
+		shard->groups =
+			lappend(shard->groups, shard_plan_column(list_nth(targets, lfirst_int(cell))));
 	shard->fields = list_truncate(list_copy(targets), list_length(targets) - 1);
 	shard->vector = shard_plan_column(llast(targets));
 	if (shard_filter_excludes(root, rel, table))
 		mark_dummy_rel(rel);
-	else if (shard->vector == NULL || !can_fetch(shard->fields))
+	else if (shard->vector == NULL || list_member_ptr(shard->groups, NULL) ||
+			 !can_fetch(shard->fields))
 		return fetch_every_row(
 			rel, "a shard cannot compute the view's columns, so all its rows are fetched");
 	else if (request->lacks_init_plans ||

@@ -22,6 +22,7 @@ typedef struct ShardRequest
 	Tuning tuning;
 	bool skip_unindexed;
 	bool lacks_init_plans; /* the shards' scans will run where the filter's InitPlans cannot */
+	List *group_fields;	   /* the places among the fields of "distinct_on", from 0; or NIL */
 } ShardRequest;
 
 /* Each returns the fields, then a query_index and a distance; only the first means those two. */
@@ -51,6 +52,7 @@ typedef struct Shard
 	List *arguments; /* an executor Param for each ShardArgument */
 	List *fields;	 /* expressions over the table's columns */
 	Var *vector;
+	List *groups; /* the columns of "distinct_on" */
 
 	/* Set by shard_plan_statement. */
 	char *table_name;

@@ -42,7 +42,7 @@ typedef struct NearestGroups
 } NearestGroups;
 
 /* Copies the keys into the current memory context, which must be the same in each call. */
-extern void nearest_groups_add(NearestGroups *nearest, Neighbor row, const Datum *keys,
+extern void nearest_groups_add(NearestGroups *nearest, Neighbor neighbor, const Datum *keys,
 							   const bool *isnull);
 
 /* The rows, nearest first, in the current memory context.  Nothing can be added afterwards. */

@@ -16,8 +16,8 @@ PAGED = [
     f"SELECT id, {D}, rank() OVER (ORDER BY {D}) FROM items ORDER BY 2, id",
     f"SELECT price, min({D}) FROM items GROUP BY 1 ORDER BY 2, 1",
     f"SELECT * FROM (SELECT id, {D} AS d FROM items ORDER BY d, id) s",
-    "SELECT i.id, i.v <-> %(v)s FROM items i JOIN sizes s ON s.price = i.price AND s.n <> mod(i.id, 7)"
-    " ORDER BY 2, 1",
+    "SELECT i.id, i.v <-> %(v)s FROM items i JOIN sizes s ON s.price = i.price"
+    " AND s.n <> mod(i.id, 7) ORDER BY 2, 1",
     "SELECT i.id, i.v <-> q.v FROM items i, queries q WHERE q.id = 3 ORDER BY 2, 1",
 ]
 

@@ -22,7 +22,8 @@ def make_chunks(conn, rng, partitions=0, rows=ROWS):
     conn.execute("ALTER TABLE items ADD doc int")
     conn.execute(
         """UPDATE items SET doc = id / 10,
-               v = CASE WHEN id IN (7, 907) THEN NULL WHEN id = 1207 THEN '{0,0,0,0,0,0,0,0}' ELSE v END;
+               v = CASE WHEN id IN (7, 907) THEN NULL
+                        WHEN id = 1207 THEN '{0,0,0,0,0,0,0,0}' ELSE v END;
            INSERT INTO items SELECT -id, tenant, price, flag, v, -doc FROM items WHERE id % 3 = 2"""
     )
     conn.execute("VACUUM FULL ANALYZE items")
@@ -32,7 +33,7 @@ def make_chunks(conn, rng, partitions=0, rows=ROWS):
 INDEXED = [
     "SELECT id, rank() OVER (ORDER BY <d>) FROM items ORDER BY <d>, id LIMIT 20",
     "SELECT <d>, row_number() OVER (ORDER BY <d>) FROM items LIMIT 20",
-    "SELECT <d>, row_number() OVER (ORDER BY <d>) AS n FROM items ORDER BY n LIMIT least(9, 30) * 2",
+    "SELECT <d>, row_number() OVER (ORDER BY <d>) AS n FROM items ORDER BY n LIMIT least(18, 30)",
     "SELECT <d>, dense_rank() OVER w, lag(<d>, 2) OVER w, sum(price) OVER w FROM items"
     " WINDOW w AS (ORDER BY <d>) ORDER BY <d> LIMIT 15",
     "SELECT id, rank() OVER (PARTITION BY tenant ORDER BY <d>) FROM items ORDER BY <d>, id LIMIT 9",
@@ -63,12 +64,13 @@ INDEXED = [
     "SELECT min(<d>) FROM items WHERE flag GROUP BY doc ORDER BY 1 LIMIT 10 OFFSET 5",
     "SELECT doc, min(<d>) FROM items GROUP BY 1 HAVING min(<d>) < 0.2 ORDER BY 2, 1 LIMIT 10",
     "SELECT doc, max(1 - <d>) FROM items GROUP BY 1 ORDER BY 2 DESC NULLS LAST, 1 LIMIT 10",
-    "SELECT doc, rank() OVER (ORDER BY min(<d>)) FROM items GROUP BY 1 ORDER BY min(<d>), 1 LIMIT 7",
+    "SELECT doc, rank() OVER (ORDER BY min(<d>)) FROM items GROUP BY 1"
+    " ORDER BY min(<d>), 1 LIMIT 7",
     "SELECT tenant::text, flag, min(<d>) FROM items GROUP BY 1, 2 ORDER BY 3 LIMIT 20",
     "SELECT * FROM (SELECT DISTINCT ON (doc) id, <d> AS d FROM items ORDER BY doc, d, id) s"
     " ORDER BY d, id LIMIT 10",
-    "SELECT id FROM (SELECT id, <d> AS d, row_number() OVER (PARTITION BY doc ORDER BY <d>, id) AS n"
-    " FROM items) s WHERE n = 1 ORDER BY d, id LIMIT 10",
+    "SELECT id FROM (SELECT id, <d> AS d, row_number() OVER (PARTITION BY doc ORDER BY <d>, id)"
+    " AS n FROM items) s WHERE n = 1 ORDER BY d, id LIMIT 10",
 ]
 # A group's NULL row may lead in one partition while its best row is in another.
 UNPARTITIONED = [
@@ -255,7 +257,8 @@ LIBRARIES = [
     """WITH semantic AS (SELECT id, RANK() OVER (ORDER BY v <=> $1) AS rank FROM items
                          ORDER BY v <=> $1 LIMIT 20),
             keyword AS (SELECT id, RANK() OVER (ORDER BY price, id) AS rank FROM items LIMIT 20)
-       SELECT coalesce(s.id, k.id), coalesce(1.0 / (60 + s.rank), 0) + coalesce(1.0 / (60 + k.rank), 0)
+       SELECT coalesce(s.id, k.id),
+              coalesce(1.0 / (60 + s.rank), 0) + coalesce(1.0 / (60 + k.rank), 0)
        FROM semantic s FULL JOIN keyword k ON s.id = k.id ORDER BY 2 DESC, 1 LIMIT $2""",
     """WITH n AS MATERIALIZED (SELECT id, v <=> $1 AS d FROM items ORDER BY d LIMIT $2)
        SELECT id FROM n WHERE d < 5 ORDER BY d + 0""",
@@ -290,3 +293,18 @@ def test_what_libraries_send(conn, pgvector, rng, plan):
         spelled = query.replace("$1", values[0]).replace("$2", "7").replace("$3", "0.5")
         assert conn.execute(call).fetchall() == without_index(conn, spelled), query
         assert scans(conn, call)[0]["Lists Read"] > 0, query
+
+
+def test_shapes_within_a_key(conn, rng):
+    make_chunks(conn, rng)
+    conn.execute("UPDATE items SET tenant = id % 2 WHERE id IN (7, 907, 1207) OR id = 8")
+    conn.execute("UPDATE items SET v = NULL WHERE id = 8; DROP INDEX items_v")
+    conn.execute(
+        "CREATE INDEX ON items USING batchivf (tenant, v array_cosine_ops) INCLUDE (price)"
+    )
+    conn.execute("CREATE VIEW own AS SELECT * FROM items WHERE tenant = 1 AND price > 20; ANALYZE")
+    be_thorough(conn)
+    for template in INDEXED + UNPARTITIONED:
+        query = spell(template).replace("FROM items", "FROM own")
+        assert answer(conn.execute(query)) == answer(without_index(conn, query)), query
+        assert "Key Cond" in scans(conn, query)[0], query

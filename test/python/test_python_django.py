@@ -296,3 +296,8 @@ def test_table_is_the_one_that_the_orm_names(create, kind):
             assert assert_same_rows(row.objects.all()) == [1, 2]
             assert assert_same_rows(row.objects.filter(id__gt=1)) == [2]
             assert assert_same_rows(row.objects.filter(id__gt=1).distinct()) == [2]
+
+
+def test_the_nearest_groups(shop):
+    found = search(Item, "embedding", shop.queries[:1], k=5, distinct_on="maker")
+    assert sorted(item.maker.name for item in found) == ["a", "b"]

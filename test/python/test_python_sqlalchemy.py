@@ -333,3 +333,11 @@ def test_table_is_the_one_that_the_orm_names(engine, kind):
             assert assert_same_rows(session, row) == [1, 2]
             assert assert_same_rows(session, row, row.id > 1) == [2]
             run("RESET ROLE")
+
+
+def test_the_nearest_groups(engine, shop):
+    with orm.Session(engine) as session:
+        colors = set(session.scalars(sa.select(Item.color)))
+        for keys in [Item.color, ["color"]]:
+            found = session.execute(search(Item.embedding, shop.queries[:1], distinct_on=keys))
+            assert sorted(repr(row.Item.color) for row in found) == sorted(map(repr, colors))

@@ -407,3 +407,18 @@ def test_a_volatile_value_is_drawn_for_each_row(conn, queries):
         prices = f"SELECT price, id = ANY (%s) FROM whole WHERE part = {part} ORDER BY 1, 2"
         passed = [row[1] for row in conn.execute(prices, [[row[3] for row in found]])]
         assert passed != sorted(passed), "one draw would split the rows at one price"
+
+
+def test_the_nearest_groups_are_found_on_the_shards(conn, queries):
+    """Each price has rows on several shards."""
+    arguments = """k => 12, exact => true, options => '{"distinct_on": "price"}'"""
+    best = """SELECT * FROM (SELECT DISTINCT ON (price) v <-> %s AS d, id FROM whole
+                             ORDER BY price, d) s ORDER BY d LIMIT 12"""
+    assert search(conn, queries[:5], arguments=arguments) == [
+        (index, rank, *row)
+        for index, vector in enumerate(queries[:5], 1)
+        for rank, row in enumerate(conn.execute(best, [vector]), 1)
+    ]
+    sent = requests(plan_of(conn, queries[:5], arguments=arguments))
+    assert sent
+    assert all(node["Actual Rows"] == 5 * 12 for node in sent)

@@ -353,6 +353,36 @@ def best_of_each_group(draw: Draw, outer: Outer) -> Query:
     return s.query(f"SELECT * FROM ({each}) e{order}{s.limit()}", distinct_ids=True)
 
 
+@SEARCHES.add(1)
+def bounded_rank(draw: Draw, outer: Outer) -> Query:
+    s = Search(draw, outer)
+    ranked = f"SELECT {s.columns()}, rank() OVER (ORDER BY {s.d}) AS n {s.body}"
+    bound = cutoff(s.expand(draw.pick(" WHERE n <= <1..12>", " WHERE <2..12> > n")))
+    sql = f"SELECT query, id, d, x FROM ({ranked}) e{bound} ORDER BY d"
+    return s.query(sql, determined=True, with_ties=True)
+
+
+@SEARCHES.add(0.7)
+def first_of_each_partition(draw: Draw, outer: Outer) -> Query:
+    s = Search(draw, outer)
+    s.id = f"{s.t}.doc"
+    number = f"row_number() OVER (PARTITION BY {s.id} ORDER BY {s.d})"
+    each = f"SELECT {s.columns()}, {number} AS n {s.body}"
+    order = " ORDER BY d, id" if draw.tiebreak else " ORDER BY d"
+    sql = f"SELECT query, id, d, x FROM ({each}) e{cutoff(' WHERE n = 1')}{order}{s.limit()}"
+    return s.query(sql, distinct_ids=True)
+
+
+@SEARCHES.add(0.7)
+def most_similar_groups(draw: Draw, outer: Outer) -> Query:
+    s = Search(draw, outer)
+    s.id, similarity = s.expand(draw.pick("<t>.doc", "<t>.price % 50")), s.expand("<similarity>")
+    order = f" ORDER BY d DESC{', 2' if draw.tiebreak else ''}{s.limit()}"
+    grouped = f"SELECT {s.columns(f'max({similarity})')} {s.body} GROUP BY 2{order}"
+    rows = f"SELECT {s.columns(similarity)} {s.body}"
+    return s.query(variants(grouped, candidates=rows), distinct_ids=True, descending=True)
+
+
 @SEARCHES.add(1.5)
 def within_threshold(draw: Draw, outer: Outer) -> Query:
     s = Search(draw, outer, bounds=False)

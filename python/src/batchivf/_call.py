@@ -4,7 +4,7 @@ SQL here is in the "format" style of psycopg and Django: %s is a value and %% a 
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -32,6 +32,7 @@ class TuningArguments(TypedDict, total=False):
     exact: bool | None
     skip_unindexed: bool | None
     filter_strategy: str | None
+    distinct_on: Any
     options: Mapping[str, Any] | None
 
 
@@ -73,10 +74,25 @@ def may_be_multivector(bound: Mapping[str, Any]) -> bool:
     return str(bound.get("metric") or "maxsim").lower() == "maxsim"
 
 
-def bind_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Check the arguments' names, and give all but `params` types that any driver can send."""
+def move_distinct_on(arguments: Mapping[str, Any], name_of: Callable[[Any], str]) -> dict[str, Any]:
+    """The server takes `distinct_on` as a key of `options`."""
+    rest = dict(arguments)
+    columns = rest.pop("distinct_on", None)
+    if columns is not None:
+        listed = columns if isinstance(columns, list | tuple) else [columns]
+        rest["options"] = {**(rest.get("options") or {}), "distinct_on": [*map(name_of, listed)]}
+    return rest
+
+
+def bind_arguments(
+    arguments: Mapping[str, Any], name_of: Callable[[Any], str] = str
+) -> dict[str, Any]:
+    """Check the arguments' names, and give all but `params` types that any driver can send.
+
+    `name_of` gives the catalog's name for a column of `distinct_on`.
+    """
     bound: dict[str, Any] = {}
-    for name, value in arguments.items():
+    for name, value in move_distinct_on(arguments, name_of).items():
         if name not in ARGUMENT_TYPES:
             raise TypeError(f"unknown search argument {name!r}")
         if value is None:

@@ -270,7 +270,7 @@ def search(
         indexed.column,
         [key.column for key in key_fields(owner)],
         as_batch(queries),
-        bind_arguments(arguments),
+        bind_arguments(arguments, lambda name: owner._meta.get_field(name).column),
         prefilter(split_off_each(queryset, connections[queryset.db]), owner),
     )
 

@@ -233,7 +233,12 @@ def search(
     entity = column.class_
     [indexed] = column.property.columns
     keys = list(indexed.table.primary_key) or list(sa.inspect(entity).primary_key)
-    bound = bind_arguments(arguments)
+
+    def column_name(attribute: Any) -> str:
+        mapped = getattr(entity, attribute) if isinstance(attribute, str) else attribute
+        return str(mapped.expression.name)
+
+    bound = bind_arguments(arguments, column_name)
     call = Call(entity, indexed, keys, type_each(where), as_batch(queries), bound)
     hits = Hits(call).subquery()
     same_row = sa.and_(*(key == hits.c[f"key{n}"] for n, key in enumerate(keys)))
