@@ -5,7 +5,7 @@ import pytest
 from support.plans import explain, nodes, scans
 from support.searches import be_thorough
 from support.sql import column
-from support.tables import make_items
+from support.tables import create_table, curved, make_items
 from support.truth import without_index
 
 POINT = "'{1,0,1,0,1,0,1,0}'::real[]"
@@ -146,11 +146,14 @@ def test_a_view_and_a_join_under_an_outer_limit(conn, rng):
     conn.execute("CREATE UNIQUE INDEX ON docs (doc); ANALYZE docs")
     be_thorough(conn)
     joined = "FROM items JOIN docs USING (doc) WHERE kind + price > 200"
+    filtered = "FROM items JOIN docs USING (doc) WHERE kind = 1"
     for query in [
         "SELECT d FROM ranked WHERE flag LIMIT 10",
         f"SELECT * FROM (SELECT <d> {joined} ORDER BY 1) s LIMIT 10",
         f"SELECT <d>, rank() OVER (ORDER BY <d>) {joined} ORDER BY <d> LIMIT 10",
         f"SELECT 1 - <d> {joined} ORDER BY 1 DESC LIMIT 10",
+        f"SELECT DISTINCT id, <d> {filtered} ORDER BY 2, 1 LIMIT 10",
+        f"SELECT doc, min(<d>) {filtered} GROUP BY 1 ORDER BY 2, 1 LIMIT 10",
     ]:
         assert scans(conn, spell(query))[0]["Actual Rows"] < 100, query
         found = conn.execute(spell(query)).fetchall()
@@ -308,3 +311,19 @@ def test_shapes_within_a_key(conn, rng):
         query = spell(template).replace("FROM items", "FROM own")
         assert answer(conn.execute(query)) == answer(without_index(conn, query)), query
         assert "Key Cond" in scans(conn, query)[0], query
+
+
+def test_a_bound_that_few_rows_meet_keeps_its_recall(conn, rng):
+    vectors = curved(rng, 20200, 32)
+    create_table(conn, vectors[:20000])
+    conn.execute("CREATE INDEX ON items USING batchivf (v array_l2_ops); ANALYZE items")
+    search = "SELECT id FROM items WHERE v <-> %(v)s < %(r)s ORDER BY v <-> %(v)s LIMIT 10"
+    for in_range in [1, 4, 10, 40]:
+        found = 0
+        for v in vectors[20000:]:
+            distances = np.linalg.norm(vectors[:20000] - v, axis=1)
+            order = np.argsort(distances)
+            radius = float(distances[order[in_range - 1 : in_range + 1]].mean())
+            nearest = order[: min(in_range, 10)].tolist()
+            found += len(set(column(conn, search, {"v": v, "r": radius})) & set(nearest))
+        assert found >= 0.95 * 200 * min(in_range, 10), in_range
