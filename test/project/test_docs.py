@@ -72,3 +72,17 @@ def test_shards(conn, make_cluster):
     search = "SELECT (item).id FROM batchivf_search(NULL::items, 'embedding', '{0}')"
     assert conn.execute(search).fetchall() == [(n,) for n in range(1, 11)]
     assert shard.execute("SELECT count(*) > 0 FROM items WHERE id <= 10") == [(True,)]
+
+
+def test_every_recipe_uses_the_index(conn):
+    blocks = re.findall(r"(?s)```sql\n(.*?)```", (SOURCE / "docs" / "plain-sql.md").read_text())
+    statements = [text.strip() for text in "".join(blocks).split(";")[:-1]]
+    searches = [statement for statement in statements if "<=>" in statement]
+    for statement in statements[: statements.index(searches[0])]:
+        conn.execute(statement)
+    conn.execute("ANALYZE")
+    for statement in searches:
+        with conn.transaction(force_rollback=True):
+            found = scans(conn, statement)
+        assert found, statement
+        assert not any("Not Batched" in scan for scan in found), statement
