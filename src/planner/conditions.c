@@ -352,6 +352,7 @@ plan_scan(PlannerInfo *root, RelOptInfo *rel, const List *conditions, const Cond
 	if (path == NULL)
 		return NULL;
 	facts->selectivity = Min(narrow->rows / Max(rel->tuples, 1), 1);
+	facts->startup_cost += cost_of_bitmap(path);
 	facts->collect_cost = facts->startup_cost + cost_of_collecting(path, &cost);
 	facts->reads_whole_table = path->pathtype == T_SeqScan;
 	return path;

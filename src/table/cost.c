@@ -22,6 +22,7 @@
 #define ROW_SCAN 0.03		 /* one row of a sequential scan */
 #define ROW_SORT 0.1		 /* its distance operator's call, and its way through a bounded sort */
 #define MATCH_KEPT 0.06		 /* a row of it that passes, and goes into a mask */
+#define BITMAP_ENTRY 0.03	 /* an entry of a btree, put in a bitmap */
 #define PAGE_SCAN 0.4		 /* one page of it */
 #define OPERATOR 0.01		 /* what cpu_operator_cost stands for */
 #define TOAST_LOOKUP 2.5	 /* finding a value's chunks */
@@ -60,6 +61,17 @@ double
 cost_of_pages(double pages)
 {
 	return pages * PAGE_SCAN;
+}
+
+double
+cost_of_bitmap(const Path *rows)
+{
+	double selectivity = 0;
+	Cost ignored;
+
+	if (IsA(rows, BitmapHeapPath))
+		cost_bitmap_tree_node(((const BitmapHeapPath *) rows)->bitmapqual, &ignored, &selectivity);
+	return selectivity * rows->parent->tuples * BITMAP_ENTRY;
 }
 
 double

@@ -33,6 +33,9 @@ extern Cost cost_in_planner_units(double time);
 extern double cost_of_test(const QualCost *quals);
 extern double cost_of_collecting(const Path *rows, const QualCost *quals);
 
+/* The cost of building the plan's bitmap, if it has one, which comes before its first row. */
+extern double cost_of_bitmap(const Path *rows);
+
 /* The cost of scanning these pages of a table, were they empty. */
 extern double cost_of_pages(double pages);
 

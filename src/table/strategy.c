@@ -27,6 +27,9 @@
 /* Microseconds of testing rows before a rows plan is raced; building a bitmap can take as long. */
 #define RACE_START 150.0
 
+/* Microseconds that a statement may lose to a wrong estimate, since it is allowed 1,000. */
+#define AFFORDABLE_MISTAKE 600.0
+
 /* So many rows count as live beforehand, so that a few dead ones prove nothing. */
 #define DEAD_ROWS_DOUBT 32
 
@@ -143,9 +146,11 @@ describe_work(const Attempt *attempt)
 }
 
 bool
-strategy_wants_trial(TableSearch *search)
+strategy_wants_trial(TableSearch *search, double stake, int queries)
 {
-	return search->facts->shared.startup_cost <= RACE_START && search->trials_to_skip-- <= 0;
+	search->staked += stake;
+	return search->facts->shared.startup_cost <= RACE_START + search->staked &&
+		   (search->trials_to_skip-- <= 0 || stake > AFFORDABLE_MISTAKE * queries);
 }
 
 bool
@@ -301,6 +306,25 @@ prefers_recheck(Attempt *attempt)
 	return cost_choose_strategy(&work) == STRATEGY_RECHECK && !fails_near_queries(attempt, &work);
 }
 
+/*
+ * Collect the rows that pass the shared conditions, unless the queries' own rows
+ * plans would together cost less.  Then all of them give up, and this returns false.
+ */
+static bool
+collect(Attempt *attempt)
+{
+	Allowances *allowances = attempt->allowances;
+
+	if (allowances == NULL || allowances->own_cost >= describe_work(attempt).collect_cost)
+	{
+		rows_collect(attempt->rows);
+		return true;
+	}
+	memset(allowances->given_up, true, attempt->batch->count * sizeof(bool));
+	attempt->given_up = attempt->batch->count;
+	return false;
+}
+
 /* Under "auto": once the matches are collected, their true number decides. */
 static FilterStrategy
 cheapest_strategy(Attempt *attempt)
@@ -317,10 +341,12 @@ cheapest_strategy(Attempt *attempt)
 		return STRATEGY_RECHECK;
 	if (!rows->cache->collected && prefers_recheck(attempt) &&
 		(search->facts->shared.reads_whole_table || search->facts->volatile_filter ||
-		 rows->cache->match_count > 0 || !strategy_wants_trial(search) ||
+		 rows->cache->match_count > 0 ||
+		 !strategy_wants_trial(search, cost_of_plain_search(&work), work.queries) ||
 		 !strategy_try_rows_plan(search, cost_break_even_matches(&unfiltered, work.queries))))
 		return STRATEGY_RECHECK;
-	rows_collect(rows);
+	if (!collect(attempt))
+		return STRATEGY_EXACT;
 	work = describe_work(attempt);
 	return cost_choose_strategy(&work) == STRATEGY_EXACT ? STRATEGY_EXACT : STRATEGY_MASK;
 }
@@ -346,7 +372,7 @@ race_rows_plan(Attempt *attempt, const Workload *work, double worth)
 	if (attempt->search->facts->volatile_filter)
 		return false;
 	if (worth > INDEX_SHARE * work->collect_cost)
-		rows_collect(rows);
+		collect(attempt);
 	else if (!attempt->search->facts->shared.reads_whole_table &&
 			 worth > RACE_START + attempt->search->facts->shared.startup_cost &&
 			 most > 4 * (double) rows->cache->match_count)
@@ -378,7 +404,7 @@ reconsider(Attempt *attempt, RowFilter *filter, int unfinished)
 		if (attempt->rows->shared_quals == NULL && tests < spent / 2)
 			return spent < RACE_START || each < INDEX_SHARE * cost_without_index(&work);
 		if (!race_rows_plan(attempt, &work, Max(INDEX_SHARE * tests, each)))
-			return true;
+			return attempt->given_up < attempt->batch->count;
 		work = describe_work(attempt);
 		if (cost_choose_strategy(&work) == STRATEGY_EXACT)
 			return false;
@@ -500,12 +526,25 @@ selection_beats_rows_plan(const Attempt *attempt)
 		   (selection->fixes_keys || attempt->search->facts->shared.reads_whole_table);
 }
 
+/* A threshold's few rows are cheaper to test than a loose filter's many are to collect. */
+static bool
+only_range_needs_tests(const Attempt *attempt)
+{
+	Workload work = describe_work(attempt);
+
+	return attempt->search->facts->mode == SCAN_THRESHOLD && attempt->batch->k > 1 &&
+		   attempt->search->facts->shared.reads_whole_table && !attempt->rows->cache->collected &&
+		   cost_of_flat_scan(&work) < cost_of_table_scan(&work);
+}
+
 /* The index's copies of the vectors are cheaper to read than the table's, if most are needed. */
 static Answer *
 search_exactly(Attempt *attempt)
 {
 	TableSearch *search = attempt->search;
 	bool filtered = attempt->rows->shared_quals != NULL;
+	bool in_index = !attempt->batch->in_table_order && search->index != NULL &&
+					search->summary.has_vectors && search->space->metric != METRIC_MAXSIM;
 	Workload work;
 
 	attempt->strategy = STRATEGY_EXACT;
@@ -514,16 +553,13 @@ search_exactly(Attempt *attempt)
 	attempt->request.options = options_for(search, attempt->batch, true);
 	attempt->request.options.k = Max(attempt->batch->k, attempt->batch->exact_k);
 	attempt->request.keeps_order = attempt->batch->in_table_order;
-	if (attempt->batch->in_table_order || search->index == NULL || !search->summary.has_vectors ||
-		search->space->metric == METRIC_MAXSIM)
-		return scan_table(attempt);
-
-	if (selection_beats_rows_plan(attempt))
+	if (in_index && attempt->given_up < attempt->batch->count &&
+		(selection_beats_rows_plan(attempt) || only_range_needs_tests(attempt)))
 		return search_with_index(attempt, false, false);
-	if (filtered)
-		rows_collect(attempt->rows);
+	if (attempt->given_up == attempt->batch->count || (filtered && !collect(attempt)))
+		return palloc0(attempt->batch->count * sizeof(Answer));
 	work = describe_work(attempt);
-	if (cost_of_table_scan(&work) <= cost_of_flat_scan(&work))
+	if (!in_index || cost_of_table_scan(&work) <= cost_of_flat_scan(&work))
 		return scan_table(attempt);
 	return search_with_index(attempt, filtered, false);
 }

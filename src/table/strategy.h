@@ -19,6 +19,7 @@ typedef struct Allowances
 {
 	double *costs;
 	bool *given_up;
+	double own_cost; /* of all the own searches that collecting the shared matches could save */
 } Allowances;
 
 /* The options in force for the batch; the recall is 1 if they ask for the exact answer. */
@@ -30,9 +31,11 @@ extern Workload strategy_workload(const TableSearch *search, const SearchOptions
 
 /*
  * Collect the matches if there are at most so many, whatever the estimate says.
- * Ask strategy_wants_trial first: each trial in a row that fails doubles the wait for the next.
+ * Ask strategy_wants_trial first, with what these queries would otherwise cost.  A
+ * trial waits until such stakes add up to its start-up cost, and each one in a row
+ * that fails doubles the wait for the next.
  */
-extern bool strategy_wants_trial(TableSearch *search);
+extern bool strategy_wants_trial(TableSearch *search, double stake, int queries);
 extern bool strategy_try_rows_plan(TableSearch *search, double most);
 
 /* As table_search.  "allowances" may be NULL. */

@@ -309,8 +309,7 @@ try_groups(Pairs *pairs, double *allowances)
 	Workload group = work;
 	double least = Min(cost_of_plain_search(&work), cost_of_table_scan(&work)) / work.queries;
 	double other_way = own->collect_cost;
-	const Selection *selection = index_quals_select(pairs->search->index_quals);
-	bool has_keys = selection != NULL && selection->fixes_keys;
+	double stake = least * work.queries;
 
 	group.queries = 0;
 	for (int first = 0; first < pairs->batch->count; first++)
@@ -326,11 +325,14 @@ try_groups(Pairs *pairs, double *allowances)
 				other_way =
 					own->startup_cost + group.matches * own->test_cost + cost_of_table_scan(&group);
 			}
-			if (!has_keys && strategy_wants_trial(own_search(pairs->search)) &&
+			if (strategy_wants_trial(own_search(pairs->search), stake, work.queries) &&
 				strategy_try_rows_plan(start_group(pairs), group.matches) &&
 				!finish_group(pairs, count))
 				return false;
+			stake = 0;
 		}
+		if (count > 0 && pairs->open[pairs->members[0]].count > 0)
+			pairs->search->own_cost += Max(other_way, own->collect_cost);
 		for (int i = 0; i < count; i++)
 			allowances[pairs->members[i]] = Max(INDEX_SHARE * other_way / count, least);
 	}
@@ -365,6 +367,7 @@ search_pairs(TableSearch *search, const MicroBatch *batch)
 	if (pairs.open_count == 0)
 		return pairs.answers;
 	together.queries = pairs.open;
+	allowances.own_cost = search->own_cost;
 	answers = strategy_search(search, &together, &allowances);
 	if (answers == NULL)
 		return NULL;

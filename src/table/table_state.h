@@ -45,12 +45,14 @@ typedef struct TableSearch
 	 */
 	struct TableSearch *own;
 	GroupingParams *query_params;
+	double own_cost; /* of the own searches of all the queries so far, had they run; an estimate */
 
 	struct Grouping *grouping; /* see group_search.h; or NULL */
 
 	/* See strategy_try_rows_plan. */
 	int64 trials_to_skip;
 	int64 trial_interval;
+	double staked;
 
 	/* For EXPLAIN. */
 	TableCounters counters;

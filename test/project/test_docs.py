@@ -4,6 +4,7 @@ import re
 
 import pytest
 from psycopg import sql
+from support.plans import scans
 
 from tools.cache import SOURCE
 from tools.cluster import SUPERUSER
