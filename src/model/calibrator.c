@@ -2,8 +2,12 @@
  * calibrator.c
  *	  Finding the true neighbours of sample queries as the rows stream past,
  *	  and noting how a search would see each of them.
+ *
+ * Each query makes two samples: one among all rows, and one under a made-up filter.
  */
 #include "postgres.h"
+
+#include "common/hashfn.h"
 
 #include "kernels/select.h"
 #include "model/codes.h"
@@ -14,6 +18,16 @@
 #define DEEP_NEIGHBORS 1200
 #define DEEP_SAMPLES 80
 
+/* A filter passes one row in 2 to the power of a grade.  Under FILTER_REGION each list has one. */
+#define RANDOM_GRADE 5
+#define STRAY_GRADE 9
+#define GRADES 16
+#define REGIONS 8
+#define LISTS_FOR_A_CLUMP 16
+#define KINDS_OF_FILTER 3
+
+#define SAMPLES_OF_A_QUERY 2
+#define K_FOR_OPTIMISM 10
 #define FEWEST_SAMPLES 64
 #define TILE_ROWS 256
 #define TILE_BLOCKS (TILE_ROWS / BLOCK_ROWS)
@@ -27,7 +41,9 @@ typedef struct SampleScan
 {
 	uint64 own_row;
 	QueryTable table;
-	float limit; /* only a key below this is of interest */
+	float limits[SAMPLES_OF_A_QUERY]; /* only a key below this is of interest */
+	const uint8 *grades;			  /* for FILTER_REGION */
+	ListProfile profile;
 } SampleScan;
 
 struct Calibrator
@@ -36,14 +52,15 @@ struct Calibrator
 	const Model *model;
 	int held_out_count;
 	int count;
-	SampleQuery *samples;
+	SampleQuery *samples; /* SAMPLES_OF_A_QUERY for each query */
 	SampleScan *scans;
 	float *queries; /* transformed */
 	Int16Vector *points;
 
 	double *list_squares;
 	double *list_sizes;
-	float *radii;
+	uint8 *grades[REGIONS]; /* of each list */
+	Calibration result;
 
 	/* The tile: the rows that are being compared with the samples now. */
 	MemoryContext tile_context;
@@ -51,6 +68,7 @@ struct Calibrator
 	float *tile; /* transformed */
 	const uint64 *ids;
 	const int32 *lists;
+	uint32 lots[TILE_ROWS]; /* a random number for each row */
 	uint8 *blocks[TILE_BLOCKS];
 	int16 *panels[TILE_BLOCKS];
 	const void *opened[TILE_BLOCKS];
@@ -58,6 +76,7 @@ struct Calibrator
 	float *keys;
 	int32 *positions;
 	float *scratch;
+	uint16 *ranks; /* of each list, for the query being completed */
 };
 
 static int
@@ -72,6 +91,56 @@ capacity_of(const SampleQuery *sample)
 	return wanted_by(sample) * 3 / 2;
 }
 
+static SampleQuery *
+samples_of(const Calibrator *calibrator, int t)
+{
+	return calibrator->samples + (Size) t * SAMPLES_OF_A_QUERY;
+}
+
+static void
+grade_lists(void *arg, int region, float *scores, const int32 *lists, int count)
+{
+	uint8 *grades = ((Calibrator *) arg)->grades[region] = palloc0(count);
+
+	for (int grade = 1; grade < GRADES; grade++)
+	{
+		float limit = select_nth(scores, count, 1 + grade * (count - 1) / GRADES);
+
+		for (int list = 0; list < count; list++)
+			grades[list] += scores[list] > limit;
+	}
+}
+
+/* Take a few centroids as the centres of regions, and grade the lists by distance from each. */
+static void
+make_regions(Calibrator *calibrator)
+{
+	const Model *model = calibrator->model;
+	float *centroid = palloc(sizeof(float) * model->dims);
+	Int16Vector centres[REGIONS];
+
+	for (int region = 0; region < REGIONS; region++)
+	{
+		coarse_centroid(model->coarse, region * model->lists / REGIONS, centroid);
+		centres[region] =
+			int16_vector_from(centroid, model->dims, palloc(int16_vector_bytes(model->dims)));
+	}
+	coarse_score(model->coarse, centres, REGIONS, false, model->lists, grade_lists, calibrator);
+}
+
+/* The grades for query t: of a region whose centre is not near it, if there is one. */
+static const uint8 *
+region_for(const Calibrator *calibrator, int t, const float *query)
+{
+	int region = t / KINDS_OF_FILTER % REGIONS;
+	int32 list;
+
+	coarse_assign(calibrator->model->coarse, query, 1, &list);
+	for (int tries = 1; tries < REGIONS && calibrator->grades[region][list] < 2; tries++)
+		region = (region + 1) % REGIONS;
+	return calibrator->grades[region];
+}
+
 static void
 add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int count)
 {
@@ -80,16 +149,22 @@ add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int
 
 	for (int i = 0; i < count; i++)
 	{
-		SampleQuery *sample = &calibrator->samples[calibrator->count];
+		SampleQuery *samples = samples_of(calibrator, calibrator->count);
 		SampleScan *scan = &calibrator->scans[calibrator->count];
 		float *query = calibrator->queries + (Size) calibrator->count * model->dims;
 		KeyMap unused;
 
 		if (!pretransform_query(model->transform, vectors + (Size) i * model->dims, query, &unused))
 			continue;
-		*sample = (SampleQuery){.deep = i < Min(DEEP_SAMPLES, Max(count / 4, 16))};
-		sample->neighbors = palloc(sizeof(TrueNeighbor) * capacity_of(sample));
-		*scan = (SampleScan){.own_row = ids ? ids[i] : NO_ROW, .limit = INFINITY};
+		*scan = (SampleScan){.own_row = ids ? ids[i] : NO_ROW, .limits = {INFINITY, INFINITY}};
+		for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
+		{
+			samples[s] = (SampleQuery){.profile = &scan->profile,
+									   .deep = i < Min(DEEP_SAMPLES, Max(count / 4, 16))};
+			samples[s].neighbors = palloc(sizeof(TrueNeighbor) * capacity_of(&samples[s]));
+		}
+		samples[1].filter = (SampleFilter) (FILTER_RANDOM + i % KINDS_OF_FILTER);
+		scan->grades = samples[1].filter == FILTER_REGION ? region_for(calibrator, i, query) : NULL;
 		calibrator->points[calibrator->count] =
 			int16_vector_from(query, model->dims, palloc(int16_vector_bytes(model->dims)));
 		if (model->codec != NULL)
@@ -106,16 +181,17 @@ static void
 allocate_workspace(Calibrator *calibrator)
 {
 	const Model *model = calibrator->model;
-	int most = DEEP_NEIGHBORS * 3 / 2;
+	int most = Max(DEEP_NEIGHBORS * 3 / 2, model->lists);
 
 	calibrator->list_squares = palloc0(sizeof(double) * model->lists);
 	calibrator->list_sizes = palloc0(sizeof(double) * model->lists);
+	calibrator->ranks = palloc(sizeof(uint16) * model->lists);
 	calibrator->tile_rows = model->dims > 2048 ? BLOCK_ROWS : TILE_ROWS;
 	calibrator->tile = palloc(sizeof(float) * calibrator->tile_rows * model->dims);
 	calibrator->tile_context =
 		AllocSetContextCreate(calibrator->context, "batchivf tile", ALLOCSET_DEFAULT_SIZES);
 	calibrator->keys = palloc(sizeof(float) * most);
-	calibrator->scratch = palloc(sizeof(float) * most);
+	calibrator->scratch = palloc(sizeof(float) * most * 2);
 	calibrator->positions = palloc(sizeof(int32) * (most + SELECT_SLACK));
 	for (int b = 0; model->codec != NULL && b < calibrator->tile_rows / BLOCK_ROWS; b++)
 	{
@@ -130,7 +206,7 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 {
 	MemoryContext caller = enter_new_context("batchivf calibration");
 	Calibrator *calibrator = palloc0(sizeof(Calibrator));
-	Size each = (Size) 14 * model->dims + (Size) 20 * 1024;
+	Size each = (Size) 14 * model->dims + (Size) 40 * 1024;
 	int most = (int) Min(MAX_CALIBRATION_QUERIES, budget / each / (query_count > 0 ? 2 : 1));
 	int count;
 
@@ -139,7 +215,8 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 	count = held_out_count + query_count;
 	calibrator->context = CurrentMemoryContext;
 	calibrator->model = model;
-	calibrator->samples = palloc(sizeof(SampleQuery) * count);
+	make_regions(calibrator);
+	calibrator->samples = palloc(sizeof(SampleQuery) * count * SAMPLES_OF_A_QUERY);
 	calibrator->scans = palloc(sizeof(SampleScan) * count);
 	calibrator->queries = palloc(sizeof(float) * count * model->dims);
 	calibrator->points = palloc(sizeof(Int16Vector) * count);
@@ -153,9 +230,9 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 
 /* Keep only a sample's nearest neighbours, and lower its limit to the furthest of them. */
 static void
-trim_neighbors(Calibrator *calibrator, int t)
+trim_neighbors(Calibrator *calibrator, int t, int s)
 {
-	SampleQuery *sample = &calibrator->samples[t];
+	SampleQuery *sample = &samples_of(calibrator, t)[s];
 	float limit = -INFINITY;
 
 	if (sample->count <= wanted_by(sample))
@@ -170,7 +247,7 @@ trim_neighbors(Calibrator *calibrator, int t)
 		sample->neighbors[i] = sample->neighbors[calibrator->positions[i]];
 		limit = Max(limit, sample->neighbors[i].key);
 	}
-	calibrator->scans[t].limit = limit;
+	calibrator->scans[t].limits[s] = limit;
 }
 
 static float
@@ -197,19 +274,31 @@ estimate_block(const Calibrator *calibrator, int t, int block, float *estimates)
 				&lane, 1, estimates, &hits);
 }
 
+static inline bool
+passes_filter(const Calibrator *calibrator, int t, SampleFilter filter, int row)
+{
+	int grade = filter == FILTER_RANDOM ? RANDOM_GRADE : 0;
+
+	if (filter == FILTER_CLUMPS &&
+		(calibrator->lists[row] + t / KINDS_OF_FILTER) % LISTS_FOR_A_CLUMP != 0)
+		grade = STRAY_GRADE;
+	else if (filter == FILTER_REGION)
+		grade = calibrator->scans[t].grades[calibrator->lists[row]];
+	return ((calibrator->lots[row] + t / KINDS_OF_FILTER) & ((1U << grade) - 1)) == 0;
+}
+
 /*
- * Collect sample t's neighbours in the tile, given its int16 scores.  Their estimates lack
- * the list's score, and their errors hold only the row's scale, until complete_sample.
+ * Collect a sample's neighbours in the tile, given its query's int16 scores.  Their estimates
+ * lack the list's score, and their errors hold only the row's scale, until complete_sample.
  */
 static void
-collect_neighbors(void *arg, int t, float *scores, const int32 *unused, int count)
+collect_for_sample(Calibrator *calibrator, int t, int s, const float *scores, int count)
 {
-	Calibrator *calibrator = arg;
-	SampleQuery *sample = &calibrator->samples[t];
+	SampleQuery *sample = &samples_of(calibrator, t)[s];
 	const SampleScan *scan = &calibrator->scans[t];
-	float slack = ROUNDING_SLACK * (calibrator->points[t].square + fabsf(scan->limit));
+	float slack = ROUNDING_SLACK * (calibrator->points[t].square + fabsf(scan->limits[s]));
 	int32 near[TILE_ROWS + SELECT_SLACK];
-	int found = kernels()->positions_at_most(scores, count, scan->limit + slack, near);
+	int found = kernels()->positions_at_most(scores, count, scan->limits[s] + slack, near);
 	float estimates[BLOCK_ROWS];
 	int estimated = -1;
 
@@ -217,10 +306,13 @@ collect_neighbors(void *arg, int t, float *scores, const int32 *unused, int coun
 	{
 		int row = near[i];
 		int block = row / BLOCK_ROWS;
-		TrueNeighbor neighbor = {.key = true_key(calibrator, t, row),
-								 .list = calibrator->lists[row]};
+		TrueNeighbor neighbor = {.list = calibrator->lists[row]};
 
-		if (calibrator->ids[row] == scan->own_row || neighbor.key >= scan->limit)
+		if (!passes_filter(calibrator, t, sample->filter, row) ||
+			calibrator->ids[row] == scan->own_row)
+			continue;
+		neighbor.key = true_key(calibrator, t, row);
+		if (neighbor.key >= scan->limits[s])
 			continue;
 		if (calibrator->model->codec != NULL)
 		{
@@ -232,8 +324,15 @@ collect_neighbors(void *arg, int t, float *scores, const int32 *unused, int coun
 		}
 		sample->neighbors[sample->count++] = neighbor;
 		if (sample->count == capacity_of(sample))
-			trim_neighbors(calibrator, t);
+			trim_neighbors(calibrator, t, s);
 	}
+}
+
+static void
+collect_neighbors(void *arg, int t, float *scores, const int32 *unused, int count)
+{
+	for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
+		collect_for_sample(arg, t, s, scores, count);
 }
 
 /* Score a tile as if its rows were centroids: the int16 product is twice as fast as sgemm. */
@@ -249,6 +348,7 @@ scan_tile(Calibrator *calibrator, const float *rows, const uint8 *codes, int cou
 						 calibrator->tile + (Size) i * model->dims);
 		model_pack(model, codes + (Size) i * model->code_bytes, calibrator->blocks[i / BLOCK_ROWS],
 				   i % BLOCK_ROWS);
+		calibrator->lots[i] = hash_bytes((const uint8 *) &calibrator->ids[i], sizeof(uint64));
 	}
 	for (int b = 0; model->codec != NULL && b * BLOCK_ROWS < count; b++)
 		calibrator->opened[b] =
@@ -289,12 +389,12 @@ calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids, con
 #include "lib/sort_template.h"
 
 static void
-complete_sample(void *arg, int t, float *scores, const int32 *lists, int count)
+complete_sample(Calibrator *calibrator, int t, int s, const float *scores)
 {
-	Calibrator *calibrator = arg;
-	SampleQuery *sample = &calibrator->samples[t];
+	SampleQuery *sample = &samples_of(calibrator, t)[s];
 
-	trim_neighbors(calibrator, t);
+	trim_neighbors(calibrator, t, s);
+	sample->has_all_rows = calibrator->scans[t].limits[s] == INFINITY;
 	sort_neighbors(sample->neighbors, sample->count);
 	for (int i = 0; i < sample->count; i++)
 	{
@@ -302,8 +402,7 @@ complete_sample(void *arg, int t, float *scores, const int32 *lists, int count)
 		float score = scores[neighbor->list];
 
 		neighbor->slope =
-			list_bound_slope(calibrator->model, score, calibrator->radii[neighbor->list]);
-		neighbor->list_rank = kernels()->count_at_most(scores, count, nextafterf(score, -INFINITY));
+			list_bound_slope(calibrator->model, score, calibrator->result.radii[neighbor->list]);
 		if (calibrator->model->codec == NULL)
 			neighbor->estimate = neighbor->key;
 		else
@@ -313,6 +412,54 @@ complete_sample(void *arg, int t, float *scores, const int32 *lists, int count)
 										   &calibrator->scans[t].table, score);
 		}
 	}
+}
+
+static void
+complete_query(void *arg, int t, float *scores, const int32 *lists, int count)
+{
+	for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
+		complete_sample(arg, t, s, scores);
+}
+
+/* The median of the pruning cosines that would reach the samples' nearest neighbours. */
+static float
+fit_optimism(const Calibrator *calibrator)
+{
+	int samples = calibrator->count * SAMPLES_OF_A_QUERY;
+	float *cosines = palloc(sizeof(float) * samples * K_FOR_OPTIMISM);
+	int count = 0;
+
+	for (int s = 0; s < samples && calibrator->model->metric == METRIC_IP; s++)
+	{
+		const TrueNeighbor *neighbors = calibrator->samples[s].neighbors;
+		int k = Min(K_FOR_OPTIMISM, calibrator->samples[s].count);
+
+		for (int i = 0; i < k; i++)
+			cosines[count++] =
+				(neighbors[i].slope.top - neighbors[k - 1].key) * neighbors[i].slope.rate;
+	}
+	return count > 0 ? Min(Max(select_nth(cosines, count, (count + 1) / 2), 0), 1) : 0;
+}
+
+static void
+rank_lists(void *arg, int t, float *scores, const int32 *lists, int count)
+{
+	Calibrator *calibrator = arg;
+	SampleQuery *samples = samples_of(calibrator, t);
+
+	profile_lists(calibrator->model, &calibrator->result, (ListScores){scores, lists, count}, count,
+				  calibrator->scratch, calibrator->positions, &calibrator->scans[t].profile);
+	for (int rank = 0; rank < count; rank++)
+		calibrator->ranks[calibrator->positions[rank]] = rank;
+	for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
+		for (int i = 0; i < samples[s].count; i++)
+		{
+			TrueNeighbor *neighbor = &samples[s].neighbors[i];
+
+			neighbor->list_rank = calibrator->ranks[neighbor->list];
+			neighbor->priority =
+				list_priority(&calibrator->result, neighbor->list, scores[neighbor->list]);
+		}
 }
 
 /* Each list's radius.  The median counts as one more row, for lists with few or none. */
@@ -335,24 +482,46 @@ list_radii(const Calibrator *calibrator)
 	return radii;
 }
 
+/* Each list's share of the mean size.  An empty one may yet be filled, so all count a little more.
+ */
+static float *
+relative_sizes(const Calibrator *calibrator)
+{
+	int lists = calibrator->model->lists;
+	float *sizes = palloc(sizeof(float) * lists);
+	double mean = 1;
+
+	for (int l = 0; l < lists; l++)
+		mean += calibrator->list_sizes[l] / lists;
+	for (int l = 0; l < lists; l++)
+		sizes[l] = (float) (0.125 + 0.875 * calibrator->list_sizes[l] / mean);
+	return sizes;
+}
+
 char *
 calibrator_finish(Calibrator *calibrator, Size *size)
 {
 	MemoryContext caller = MemoryContextSwitchTo(calibrator->context);
 	const Model *model = calibrator->model;
 	int held_out = calibrator->held_out_count;
-	SampleSet sets[2] = {{calibrator->samples, held_out},
-						 {calibrator->samples + held_out, calibrator->count - held_out}};
-	Calibration calibration = {.radii = list_radii(calibrator)};
+	SampleSet sets[SAMPLE_SETS] = {
+		{calibrator->samples, held_out * SAMPLES_OF_A_QUERY},
+		{samples_of(calibrator, held_out), (calibrator->count - held_out) * SAMPLES_OF_A_QUERY}};
+	Calibration *calibration = &calibrator->result;
+	bool inner_product = pretransform_is_ip(model->transform);
 	char *stored;
 
-	calibrator->radii = calibration.radii;
-	coarse_score(model->coarse, calibrator->points, calibrator->count,
-				 pretransform_is_ip(model->transform), model->lists, complete_sample, calibrator);
-	fit_operating_points(model, sets, lengthof(sets), &calibration);
+	calibration->radii = list_radii(calibrator);
+	calibration->sizes = relative_sizes(calibrator);
+	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
+				 complete_query, calibrator);
+	calibration->optimism = fit_optimism(calibrator);
+	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
+				 rank_lists, calibrator);
+	fit_operating_points(model, sets, calibration);
 
 	MemoryContextSwitchTo(caller);
-	stored = calibration_save(model, &calibration, size);
+	stored = calibration_save(model, calibration, size);
 	MemoryContextDelete(calibrator->context);
 	return stored;
 }

@@ -17,20 +17,11 @@
 #include "kernels/select.h"
 #include "model/fit.h"
 
-/* The share of the allowed misses that may be lost to estimates. */
-#define ESTIMATES_SHARE 0.25
-
 /*
  * The pruning cosine is fitted as if the first probes missed this many times too many
  * neighbours.  Otherwise they would find nearly all, and leave nothing to fit it on.
  */
 #define FIRST_PROBES_SLACK 2.5
-
-/*
- * Standard errors by which the sample must beat the target, for sampling error in it and a
- * batch.
- */
-#define CONFIDENCE 3.0
 
 /* At least this share of the allowed misses is held back for the sampling error of a batch. */
 #define SPARE_MISSES 0.15
@@ -69,7 +60,8 @@ gather_needs(Fit *fit, const SampleSet *set, int k, NeedsOfSample needs_of)
 	{
 		const SampleQuery *sample = &set->samples[t];
 
-		if (sample->count == 0 || (k >= sample->count && !sample->deep))
+		if (sample->filter != FILTER_NONE || sample->count == 0 ||
+			(k >= sample->count && !sample->deep))
 			continue;
 		needs->starts[needs->samples++] = total;
 		needs_of(fit, sample, Min(k, sample->count), needs->values + total);
@@ -122,13 +114,9 @@ static void
 margins_needed(const Fit *fit, const SampleQuery *sample, int k, float *values)
 {
 	for (int i = 0; i < k; i++)
-	{
-		const TrueNeighbor *neighbor = &sample->neighbors[i];
-
-		values[i] = k < sample->count && neighbor->error > 0
-						? (neighbor->estimate - sample->neighbors[k].key) / neighbor->error
+		values[i] = k < sample->count
+						? neighbor_margin(&sample->neighbors[i], sample->neighbors[k].key)
 						: 0;
-	}
 }
 
 /* The key of the k-th row in the first probes, or failing that a lower one. */
@@ -195,7 +183,7 @@ depth_for(Fit *fit, const SampleSet *set, int k)
 		const SampleQuery *sample = &set->samples[t];
 		int within = 0;
 
-		if (!sample->deep || sample->count == 0)
+		if (sample->filter != FILTER_NONE || !sample->deep || sample->count == 0)
 			continue;
 		for (int i = 0; i < sample->count; i++)
 			within += sample->neighbors[i].estimate - fit->margin * sample->neighbors[i].error <=
@@ -220,7 +208,7 @@ headroom_for(Fit *fit, const SampleSet *set, int k)
 	{
 		const SampleQuery *sample = &set->samples[t];
 
-		if (sample->count <= k)
+		if (sample->filter != FILTER_NONE || sample->count <= k)
 			continue;
 		for (int i = 0; i < sample->count; i++)
 			gaps[i] = (sample->neighbors[i].estimate - sample->neighbors[k - 1].key) /
@@ -265,15 +253,15 @@ pruning_cosine_for(Fit *fit, const SampleSet *set, int level, double missed)
 }
 
 static OperatingPoint
-fit_operating_point(Fit *fit, const SampleSet *sets, int set_count, int level, double missed)
+fit_operating_point(Fit *fit, const SampleSet *sets, int level, double missed)
 {
 	int k = calibrated_ks[level];
 	OperatingPoint point = {.probes = 1, .depth = (float) k};
 
-	for (int s = 0; s < set_count; s++)
+	for (int s = 0; s < SAMPLE_SETS; s++)
 		point.margin = fmaxf(point.margin, margin_needed(fit, &sets[s], k, missed));
 	fit->margin = point.margin;
-	for (int s = 0; s < set_count; s++)
+	for (int s = 0; s < SAMPLE_SETS; s++)
 	{
 		point.probes =
 			fmaxf(point.probes, least_sufficient(fit, &sets[s], k, missed, probes_needed));
@@ -286,14 +274,13 @@ fit_operating_point(Fit *fit, const SampleSet *sets, int set_count, int level, d
 }
 
 void
-fit_operating_points(const Model *model, const SampleSet *sets, int set_count,
-					 Calibration *calibration)
+fit_operating_points(const Model *model, const SampleSet *sets, Calibration *calibration)
 {
 	Fit fit = {0};
 	Size neighbors = 0;
 	int samples = 0;
 
-	for (int s = 0; s < set_count; s++)
+	for (int s = 0; s < SAMPLE_SETS; s++)
 	{
 		samples += sets[s].count;
 		for (int t = 0; t < sets[s].count; t++)
@@ -305,10 +292,11 @@ fit_operating_points(const Model *model, const SampleSet *sets, int set_count,
 	{
 		for (int r = 0; r < CALIBRATED_RECALLS; r++)
 			calibration->operating_points[c][r] =
-				neighbors > 0
-					? fit_operating_point(&fit, sets, set_count, c, 1 - calibrated_recalls[r])
-					: operating_point_default(model, calibrated_ks[c]);
+				neighbors > 0 ? fit_operating_point(&fit, sets, c, 1 - calibrated_recalls[r])
+							  : operating_point_default(model, calibrated_ks[c]);
 	}
 	pfree(fit.needs.values);
 	pfree(fit.needs.starts);
+	if (neighbors > 0)
+		fit_termination(model, sets, calibration);
 }

@@ -7,9 +7,13 @@
 #include "kernels/kernels.h"
 #include "model/operating_point.h"
 
-#define CALIBRATION_VERSION 1
+/* Version 1 has no risk model, and its operating points end before the fields that need one. */
+#define CALIBRATION_VERSION 2
+#define POINT_BYTES_IN_VERSION_1 20
 
-StaticAssertDecl(sizeof(OperatingPoint) == 20, "OperatingPoint is stored");
+StaticAssertDecl(offsetof(OperatingPoint, filtered_probes) == POINT_BYTES_IN_VERSION_1 &&
+					 sizeof(OperatingPoint) == 40 && sizeof(RiskModel) == 8,
+				 "these are stored");
 
 const int calibrated_ks[CALIBRATED_KS] = {1, 3, 10, 30, 100, 300, 1000};
 const double calibrated_recalls[CALIBRATED_RECALLS] = {0.5,	 0.8,  0.9,	  0.95,
@@ -24,7 +28,12 @@ blend(OperatingPoint a, OperatingPoint b, double share)
 							a.pruning_cosine + t * (b.pruning_cosine - a.pruning_cosine),
 							a.margin + t * (b.margin - a.margin),
 							a.headroom + t * (b.headroom - a.headroom),
-							a.depth + t * (b.depth - a.depth)};
+							a.depth + t * (b.depth - a.depth),
+							a.filtered_probes + t * (b.filtered_probes - a.filtered_probes),
+							a.filtered_margin + t * (b.filtered_margin - a.filtered_margin),
+							a.risk_limit + t * (b.risk_limit - a.risk_limit),
+							a.alarm + t * (b.alarm - a.alarm),
+							a.alarmed_probes + t * (b.alarmed_probes - a.alarmed_probes)};
 }
 
 /* Interpolate between calibrated recalls, in the logarithm of the share of neighbours missed. */
@@ -44,9 +53,15 @@ point_for_recall(const OperatingPoint *row, double recall)
 
 	/* Above the highest calibrated recall, extrapolate generously; the powers are a judgement. */
 	point = row[r + 1];
-	return (OperatingPoint){
-		point.probes * (float) (share * share), point.pruning_cosine * (float) sqrt(share),
-		point.margin * (float) share, point.headroom, point.depth * (float) (share * share)};
+	point.probes *= (float) (share * share);
+	point.filtered_probes *= (float) (share * share);
+	point.alarmed_probes = point.probes;
+	point.depth *= (float) (share * share);
+	point.pruning_cosine *= (float) sqrt(share);
+	point.margin *= (float) share;
+	point.filtered_margin *= (float) share;
+	point.risk_limit -= (float) (4 * (share - 1));
+	return point;
 }
 
 /* Interpolate in the logarithm of k; above the largest k, the work grows with k. */
@@ -67,6 +82,8 @@ operating_point_for(const Calibration *calibration, double k, double recall)
 	if (k > largest)
 	{
 		point.probes *= (float) sqrt(k / largest);
+		point.filtered_probes *= (float) sqrt(k / largest);
+		point.alarmed_probes = point.probes;
 		point.depth *= (float) (k / largest);
 	}
 	return point;
@@ -113,6 +130,9 @@ calibration_save(const Model *model, const Calibration *calibration, Size *size)
 	initStringInfo(&blob);
 	blob_put(&blob, &version, sizeof(version));
 	blob_put(&blob, calibration->operating_points, sizeof(calibration->operating_points));
+	blob_put(&blob, &calibration->risk, sizeof(RiskModel));
+	blob_put(&blob, &calibration->optimism, sizeof(float));
+	blob_put(&blob, calibration->sizes, sizeof(float) * model->lists);
 	blob_put(&blob, calibration->radii, sizeof(float) * model->lists);
 	return blob_seal(&blob, size);
 }
@@ -120,9 +140,9 @@ calibration_save(const Model *model, const Calibration *calibration, Size *size)
 Calibration *
 calibration_load(const Model *model, const char *bytes, Size size)
 {
-	Calibration *calibration = palloc(sizeof(Calibration));
+	Calibration *calibration = palloc0(sizeof(Calibration));
 	BlobReader reader = blob_open(bytes, size);
-	int32 version;
+	int32 version = 0;
 
 	if (size == 0)
 	{
@@ -134,7 +154,18 @@ calibration_load(const Model *model, const char *bytes, Size size)
 		return calibration;
 	}
 	blob_get(&reader, &version, sizeof(version));
-	blob_get(&reader, calibration->operating_points, sizeof(calibration->operating_points));
+	if (version != 1 && version != CALIBRATION_VERSION)
+		return NULL;
+	for (int c = 0; c < CALIBRATED_KS; c++)
+		for (int r = 0; r < CALIBRATED_RECALLS; r++)
+			blob_get(&reader, &calibration->operating_points[c][r],
+					 version == 1 ? POINT_BYTES_IN_VERSION_1 : sizeof(OperatingPoint));
+	if (version > 1)
+	{
+		blob_get(&reader, &calibration->risk, sizeof(RiskModel));
+		blob_get(&reader, &calibration->optimism, sizeof(float));
+		calibration->sizes = blob_get_copy(&reader, sizeof(float) * model->lists);
+	}
 	calibration->radii = blob_get_copy(&reader, sizeof(float) * model->lists);
-	return reader.damaged || reader.left > 0 || version != CALIBRATION_VERSION ? NULL : calibration;
+	return reader.damaged || reader.left > 0 ? NULL : calibration;
 }

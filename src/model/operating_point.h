@@ -3,10 +3,13 @@
  *	  The search parameters that give a recall at some k, and their table.
  *
  * A search probes the nearest lists, as many as the recall needs when every row
- * counts.  It then probes any other list that could hold a row nearer than the
- * k-th found, if the angle at the centroid between query and row has at most
- * the pruning cosine.  That holds recall when a filter pushes the k-th row
- * away.
+ * counts, or fewer if not all do.  It goes on while the risk of stopping
+ * (termination.h) is above a limit.
+ *
+ * A range that holds fewer than k rows gives no k-th row to judge by.  There a
+ * search probes any list that could hold a row in range, if the angle at the
+ * centroid between query and row has at most the pruning cosine.  So does every
+ * search whose calibration is of version 1, which has no risk model.
  */
 #ifndef BATCHIVF_OPERATING_POINT_H
 #define BATCHIVF_OPERATING_POINT_H
@@ -20,7 +23,21 @@ typedef struct OperatingPoint
 	float margin;		  /* standard errors taken off each estimate */
 	float headroom;		  /* standard errors by which the k-th key may exceed the k-th estimate */
 	float depth;		  /* enough candidates for nearly every query */
+
+	/* With a risk model.  Risks are logarithms. */
+	float filtered_probes; /* in place of "probes", where not every row counts */
+	float filtered_margin; /* and of "margin" */
+	float risk_limit;	   /* a query probes until its risk is within this */
+	float alarm;		   /* with no filter, it goes beyond its first probes only from this risk */
+	float alarmed_probes;  /* those first probes: fewer than "probes", since some queries go on */
 } OperatingPoint;
+
+/* A whole number of lists, from one that was interpolated. */
+static inline int
+operating_point_probes(float probes)
+{
+	return (int) Min(ceil(probes - 0.05), MAX_LISTS);
+}
 
 #define CALIBRATED_KS 7
 #define CALIBRATED_RECALLS 8
@@ -29,10 +46,25 @@ typedef struct OperatingPoint
 extern const int calibrated_ks[CALIBRATED_KS];
 extern const double calibrated_recalls[CALIBRATED_RECALLS];
 
+/* What calibration fits to the rows, once for all k and recalls. */
+typedef struct RiskModel
+{
+	float spread; /* the standard deviation of cosines; 0 if there is no model */
+	float growth; /* a risk grows as this power of the whole weight, which filters raise */
+} RiskModel;
+
 struct Calibration
 {
 	OperatingPoint operating_points[CALIBRATED_KS][CALIBRATED_RECALLS];
+	RiskModel risk;
+
+	/*
+	 * Lists are ranked by their score less so many radii.  By inner product, a wide list
+	 * can hold better rows than a narrow one whose centroid scores better.
+	 */
+	float optimism;
 	float *radii; /* of each list: the root mean square of its residuals */
+	float *sizes; /* with a risk model: its rows, as a share of the mean; never 0 */
 };
 
 extern OperatingPoint operating_point_for(const Calibration *calibration, double k, double recall);

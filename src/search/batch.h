@@ -17,7 +17,7 @@
 #define BATCHIVF_BATCH_H
 
 #include "model/codes.h"
-#include "model/operating_point.h"
+#include "model/termination.h"
 #include "search/answer.h"
 #include "search/candidates.h"
 #include "search/lower_bounds.h"
@@ -51,7 +51,10 @@ typedef struct SearchParams
 	bool rerank_all; /* rerank every row that is scanned */
 	int first_probes;
 	int max_probes;
-	bool adaptive; /* add lists by the pruning cosine; otherwise only to fill k */
+	bool adaptive; /* add lists until the recall is met; otherwise only to fill k */
+	bool by_risk;  /* judge that by the risk of stopping; otherwise by the pruning cosine */
+	float risk_limit;
+	float alarm;
 	float pruning_cosine;
 	float range_cosine;	 /* for a query that max_distance would leave short of k rows; or 0 */
 	bool assume_visible; /* every row is expected to pass, until a query sees otherwise */
@@ -69,6 +72,8 @@ typedef struct Probe
 	float score;
 } Probe;
 
+#define SHELL_NOT_KNOWN PG_UINT8_MAX
+
 /* A candidate that is being reranked, or has been. */
 typedef struct ResultRow
 {
@@ -78,7 +83,13 @@ typedef struct ResultRow
 	VectorRef vector;
 	ItemPointerData row;
 	uint8 flags;
+	uint8 shell; /* of its list, once its probe set is over */
 	float score; /* the candidate's; once ranked, a float just above the key */
+	union
+	{
+		uint16 list;
+		float priority; /* of its list, once it has a shell */
+	};
 } ResultRow;
 
 /* One query vector.  Fields that reranking reads share cache lines, then those of scanning. */
@@ -101,9 +112,12 @@ typedef struct QueryState
 	int probe_count;
 	int probed;
 	uint8 *seen;	/* a bit for each list that has been probed */
-	Probe *reserve; /* the unprobed lists with the lowest bounds */
-	float *bounds;
+	Probe *reserve; /* the unprobed lists that are nearest, or have the lowest bounds */
 	int reserve_count;
+	ListProfile *profile; /* NULL if it goes by bounds */
+	int goal;			  /* how many lists it has decided to probe */
+	float alarm;		  /* the risk that makes it go on; minus infinity once it has */
+	float *bounds;
 	float beyond; /* no other unprobed list has a lower bound */
 	float pruning_cosine;
 

@@ -17,7 +17,10 @@
 #define FIND_IN_KEY_COST 300.0 /* finding a key's entries in a list */
 #define PENDING_COST 10.0	   /* passing over a pending entry */
 
-/* A search that skips rows probes about so many times the lists of one for as many more. */
+/*
+ * With no risk model, a search that skips rows probes about so many times the lists of one
+ * for as many more.
+ */
 #define FILTERED_PROBES 3
 
 /* Scoring leaves about so many rows to rerank, for each that is wanted. */
@@ -29,7 +32,8 @@ expected_probes(const GenerationView *view, const SearchOptions *options, double
 	double lists = view->model->lists;
 	double k = (options->k == SEARCH_ALL_ROWS ? K_OF_A_RANGE : (double) options->k) / share;
 	double recall = Min(options->recall, HIGHEST_RECALL);
-	double probes = FILTERED_PROBES * operating_point_for(view->calibration, k, recall).probes;
+	double probes = operating_point_for(view->calibration, k, recall).probes *
+					(view->calibration->risk.spread > 0 ? 1 : FILTERED_PROBES);
 
 	if (options->probes > 0)
 		probes = options->probes;

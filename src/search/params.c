@@ -49,9 +49,13 @@ rows_up_to(double count)
 static void
 plan_probes(SearchParams *params, int lists, const SearchOptions *options, OperatingPoint point)
 {
-	double first = options->probes > 0 ? options->probes : ceil(point.probes - 0.05);
+	double first = options->probes > 0 ? options->probes : operating_point_probes(point.probes);
 
-	params->adaptive = options->probes == 0;
+	if (params->by_risk)
+		first = operating_point_probes(params->assume_visible ? point.alarmed_probes
+															  : point.filtered_probes);
+	params->risk_limit = point.risk_limit;
+	params->alarm = params->assume_visible ? point.alarm : -INFINITY;
 	params->pruning_cosine = point.pruning_cosine;
 	params->max_probes = options->max_probes > 0 ? Min(options->max_probes, lists) : lists;
 	if (params->adaptive && options->recall > HIGHEST_RECALL)
@@ -68,6 +72,8 @@ plan_reranking(SearchParams *params, const SearchOptions *options, OperatingPoin
 {
 	double k = (double) options->k;
 
+	if (params->by_risk && !params->assume_visible)
+		point.margin = Max(point.margin, point.filtered_margin);
 	params->far_margin = Max(point.margin, normal_margin(target_recall(options)));
 	params->margin = options->min_distance > -INFINITY ? params->far_margin : point.margin;
 	params->keep = rows_up_to(Max(point.depth, k) + 4);
@@ -107,6 +113,12 @@ search_params_for(const GenerationView *view, const SearchOptions *options, bool
 	if (params.every_list)
 		return params;
 	point = point_for_options(view->calibration, options);
+	params.adaptive = options->probes == 0;
+	params.by_risk = params.adaptive && view->calibration->risk.spread > 0 &&
+					 options->k != SEARCH_ALL_ROWS && model->metric != METRIC_MAXSIM;
+	params.assume_visible = params.adaptive && !has_conditions && !params.rerank_all &&
+							options->refine == 0 && options->min_distance == -INFINITY &&
+							(options->max_distance == INFINITY || options->k != SEARCH_ALL_ROWS);
 
 	/* A bound that k rows meet must not widen the search, so probing starts as with none. */
 	if (options->max_distance < INFINITY && options->k != SEARCH_ALL_ROWS && options->probes == 0)
@@ -118,9 +130,6 @@ search_params_for(const GenerationView *view, const SearchOptions *options, bool
 	}
 	else
 		plan_probes(&params, model->lists, options, point);
-	params.assume_visible = params.adaptive && !has_conditions && !params.rerank_all &&
-							options->refine == 0 && options->min_distance == -INFINITY &&
-							(options->max_distance == INFINITY || options->k != SEARCH_ALL_ROWS);
 	if (!params.flat && !params.rerank_all)
 		plan_reranking(&params, options, point);
 	return params;

@@ -2,11 +2,13 @@
  * probe.c
  *	  Choosing the lists of each probe set.
  *
- * The first set is the nearest lists.  The unprobed lists with the lowest
- * bounds are kept as a reserve, and the next set is those of them whose bound
- * the k-th row so far has not beaten.  A query that wants more than its reserve
- * has the lists scored again, for a larger one.  The constants here are
- * judgements.
+ * The first set is the nearest lists, and later ones are drawn from a reserve.
+ * A query that goes by risk keeps the next nearest lists there, and draws as
+ * many as bring its risk within the limit.  One that goes by bounds keeps the
+ * lists with the lowest, and draws those whose bound the k-th row so far has not
+ * beaten.  model/operating_point.h says which does which.  A query that wants
+ * more than its reserve has the lists scored again, for a larger one.  The
+ * constants here are judgements.
  */
 #include "postgres.h"
 
@@ -18,6 +20,9 @@
 #define LISTS_FOR_A_PROBE 32
 
 #define LARGEST_RESERVE 512
+
+/* Under a filter, a reserve by risk serves until so many times the lists have been probed. */
+#define RESERVE_GROWTH 4
 
 /* With no filter the first probes give the recall, and a lower cosine catches only outliers. */
 #define ASSUME_VISIBLE_COSINE_SHARE 0.7f
@@ -85,10 +90,16 @@ prepare_queries(Batch *batch)
 	pfree(transformed);
 }
 
+static inline bool
+is_probed(const QueryState *query, int list)
+{
+	return query->seen[list / 8] & 1 << list % 8;
+}
+
 static void
 add_probe(Batch *batch, QueryState *query, Probe probe)
 {
-	Assert(!(query->seen[probe.list / 8] & 1 << probe.list % 8));
+	Assert(!is_probed(query, probe.list));
 	Assert(query->probed < batch->params.max_probes);
 	query->probe_set[query->probe_count++] = probe;
 	query->seen[probe.list / 8] |= 1 << probe.list % 8;
@@ -159,12 +170,11 @@ fill_reserve(const ListChoice *choice, QueryState *query, const float *scores, c
 }
 
 static void
-take_list_scores(void *arg, int point, float *scores, const int32 *lists, int count)
+choose_by_bounds(const ListChoice *choice, QueryState *query, const float *scores,
+				 const int32 *lists, int count)
 {
-	const ListChoice *choice = arg;
 	Batch *batch = choice->batch;
 	const SearchParams *params = &batch->params;
-	QueryState *query = &batch->queries[choice->queries[point]];
 	int first = choice->first ? params->first_probes : 0;
 	int probed = query->probed + first;
 	int reserve = reserve_size(params, probed, count - probed);
@@ -175,7 +185,10 @@ take_list_scores(void *arg, int point, float *scores, const int32 *lists, int co
 	if (reserve > 0 || params->adaptive)
 		compute_bounds(choice, query->pruning_cosine, scores, lists, count);
 	if (choice->first)
-		select_smallest(scores, count, first, choice->scratch, choice->positions);
+		select_smallest(list_priorities(batch->view->calibration,
+										(ListScores){scores, lists, count},
+										choice->scratch + count),
+						count, first, choice->scratch, choice->positions);
 	for (int i = 0; i < first; i++)
 	{
 		int at = choice->positions[i];
@@ -186,12 +199,54 @@ take_list_scores(void *arg, int point, float *scores, const int32 *lists, int co
 
 	/* For later probe sets every list is scored, so positions are list numbers. */
 	for (int list = 0; !choice->first && list < count; list++)
-		if (query->seen[list / 8] & 1 << list % 8)
+		if (is_probed(query, list))
 			choice->bounds[list] = INFINITY;
 	if (reserve > 0)
 		fill_reserve(choice, query, scores, lists, count, reserve);
 	else if (params->adaptive && count > probed)
 		query->beyond = select_limit(choice->bounds, count, 1, 0);
+}
+
+/* With no filter few queries need a reserve, so none is made until they do. */
+static void
+choose_by_rank(const ListChoice *choice, QueryState *query, const float *scores, const int32 *lists,
+			   int count)
+{
+	Batch *batch = choice->batch;
+	const SearchParams *params = &batch->params;
+	int first = choice->first ? params->first_probes : 0;
+	int probed = query->probed + first;
+	int reserve =
+		Min((RESERVE_GROWTH - 1) * probed + 8, Max(LARGEST_RESERVE, params->first_probes));
+	int ranked;
+
+	reserve = choice->first && params->assume_visible ? 0 : Min(reserve, count - probed);
+	ranked = profile_horizon(probed + reserve, count);
+	profile_lists(batch->view->model, batch->view->calibration, (ListScores){scores, lists, count},
+				  ranked, choice->scratch, choice->positions, query->profile);
+	allocate_probes(query, first, reserve);
+	for (int rank = 0; rank < ranked && (rank < first || query->reserve_count < reserve); rank++)
+	{
+		int at = choice->positions[rank];
+		Probe probe = {lists ? lists[at] : at, scores[at]};
+
+		if (rank < first)
+			add_probe(batch, query, probe);
+		else if (!is_probed(query, probe.list))
+			query->reserve[query->reserve_count++] = probe;
+	}
+}
+
+static void
+take_list_scores(void *arg, int point, float *scores, const int32 *lists, int count)
+{
+	const ListChoice *choice = arg;
+	QueryState *query = &choice->batch->queries[choice->queries[point]];
+
+	if (query->profile != NULL)
+		choose_by_rank(choice, query, scores, lists, count);
+	else
+		choose_by_bounds(choice, query, scores, lists, count);
 }
 
 static void
@@ -203,9 +258,9 @@ choose_lists(Batch *batch, const int32 *queries, int count, bool first)
 
 	if (first)
 		enough = Max(LISTS_TO_CHOOSE_AMONG, LISTS_FOR_A_PROBE * batch->params.first_probes);
-	choice.bounds = palloc(sizeof(float) * (3 * model->lists + SELECT_SLACK));
+	choice.bounds = palloc(sizeof(float) * (4 * model->lists + SELECT_SLACK));
 	choice.scratch = choice.bounds + model->lists;
-	choice.positions = (int32 *) (choice.scratch + model->lists);
+	choice.positions = (int32 *) (choice.scratch + (Size) 2 * model->lists);
 	for (int done = 0; done < count; done += COARSE_GROUP)
 	{
 		int part = Min(COARSE_GROUP, count - done);
@@ -223,21 +278,33 @@ choose_lists(Batch *batch, const int32 *queries, int count, bool first)
 void
 probe_start(Batch *batch, int generation, SearchParams params)
 {
+	ListProfile *profiles;
+
 	batch->generation = generation;
 	batch->view = &batch->reader->generations[generation];
 	batch->params = params;
 	batch->active = palloc(sizeof(int32) * batch->query_count);
 	batch->active_count = batch->query_count;
 	prepare_queries(batch);
-	if (!params.every_list)
-		choose_lists(batch, batch->active, batch->active_count, true);
+	if (params.every_list)
+		return;
+	profiles = params.by_risk ? palloc_huge(sizeof(ListProfile) * batch->query_count) : NULL;
+	for (int q = 0; q < batch->query_count; q++)
+	{
+		QueryState *query = &batch->queries[q];
+
+		query->profile = params.by_risk && !query->rerank_all ? &profiles[q] : NULL;
+		query->goal = 0;
+		query->alarm = params.alarm;
+	}
+	choose_lists(batch, batch->active, batch->active_count, true);
 }
 
 void
 probe_as_filtered(const Batch *batch, QueryState *query)
 {
 	query->pruning_cosine = batch->params.pruning_cosine;
-	query->beyond = -INFINITY;
+	query->beyond = query->alarm = -INFINITY;
 }
 
 /* The distance beyond which a query wants no more rows. */
@@ -266,40 +333,122 @@ highest_bound(const Batch *batch, const QueryState *query)
 	return query->rerank_all ? INFINITY : key_of(&query->list_keys, furthest);
 }
 
-/* Probe the reserve's lists within the limit.  It only falls, so the rest will never be wanted. */
-static void
-draw_reserve(Batch *batch, QueryState *query, double limit)
+/*
+ * Probe the reserve's lists within the limit.  It only falls, so the rest will never be
+ * wanted.  Returns false if the lists must be scored first.
+ */
+static bool
+draw_by_bounds(Batch *batch, QueryState *query, bool just_scored)
 {
+	double limit = highest_bound(batch, query);
+
+	if (limit == -INFINITY)
+		return true;
 	for (int i = 0; i < query->reserve_count; i++)
 		if (query->bounds[i] <= limit)
 			add_probe(batch, query, query->reserve[i]);
 	query->reserve_count = 0;
+	return query->probe_count > 0 || query->beyond > limit || just_scored;
+}
+
+/* Give the results of the last probe set their shells.  Lists are probed in order of rank. */
+static void
+note_shells(const Batch *batch, QueryState *query, uint16 *places)
+{
+	int before = query->probed - query->probe_count;
+
+	for (int p = 0; p < query->probe_count; p++)
+		places[query->probe_set[p].list] = p;
+	for (int i = 0; i < query->result_count; i++)
+	{
+		ResultRow *result = &query->results[i];
+		int place;
+
+		if (result->shell != SHELL_NOT_KNOWN)
+			continue;
+		place = places[result->list];
+		Assert(query->probe_set[place].list == result->list);
+		result->shell = shell_of(before + place);
+		result->priority =
+			list_priority(batch->view->calibration, result->list, query->probe_set[place].score);
+	}
+}
+
+/* How many lists the query should have probed by the end of its next set. */
+static int
+next_goal(const Batch *batch, const QueryState *query)
+{
+	RiskModel risk = batch->view->calibration->risk;
+	Progress progress = {query->probed,
+						 float_above(key_of(&query->list_keys, furthest_wanted(batch, query)))};
+	Outlook outlook;
+	int step;
+
+	for (int i = 0; i < query->result_count; i++)
+		progress_add(&progress, query->results[i].shell, query->results[i].priority);
+	outlook = outlook_for(query->profile, risk.spread, &progress);
+	step = outlook_step(&outlook, risk.growth, batch->params.risk_limit);
+	if (step == 0 || outlook_risk(&outlook, risk.growth, 0) <= query->alarm)
+		return query->probed;
+	return Min(shell_end(shell_of(query->probed - 1) + step), batch->params.max_probes);
+}
+
+/* Probe the nearest lists in the reserve.  Returns false if the lists must be scored first. */
+static bool
+draw_by_risk(Batch *batch, QueryState *query)
+{
+	if (query->probed == batch->params.max_probes)
+		return true;
+	if (query->goal <= query->probed)
+	{
+		if (profile_horizon(query->probed, query->profile->lists) > query->profile->ranked)
+			return false;
+		query->goal = next_goal(batch, query);
+	}
+	if (query->goal > query->probed)
+	{
+		/* Half a probe set would cost a round. */
+		if (query->reserve_count < Min(query->goal - query->probed, LARGEST_RESERVE))
+			return false;
+		query->alarm = -INFINITY;
+		for (; query->probed < query->goal && query->reserve_count > 0; query->reserve_count--)
+			add_probe(batch, query, *query->reserve++);
+	}
+	return true;
 }
 
 static void
 draw_probe_sets(Batch *batch, const int32 *queries, int count)
 {
-	int32 *again = palloc(sizeof(int32) * count);
-	int again_count = 0;
+	int32 *pending = palloc(sizeof(int32) * count + sizeof(uint16) * batch->view->model->lists);
+	uint16 *places = (uint16 *) (pending + count);
 
 	for (int i = 0; i < count; i++)
 	{
 		QueryState *query = &batch->queries[queries[i]];
-		double limit = highest_bound(batch, query);
 
+		if (!batch->params.every_list && query->profile != NULL)
+			note_shells(batch, query, places);
 		query->probe_count = 0;
-		if (limit == -INFINITY)
-			continue;
-		draw_reserve(batch, query, limit);
-		if (query->probe_count == 0 && query->beyond <= limit)
-			again[again_count++] = queries[i];
+		pending[i] = queries[i];
 	}
-	if (again_count > 0)
-		choose_lists(batch, again, again_count, false);
-	for (int i = 0; i < again_count; i++)
-		draw_reserve(batch, &batch->queries[again[i]],
-					 highest_bound(batch, &batch->queries[again[i]]));
-	pfree(again);
+	for (bool scored = false; count > 0 && !batch->params.every_list; scored = true)
+	{
+		int left = 0;
+
+		for (int i = 0; i < count; i++)
+		{
+			QueryState *query = &batch->queries[pending[i]];
+
+			if (!(query->profile ? draw_by_risk(batch, query)
+								 : draw_by_bounds(batch, query, scored)))
+				pending[left++] = pending[i];
+		}
+		count = left;
+		if (count > 0)
+			choose_lists(batch, pending, count, false);
+	}
+	pfree(pending);
 }
 
 /* A range may hold very few rows, so a query that would end short of k looks at a wider angle. */
@@ -314,10 +463,11 @@ probe_next(Batch *batch, const int32 *queries, int count)
 	{
 		QueryState *query = &batch->queries[queries[i]];
 
-		if (batch->params.range_cosine == 0 ||
-			query->pruning_cosine >= batch->params.range_cosine || query->probe_count > 0 ||
-			query->result_count >= batch->request->options.k)
+		if (batch->params.every_list || batch->params.range_cosine == 0 || query->probe_count > 0 ||
+			query->result_count >= batch->request->options.k ||
+			(query->profile == NULL && query->pruning_cosine >= batch->params.range_cosine))
 			continue;
+		query->profile = NULL;
 		query->pruning_cosine = batch->params.range_cosine;
 		query->reserve_count = 0;
 		query->beyond = -INFINITY;

@@ -105,6 +105,8 @@ rerank_prepare(Batch *batch, QueryState *query)
 
 		result->key = key_of(&query->row_keys, result->distance);
 		result->score = float_above(result->key);
+		result->shell = 0;
+		result->priority = -INFINITY;
 	}
 	if (query->result_count > 1)
 		sort_results(query->results, query->result_count);
@@ -255,6 +257,8 @@ admit(Reranker *reranker, int q, int count)
 
 		query->results[at] = (ResultRow){.vector = candidate->vector,
 										 .row = row_from_number(candidate->row),
+										 .shell = SHELL_NOT_KNOWN,
+										 .list = candidate->list,
 										 .score = candidates->scores[position]};
 		if (query->filter_first)
 			tasks_add(&reranker->checks, candidate->row, q, at);
