@@ -21,7 +21,7 @@ from tools.vectors import Connection, clustered, copy_rows, encode
 
 ROWS, DIMENSIONS, TENANTS = 100_000, 768, 500
 MANY_ROWS, SHORT_DIMENSIONS, ROWS_FOR_A_TENANT = 1_000_000, 128, 5
-LATENT_DIMENSIONS = 48
+LATENT_DIMENSIONS, TOPICS = 128, 1000
 LOTS = 10_000
 RECALL = 0.95
 SINGLES = 200
@@ -41,10 +41,14 @@ class Contender:
 
 
 def embeddings(rng: np.random.Generator, count: int, dimensions: int) -> Floats:
-    """Make vectors like a text model's: topics, with the variance in few of the dimensions."""
-    latent = clustered(rng, count, LATENT_DIMENSIONS, clusters=200, spread=1)
+    """Make vectors like a text model's: topics overlap, and variance falls off by a power law.
+
+    An unfiltered search of those scores several rows in a hundred, as one of WordNet's does.
+    """
+    latent = clustered(rng, count, LATENT_DIMENSIONS, clusters=TOPICS, spread=1.5)
+    latent /= np.sqrt(np.arange(1, LATENT_DIMENSIONS + 1, dtype=np.float32))
     vectors = latent @ rng.standard_normal((LATENT_DIMENSIONS, dimensions), np.float32)
-    return normalized(vectors + 2 * rng.standard_normal(vectors.shape, np.float32))
+    return normalized(vectors + rng.standard_normal(vectors.shape, np.float32))
 
 
 def zipf(rng: np.random.Generator, count: int, tenants: int) -> Ints:

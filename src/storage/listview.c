@@ -211,6 +211,24 @@ pack_records(const ListCursor *cursor, const Chunk *chunk, int block)
 	}
 }
 
+/* Scattered blocks each start with misses of the cache, which can be waited for together. */
+static void
+prefetch_wanted_blocks(const ListCursor *cursor, const Chunk *chunk)
+{
+	const Store *store = cursor->view->generation->store;
+
+	for (int block = 0; block < chunk_blocks(chunk); block++)
+	{
+		PageOffset spot;
+
+		if (chunk->wanted[block] == 0)
+			continue;
+		spot = stream_locate(store, &cursor->view->packed,
+							 (cursor->chunk_place / BLOCK_ROWS + block) * chunk->block_stride);
+		recent_prefetch(&store->recent, spot.page.block, sizeof(PageHead) + spot.offset, 1);
+	}
+}
+
 bool
 listview_read_blocks(ListCursor *cursor, Chunk *chunk)
 {
@@ -220,6 +238,8 @@ listview_read_blocks(ListCursor *cursor, Chunk *chunk)
 	int blocks = chunk_blocks(chunk);
 
 	chunk->blocks = reserve(store, &cursor->blocks, blocks * stride);
+	if (chunk->wanted != NULL && !(cursor->chunk_place & PLACE_PENDING))
+		prefetch_wanted_blocks(cursor, chunk);
 	for (int first = 0, end = 1; first < blocks; first = end++)
 	{
 		if (chunk_wanted(chunk, first) == 0)

@@ -42,7 +42,8 @@ def matching(conn, where):
 
 def assert_reads_only_matches(conn, query, where, shown="Key Cond"):
     scan = assert_selected(conn, query, where, shown=shown)
-    assert ("Filter" not in scan and "Plans" not in scan) or "SELECT" in where, where
+    assert "Filter" not in scan, where
+    assert "items" not in [child.get("Relation Name") for child in scan.get("Plans", [])], where
     assert scan["Rows Scored"] == matching(conn, where), where
 
 
@@ -62,6 +63,8 @@ def test_the_ways_to_fix_a_key(conn, queries):
         "tenant = current_setting('app.tenant')::int",
         "tenant = (SELECT max(tenant) FROM members)",
         "tenant = ANY (ARRAY(SELECT tenant FROM members WHERE person = 1))",
+        "tenant IN (SELECT tenant FROM members WHERE person = 1)",
+        "EXISTS (SELECT FROM members m WHERE m.tenant = items.tenant AND person = 2)",
         "(tenant = 20 OR tenant IS NULL OR tenant IN (30, 31))",
         "(current_setting('app.tenant') = '' OR tenant = 12)",
         "tenant IN (3, 4, 5) AND tenant IN (5, 6, 3)",
