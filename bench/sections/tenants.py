@@ -45,7 +45,7 @@ def embeddings(rng: np.random.Generator, count: int, dimensions: int) -> Floats:
 
     An unfiltered search of those scores several rows in a hundred, as one of WordNet's does.
     """
-    latent = clustered(rng, count, LATENT_DIMENSIONS, clusters=TOPICS, spread=1.5)
+    latent = clustered(rng, count, LATENT_DIMENSIONS, clusters=TOPICS, spread=1)
     latent /= np.sqrt(np.arange(1, LATENT_DIMENSIONS + 1, dtype=np.float32))
     vectors = latent @ rng.standard_normal((LATENT_DIMENSIONS, dimensions), np.float32)
     return normalized(vectors + rng.standard_normal(vectors.shape, np.float32))

@@ -7,6 +7,7 @@
 #include <math.h>
 
 #include "miscadmin.h"
+#include "port/pg_bitutils.h"
 
 #include "kernels/kernels.h"
 #include "kernels/select.h"
@@ -24,12 +25,22 @@
 
 #define LISTS_TO_ASSIGN_AMONG 2048
 
+/* Centroids that take more than this are not copied into rows. */
+#define MOST_COPIED_BYTES ((Size) 16 * 1024 * 1024)
+
 /* Vectors in blocks of KERNEL_ROWS: their squared lengths and units, then their panel. */
 typedef struct Panels
 {
 	int count;
 	int pairs;
 	char *blocks;
+
+	/*
+	 * One vector of a block cannot be read without all its cache lines.  So those that are scored
+	 * alone are copied here as they are first needed.  A bit for each says that it was.
+	 */
+	int16 *rows;
+	uint32 *copied;
 } Panels;
 
 struct CoarseQuantizer
@@ -164,10 +175,53 @@ coarse_centroid(const CoarseQuantizer *coarse, int list, float *out)
 		out[d] = unit * (float) pair[0];
 }
 
-/* Score one block for some points; each one's KERNEL_ROWS scores go to its target. */
 static void
-score_block(const Panels *panels, int block, bool inner_product, const Int16Vector *const *points,
-			float *const *targets, int count)
+copy_rows(Panels *panels, MemoryContext context, int block, uint32 rows)
+{
+	Size length = (Size) 2 * panels->pairs;
+
+	if (panels->copied == NULL)
+		panels->copied = MemoryContextAllocZero(context, block_count(panels) * sizeof(uint32));
+	if (panels->rows == NULL)
+		panels->rows = MemoryContextAlloc(context, panels->count * length * sizeof(int16));
+	for (uint32 bits = rows & ~panels->copied[block]; bits != 0; bits &= bits - 1)
+	{
+		int row = pg_rightmost_one_pos32(bits);
+		int16 *copy = panels->rows + ((Size) block * KERNEL_ROWS + row) * length;
+
+		for (int d = 0; d < (int) length; d += 2)
+			memcpy(copy + d, element_at(block_terms(panels, block), row, d), 2 * sizeof(int16));
+	}
+	panels->copied[block] |= rows;
+}
+
+/* What panel_sums gives for one point, from the copies of some rows; 0 for the others. */
+static void
+row_sums(const Panels *panels, int block, uint32 rows, const int16 *point, int32 *sums)
+{
+	Size length = (Size) 2 * panels->pairs;
+
+	memset(sums, 0, KERNEL_ROWS * sizeof(int32));
+	for (; rows != 0; rows &= rows - 1)
+	{
+		int row = pg_rightmost_one_pos32(rows);
+		const int16 *copy = panels->rows + ((Size) block * KERNEL_ROWS + row) * length;
+		int32 sum = 0;
+
+#pragma GCC unroll 4
+		for (Size d = 0; d < length; d++)
+			sum += copy[d] * point[d];
+		sums[row] = sum;
+	}
+}
+
+/*
+ * Score one block for some points; each one's KERNEL_ROWS scores go to its target.  Unless "rows"
+ * has every bit, only those rows count, and they have been copied.
+ */
+static void
+score_rows(const Panels *panels, int block, uint32 rows, bool inner_product,
+		   const Int16Vector *const *points, float *const *targets, int count)
 {
 	const Kernels *kernel = kernels();
 	const RowTerms *terms = block_terms(panels, block);
@@ -189,7 +243,10 @@ score_block(const Panels *panels, int block, bool inner_product, const Int16Vect
 
 		for (int l = 0; l < lanes; l++)
 			rounded[l] = points[first + l]->elements;
-		kernel->panel_sums(panel, panels->pairs, rounded, lanes, sums[0]);
+		if (rows == PG_UINT32_MAX)
+			kernel->panel_sums(panel, panels->pairs, rounded, lanes, sums[0]);
+		for (int l = 0; rows != PG_UINT32_MAX && l < lanes; l++)
+			row_sums(panels, block, rows, rounded[l], sums[l]);
 		for (int l = 0; l < lanes; l++)
 		{
 			const Int16Vector *point = points[first + l];
@@ -202,11 +259,30 @@ score_block(const Panels *panels, int block, bool inner_product, const Int16Vect
 	}
 }
 
-void
-coarse_score_block(const CoarseQuantizer *coarse, int block, bool inner_product,
-				   const Int16Vector *const *points, float *const *targets, int count)
+static void
+score_block(const Panels *panels, int block, bool inner_product, const Int16Vector *const *points,
+			float *const *targets, int count)
 {
-	score_block(&coarse->lists, block, inner_product, points, targets, count);
+	score_rows(panels, block, PG_UINT32_MAX, inner_product, points, targets, count);
+}
+
+/*
+ * Both ways give the same integers.  By judgement, reading a row costs two of its products, and a
+ * whole block is read for the price of 32 and multiplied for that of 4.
+ */
+uint32
+coarse_score_some(const CoarseQuantizer *coarse, int block, uint32 lists, bool inner_product,
+				  const Int16Vector *const *points, float *const *targets, int count)
+{
+	CoarseQuantizer *cached = unconstify(CoarseQuantizer *, coarse);
+
+	if (pg_popcount32(lists) * (2 + count) >= KERNEL_ROWS + 4 * count ||
+		panels_bytes(&coarse->lists) > MOST_COPIED_BYTES)
+		lists = PG_UINT32_MAX;
+	else
+		copy_rows(&cached->lists, GetMemoryChunkContext(cached), block, lists);
+	score_rows(&coarse->lists, block, lists, inner_product, points, targets, count);
+	return lists;
 }
 
 static void

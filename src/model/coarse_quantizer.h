@@ -58,9 +58,14 @@ typedef void (*ListScoreVisitor)(void *arg, int point, float *scores, const int3
 extern void coarse_score(const CoarseQuantizer *coarse, const Int16Vector *points, int count,
 						 bool inner_product, int enough, ListScoreVisitor visit, void *arg);
 
-/* The same scores for only lists KERNEL_ROWS * block and on: KERNEL_ROWS to each point's target. */
-extern void coarse_score_block(const CoarseQuantizer *coarse, int block, bool inner_product,
-							   const Int16Vector *const *points, float *const *targets, int count);
+/*
+ * The same scores for some of the lists from KERNEL_ROWS * block on, which have bits in "lists".
+ * Each point's target has room for KERNEL_ROWS.  Returns the bits of those that were scored,
+ * which may be more.
+ */
+extern uint32 coarse_score_some(const CoarseQuantizer *coarse, int block, uint32 lists,
+								bool inner_product, const Int16Vector *const *points,
+								float *const *targets, int count);
 
 /*
  * The "wanted" lists nearest to each transformed row go to lists[row][wanted], ascending.

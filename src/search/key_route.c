@@ -12,7 +12,8 @@
 
 #define OWN_LIST_COST 1.5	   /* giving a row its own list's score */
 #define FLAT_COST 0.1		   /* for a dimension of a row */
-#define CENTROIDS_COST 1.0	   /* for a dimension of a block of them, read for one query */
+#define CENTROID_COST 0.15	   /* for a dimension of one, read for one query */
+#define CENTROIDS_COST 1.5	   /* the same for a whole block of them */
 #define PROBE_COST 150.0	   /* choosing and opening a list */
 #define FIND_IN_KEY_COST 300.0 /* finding a key's entries in a list */
 #define PENDING_COST 10.0	   /* passing over a pending entry */
@@ -74,11 +75,11 @@ is_worth_scoring(const GenerationView *view, const SearchOptions *options, doubl
 {
 	const Model *model = view->model;
 	double rerank = cost_of_reranking(model->dims, !view->has_vectors);
-	double centroid_blocks = Min(entries, ceil((double) model->lists / KERNEL_ROWS));
+	double blocks = ceil((double) model->lists / KERNEL_ROWS);
+	double centroids = model->dims * Min(entries * CENTROID_COST, blocks * CENTROIDS_COST);
 
 	return model->metric == METRIC_MAXSIM ||
-		   entries * rerank > centroid_blocks * CENTROIDS_COST * model->dims +
-								  cost_of_table(model->codec) +
+		   entries * rerank > centroids + cost_of_table(model->codec) +
 								  RERANKS_FOR_A_ROW * (double) options->k * rerank;
 }
 

@@ -4,24 +4,24 @@
  *
  * A block of a bucket has rows of many lists, so the kernel gives only the part
  * of an estimate that the code decides, and each row adds its own list's score.
- * Centroids are scored a block at a time, as the first row needs them, so a small
- * key pays for few.
+ * Centroids are scored as the first row needs them, so a small key pays for few.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 
+#include "kernels/select.h"
 #include "search/scanner.h"
 
 /* The keys' entries are read once for each slice of queries, whose list scores take this much. */
 #define SLICE_BYTES ((Size) 2 * 1024 * 1024)
 #define LARGEST_SLICE 128
 
-/* For one query and one block of lists: the scores, and the standard errors for a scale of 1. */
+/* For one query and one list: its score, and an estimate's standard error for a scale of 1. */
 typedef struct ListTerms
 {
-	float scores[KERNEL_ROWS];
-	float errors[KERNEL_ROWS];
+	float score;
+	float error;
 } ListTerms;
 
 typedef struct KeyScan
@@ -36,10 +36,14 @@ typedef struct KeyScan
 	QueryState *queries[LARGEST_SLICE];
 	const void *tables[LARGEST_SLICE];
 	Lane lanes[LARGEST_SLICE];
-	ListTerms *terms; /* [query][block of lists] */
-	bool *known;	  /* for each block of lists */
+	ListTerms *terms; /* [query][list] */
+	uint32 *known;	  /* a bit for each list */
+	float *scores;	  /* [query][KERNEL_ROWS] */
 
-	Scratch wanted;
+	/* The chunk. */
+	Scratch room;
+	uint32 *wanted;
+	uint32 *lists; /* one of a wanted row stands in for that of any other */
 } KeyScan;
 
 static KeyScan *
@@ -54,13 +58,15 @@ key_scan_for(Scanner *scanner)
 	scanner->keys = scan = palloc(sizeof(KeyScan));
 	scan->model = model;
 	scan->list_blocks = (model->lists + KERNEL_ROWS - 1) / KERNEL_ROWS;
-	each = scan->list_blocks * sizeof(ListTerms);
+	each = model->lists * sizeof(ListTerms);
 	scan->capacity =
 		(int) Min(Max(SLICE_BYTES / each / KERNEL_LANES, 1) * KERNEL_LANES, LARGEST_SLICE);
 	scan->panel = palloc_cache_aligned(codes_panel_bytes(model));
 	scan->terms = palloc(Min(scan->capacity, scanner->batch->query_count) * each);
-	scan->known = palloc(scan->list_blocks);
-	scan->wanted = (Scratch){0};
+	scan->known = palloc(scan->list_blocks * sizeof(uint32));
+	scan->scores =
+		palloc(Min(scan->capacity, scanner->batch->query_count) * sizeof(float) * KERNEL_ROWS);
+	scan->room = (Scratch){0};
 	return scan;
 }
 
@@ -68,7 +74,7 @@ static void
 start_slice(const Scanner *scanner, KeyScan *scan, int first)
 {
 	scan->count = Min(scan->capacity, scanner->member_count - first);
-	memset(scan->known, 0, scan->list_blocks);
+	memset(scan->known, 0, scan->list_blocks * sizeof(uint32));
 	for (int m = 0; m < scan->count; m++)
 	{
 		QueryState *query = scan->queries[m] =
@@ -79,52 +85,74 @@ start_slice(const Scanner *scanner, KeyScan *scan, int first)
 	}
 }
 
+/* Score those of a block's lists that have bits in "needed". */
 static void
-score_centroids(KeyScan *scan, int list_block)
+score_centroids(KeyScan *scan, uint32 list_block, uint32 needed)
 {
 	const Model *model = scan->model;
 	const Int16Vector *points[LARGEST_SLICE];
 	float *targets[LARGEST_SLICE];
+	Size first = (Size) list_block * KERNEL_ROWS;
 
+	if (needed == 0)
+		return;
 	for (Size m = 0; m < (Size) scan->count; m++)
 	{
 		points[m] = &scan->queries[m]->point;
-		targets[m] = scan->terms[m * scan->list_blocks + list_block].scores;
+		targets[m] = scan->scores + m * KERNEL_ROWS;
 	}
-	coarse_score_block(model->coarse, list_block, pretransform_is_ip(model->transform), points,
-					   targets, scan->count);
+	needed = coarse_score_some(model->coarse, (int) list_block, needed,
+							   pretransform_is_ip(model->transform), points, targets, scan->count);
+	needed &= PG_UINT32_MAX >> (KERNEL_ROWS - Min(model->lists - first, KERNEL_ROWS));
 	for (Size m = 0; m < (Size) scan->count; m++)
 	{
-		ListTerms *restrict terms = &scan->terms[m * scan->list_blocks + list_block];
+		ListTerms *restrict terms = scan->terms + m * model->lists + first;
+		const QueryTable *table = &scan->queries[m]->table;
 
-		for (int i = 0; i < KERNEL_ROWS; i++)
-			terms->errors[i] = codes_error(model->transform, model->codec, &scan->queries[m]->table,
-										   terms->scores[i]);
-	}
-	scan->known[list_block] = true;
-}
-
-/* Choose a chunk's rows, and score their centroids. */
-static const uint32 *
-prepare_chunk(const Scanner *scanner, KeyScan *scan, const Chunk *chunk)
-{
-	uint32 *wanted =
-		scratch_reserve(&scan->wanted, CurrentMemoryContext, sizeof(uint32) * chunk_blocks(chunk));
-
-	for (int block = 0; block < chunk_blocks(chunk); block++)
-	{
-		wanted[block] = scanner_wanted_rows(scanner, chunk, block);
-		scanner->batch->request->stats->rows_scored +=
-			(int64) pg_popcount32(wanted[block]) * scan->count;
-		for (uint32 bits = wanted[block]; bits != 0; bits &= bits - 1)
+		for (uint32 bits = needed; bits != 0; bits &= bits - 1)
 		{
-			uint32 list = chunk->lists[block * BLOCK_ROWS + pg_rightmost_one_pos32(bits)];
+			int i = pg_rightmost_one_pos32(bits);
+			float score = scan->scores[m * KERNEL_ROWS + i];
 
-			if (!scan->known[list / KERNEL_ROWS])
-				score_centroids(scan, (int) (list / KERNEL_ROWS));
+			terms[i] =
+				(ListTerms){score, codes_error(model->transform, model->codec, table, score)};
 		}
 	}
-	return wanted;
+	scan->known[list_block] |= needed;
+}
+
+/* Choose a chunk's rows, and score their centroids.  Packed rows come in the order of those. */
+static void
+prepare_chunk(const Scanner *scanner, KeyScan *scan, const Chunk *chunk)
+{
+	int blocks = chunk_blocks(chunk);
+	uint32 list_block = 0;
+	uint32 needed = 0;
+
+	scan->wanted = scratch_reserve(&scan->room, CurrentMemoryContext,
+								   sizeof(uint32) * blocks * (1 + BLOCK_ROWS));
+	scan->lists = scan->wanted + blocks;
+	for (Size block = 0; block < (Size) blocks; block++)
+	{
+		uint32 wanted = scan->wanted[block] = scanner_wanted_rows(scanner, chunk, (int) block);
+		const uint32 *lists = chunk->lists + block * BLOCK_ROWS;
+
+		scanner->batch->request->stats->rows_scored += (int64) pg_popcount32(wanted) * scan->count;
+		for (int slot = 0; wanted != 0 && slot < BLOCK_ROWS; slot++)
+		{
+			uint32 list = lists[(wanted >> slot & 1) ? slot : pg_rightmost_one_pos32(wanted)];
+
+			scan->lists[block * BLOCK_ROWS + slot] = list;
+			if (list / KERNEL_ROWS != list_block)
+			{
+				score_centroids(scan, list_block, needed & ~scan->known[list_block]);
+				list_block = list / KERNEL_ROWS;
+				needed = 0;
+			}
+			needed |= 1U << list % KERNEL_ROWS;
+		}
+	}
+	score_centroids(scan, list_block, needed & ~scan->known[list_block]);
 }
 
 static inline void
@@ -154,22 +182,30 @@ collect_hits(const Scanner *scanner, const KeyScan *scan, const Chunk *chunk, in
 			 uint32 wanted, int member, const float *estimates)
 {
 	QueryState *query = scan->queries[member];
-	const ListTerms *terms = scan->terms + (Size) member * scan->list_blocks;
-	const uint32 *lists = chunk->lists + (Size) block * BLOCK_ROWS;
+	const ListTerms *terms = scan->terms + (Size) member * scan->model->lists;
+	const uint32 *lists = scan->lists + (Size) block * BLOCK_ROWS;
 	const float *scales = ((const RowTerms *) (chunk->blocks + block * chunk->block_stride))->scale;
 	float margin = query->margin;
-	float limit = query->candidates.limit;
+	float headroom = margin + scanner->batch->params.headroom;
+	ListTerms own[BLOCK_ROWS];
+	float scores[BLOCK_ROWS];
+	int32 hits[BLOCK_ROWS + SELECT_SLACK];
+	int count;
 
-	for (; wanted != 0; wanted &= wanted - 1)
+	/* In two loops, so that the second is done in vectors. */
+	for (int slot = 0; slot < BLOCK_ROWS; slot++)
+		own[slot] = terms[lists[slot]];
+	for (int slot = 0; slot < BLOCK_ROWS; slot++)
+		scores[slot] = estimates[slot] + own[slot].score - margin * own[slot].error * scales[slot];
+
+	count = kernels()->positions_at_most(scores, BLOCK_ROWS, query->candidates.limit, hits);
+	for (int i = 0; i < count; i++)
 	{
-		int slot = pg_rightmost_one_pos32(wanted);
-		const ListTerms *own = &terms[lists[slot] / KERNEL_ROWS];
-		float error = own->errors[lists[slot] % KERNEL_ROWS] * scales[slot];
-		float score = estimates[slot] + own->scores[lists[slot] % KERNEL_ROWS] - margin * error;
+		int slot = hits[i];
 
-		if (unlikely(score <= limit))
-			add_candidate(scanner, chunk, block * BLOCK_ROWS + slot, query, score,
-						  score + (margin + scanner->batch->params.headroom) * error);
+		if (wanted >> slot & 1)
+			add_candidate(scanner, chunk, block * BLOCK_ROWS + slot, query, scores[slot],
+						  scores[slot] + headroom * own[slot].error * scales[slot]);
 	}
 	candidates_make_room(&query->candidates);
 }
@@ -204,16 +240,16 @@ score_block(const Scanner *scanner, const KeyScan *scan, const Chunk *chunk, int
 static void
 score_chunk(const Scanner *scanner, KeyScan *scan, const Chunk *chunk)
 {
-	const uint32 *wanted = prepare_chunk(scanner, scan, chunk);
 	int together = codes_panel_bytes(scan->model) == 0 ? KERNEL_LANES : scan->count;
 
+	prepare_chunk(scanner, scan, chunk);
 	for (int first = 0; first < scan->count; first += together)
 	{
 		CHECK_FOR_INTERRUPTS();
 		for (int block = 0; block < chunk_blocks(chunk); block++)
 		{
-			if (wanted[block] != 0)
-				score_block(scanner, scan, chunk, block, wanted[block], first,
+			if (scan->wanted[block] != 0)
+				score_block(scanner, scan, chunk, block, scan->wanted[block], first,
 							Min(first + together, scan->count));
 		}
 	}
