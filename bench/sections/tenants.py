@@ -22,6 +22,7 @@ from tools.vectors import Connection, clustered, copy_rows, encode
 ROWS, DIMENSIONS, TENANTS = 100_000, 768, 500
 MANY_ROWS, SHORT_DIMENSIONS, ROWS_FOR_A_TENANT = 1_000_000, 128, 5
 LATENT_DIMENSIONS, TOPICS = 128, 1000
+SPECTRUM = 0.65
 LOTS = 10_000
 RECALL = 0.95
 SINGLES = 200
@@ -46,7 +47,7 @@ def embeddings(rng: np.random.Generator, count: int, dimensions: int) -> Floats:
     An unfiltered search of those scores several rows in a hundred, as one of WordNet's does.
     """
     latent = clustered(rng, count, LATENT_DIMENSIONS, clusters=TOPICS, spread=1)
-    latent /= np.sqrt(np.arange(1, LATENT_DIMENSIONS + 1, dtype=np.float32))
+    latent *= np.arange(1, LATENT_DIMENSIONS + 1, dtype=np.float32) ** -SPECTRUM
     vectors = latent @ rng.standard_normal((LATENT_DIMENSIONS, dimensions), np.float32)
     return normalized(vectors + rng.standard_normal(vectors.shape, np.float32))
 
