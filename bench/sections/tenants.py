@@ -13,7 +13,7 @@ from bench.extensions import ITERATIVE
 from bench.report import Row, Target, recall_target
 from bench.run import Run
 from bench.sources import Floats, Ints, normalized
-from bench.sweep import BATCH, K, rungs, seconds
+from bench.sweep import BATCH, K, interleave, rungs, seconds
 from bench.tenant_peers import IndexForEach, Tenants, WithSelector, tune
 from bench.truth import Truth, nearest
 from tools.cluster import Cluster
@@ -44,7 +44,7 @@ class Contender:
 def embeddings(rng: np.random.Generator, count: int, dimensions: int) -> Floats:
     """Make vectors like a text model's: topics overlap, and variance falls off by a power law.
 
-    An unfiltered search of those scores several rows in a hundred, as one of WordNet's does.
+    The exponent makes an unfiltered search score about the share of rows that WordNet's does.
     """
     latent = clustered(rng, count, LATENT_DIMENSIONS, clusters=TOPICS, spread=1)
     latent *= np.arange(1, LATENT_DIMENSIONS + 1, dtype=np.float32) ** -SPECTRUM
@@ -89,15 +89,11 @@ def load(
     conn.execute(f"VACUUM (FREEZE, ANALYZE) {table}")
 
 
-def medians(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    times = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds)]
-    return {name: statistics.median(one[name] for one in times) for name in jobs}
-
-
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, tuple[float, float]]:
     """Return each one's recall, and its median microseconds for a query."""
     found = {name: contender.search() for name, contender in contenders.items()}
-    times = medians({name: contender.search for name, contender in contenders.items()}, rounds)
+    jobs = {name: contender.search for name, contender in contenders.items()}
+    times = interleave(jobs, rounds, statistics.median)
     return {
         name: (contenders[name].truth.recall(ids, K), 1e6 * times[name] / len(ids))
         for name, ids in found.items()
@@ -230,7 +226,7 @@ def single_rows(
 
 
 def build_and_search(cluster: Cluster, definition: str, where: str) -> tuple[float, ...]:
-    """Return a build's seconds and peak megabytes, its bytes, and a searching backend's megabytes."""
+    """Return a build's seconds, peak megabytes and bytes, and a searcher's megabytes."""
     with cluster.connect() as conn:
         conn.execute("DROP INDEX IF EXISTS many_index")
         with MemoryWatch(conn.info.backend_pid) as watch:

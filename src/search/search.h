@@ -14,7 +14,7 @@
 #include "utils/relcache.h"
 
 #include "search/rowset.h"
-#include "search/selection.h"
+#include "types/selection.h"
 #include "types/space.h"
 
 #define SEARCH_ALL_ROWS PG_INT64_MAX

@@ -43,7 +43,7 @@ want_keys(Selector *selector, const Chunk *chunk, const KeyRange *keys, int coun
 	const uint64 *hashes = reader_field(selector->reader, FIELD_HASH);
 
 	if (hashes != NULL)
-		test_hashes(hashes, keys, count, chunk_blocks(chunk), selector->wanted);
+		selection_test_hashes(hashes, keys, count, chunk_blocks(chunk), selector->wanted);
 }
 
 /* About how many of a bucket's pending entries have a key. */
@@ -225,10 +225,11 @@ apply_test(Selector *selector, const Chunk *chunk, const ColumnTest *test)
 
 	if (test->kind != TEST_IS_NULL && test->kind != TEST_NOT_NULL &&
 		(array = reader_field(reader, field)) != NULL)
-		test_values(test, array, field_bytes(reader->fields, field), chunk_blocks(chunk),
-					selector->wanted);
+		selection_test_values(test, array, field_bytes(reader->fields, field), chunk_blocks(chunk),
+							  selector->wanted);
 	if (any_wanted(chunk) && (array = reader_field(reader, FIELD_IS_NULL(test->column))) != NULL)
-		test_nulls(array, test->kind == TEST_IS_NULL, chunk_blocks(chunk), selector->wanted);
+		selection_test_nulls(array, test->kind == TEST_IS_NULL, chunk_blocks(chunk),
+							 selector->wanted);
 }
 
 /* Returns false if no entry is wanted. */

@@ -8,8 +8,8 @@
 #ifndef BATCHIVF_SELECTOR_H
 #define BATCHIVF_SELECTOR_H
 
-#include "search/selection.h"
 #include "storage/reader.h"
+#include "types/selection.h"
 
 /* Where one of the selection's keys lies among a generation's buckets. */
 typedef struct KeyRun
@@ -95,14 +95,5 @@ selector_takes(Selector *selector, const Chunk *chunk, int entry)
 	return (chunk_wanted(chunk, entry / BLOCK_ROWS) >> entry % BLOCK_ROWS & 1) &&
 		   selector_passes(selector, entry);
 }
-
-/* column_tests.c */
-
-/* Each of these clears the bits of a chunk's entries that fail, given an array of their field. */
-extern void test_hashes(const uint64 *hashes, const KeyRange *keys, int key_count, int blocks,
-						uint32 *wanted);
-extern void test_values(const ColumnTest *test, const void *slots, Size width, int blocks,
-						uint32 *wanted);
-extern void test_nulls(const uint8 *is_null, bool keep_nulls, int blocks, uint32 *wanted);
 
 #endif

@@ -157,11 +157,11 @@ static void
 pack_sorted_entries(BucketRewrite *rewrite, EntryKey first_fence)
 {
 	uint64 left = rewrite->sorted;
-	uint64 parts = Max((left + BUCKET_ENTRIES / 2) / BUCKET_ENTRIES, 1);
 	uint32 first = add_bucket(rewrite, first_fence);
 
-	for (uint32 bucket = first; left > 0; bucket++, parts--)
+	for (uint32 bucket = first; left > 0; bucket++)
 	{
+		uint64 parts = left < BUCKET_ENTRIES ? 1 : (left + BUCKET_ENTRIES / 2) / BUCKET_ENTRIES;
 		uint64 count = Min(TYPEALIGN64(BLOCK_ROWS, (left + parts - 1) / parts), left);
 		Packer *packer = pack_begin(&rewrite->buckets, rewrite->model, count);
 

@@ -16,8 +16,8 @@
 
 #include "access/stratnum.h"
 
-#include "search/selection.h"
 #include "table/table_rows.h"
+#include "types/selection.h"
 
 #define ANY_INCLUDED (-1)
 

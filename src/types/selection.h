@@ -70,4 +70,14 @@ float_ordinal(double value)
 	return integer_ordinal(bits < 0 ? PG_INT64_MIN - bits : bits);
 }
 
+/*
+ * Each of these takes an array of one field of some blocks of KERNEL_ROWS entries, and a word for
+ * each block.  It clears the bits of the entries that fail.
+ */
+extern void selection_test_hashes(const uint64 *hashes, const KeyRange *keys, int key_count,
+								  int blocks, uint32 *wanted);
+extern void selection_test_values(const ColumnTest *test, const void *slots, Size width, int blocks,
+								  uint32 *wanted);
+extern void selection_test_nulls(const uint8 *is_null, bool keep_nulls, int blocks, uint32 *wanted);
+
 #endif

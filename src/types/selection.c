@@ -1,5 +1,5 @@
 /*
- * column_tests.c
+ * selection.c
  *	  Testing arrays of a field, a block of entries at a time and without branches.
  *
  * The arrays are padded to whole blocks.  What the padding yields has no bit to clear.
@@ -8,7 +8,8 @@
 
 #include "port/pg_bitutils.h"
 
-#include "search/selector.h"
+#include "kernels/kernels.h"
+#include "types/selection.h"
 
 /* Up to this many ranges (a judgement) are each compared with every value, not searched. */
 #define FEW_RANGES 6
@@ -18,7 +19,7 @@ within_range(const uint64 *ordinals, KeyRange range)
 {
 	uint32 bits = 0;
 
-	for (int i = BLOCK_ROWS; i-- > 0;)
+	for (int i = KERNEL_ROWS; i-- > 0;)
 		bits = 2 * bits + (ordinals[i] - range.first <= range.last - range.first);
 	return bits;
 }
@@ -30,7 +31,7 @@ within_any(const uint64 *ordinals, const KeyRange *ranges, int count)
 
 	for (int r = 0; count <= FEW_RANGES && r < count; r++)
 		bits |= within_range(ordinals, ranges[r]);
-	for (int i = 0; count > FEW_RANGES && i < BLOCK_ROWS; i++)
+	for (int i = 0; count > FEW_RANGES && i < KERNEL_ROWS; i++)
 	{
 		const KeyRange *range = ranges;
 
@@ -42,20 +43,21 @@ within_any(const uint64 *ordinals, const KeyRange *ranges, int count)
 }
 
 void
-test_hashes(const uint64 *hashes, const KeyRange *keys, int key_count, int blocks, uint32 *wanted)
+selection_test_hashes(const uint64 *hashes, const KeyRange *keys, int key_count, int blocks,
+					  uint32 *wanted)
 {
 	for (Size block = 0; block < (Size) blocks; block++)
-		wanted[block] &= within_any(hashes + block * BLOCK_ROWS, keys, key_count);
+		wanted[block] &= within_any(hashes + block * KERNEL_ROWS, keys, key_count);
 }
 
 #define WIDEN(type, ordinal)                                                                       \
-	for (int i = 0; i < BLOCK_ROWS; i++)                                                           \
+	for (int i = 0; i < KERNEL_ROWS; i++)                                                          \
 	ordinals[i] = ordinal(((const type *) slots)[i])
 
 static uint32
 test_numbers(const ColumnTest *test, const void *slots, Size width)
 {
-	uint64 ordinals[BLOCK_ROWS];
+	uint64 ordinals[KERNEL_ROWS];
 
 	if (test->kind == TEST_FLOAT && width == sizeof(float4))
 		WIDEN(float4, float_ordinal);
@@ -106,11 +108,12 @@ test_slots(const ColumnTest *test, const char *slots, Size width, uint32 wanted)
 }
 
 void
-test_values(const ColumnTest *test, const void *slots, Size width, int blocks, uint32 *wanted)
+selection_test_values(const ColumnTest *test, const void *slots, Size width, int blocks,
+					  uint32 *wanted)
 {
 	for (Size block = 0; block < (Size) blocks; block++)
 	{
-		const char *first = (const char *) slots + block * BLOCK_ROWS * width;
+		const char *first = (const char *) slots + block * KERNEL_ROWS * width;
 
 		if (wanted[block] != 0)
 			wanted[block] &= test->kind == TEST_SLOT ? test_slots(test, first, width, wanted[block])
@@ -119,15 +122,15 @@ test_values(const ColumnTest *test, const void *slots, Size width, int blocks, u
 }
 
 void
-test_nulls(const uint8 *is_null, bool keep_nulls, int blocks, uint32 *wanted)
+selection_test_nulls(const uint8 *is_null, bool keep_nulls, int blocks, uint32 *wanted)
 {
-	for (int block = 0; block < blocks; block++, is_null += BLOCK_ROWS)
+	for (int block = 0; block < blocks; block++, is_null += KERNEL_ROWS)
 	{
 		uint32 bits = 0;
 
 		if (wanted[block] == 0)
 			continue;
-		for (int i = BLOCK_ROWS; i-- > 0;)
+		for (int i = KERNEL_ROWS; i-- > 0;)
 			bits = 2 * bits + (is_null[i] & 1);
 		wanted[block] &= keep_nulls ? bits : ~bits;
 	}
