@@ -98,7 +98,7 @@ params_for_whole_keys(const GenerationView *view, SearchOptions options, double 
 			.rerank_all = true, .prune = true, .budget = NO_BUDGET, .keep = NO_BUDGET};
 	params.route = ROUTE_WHOLE_KEYS;
 	params.every_list = true;
-	params.adaptive = false;
+	params.adaptive = params.by_risk = false;
 	params.first_probes = params.max_probes = view->model->lists;
 	return params;
 }

@@ -191,6 +191,22 @@ def test_keys_of_many_types(conn, rng):
             assert_selected(conn, np.ones(4), "k = 'AB' COLLATE loose", shown="Filter")
 
 
+def test_keys_that_share_a_hash_are_told_apart(conn, queries):
+    """hashint8 gives 0 and 2^32 + 1 one hash, and tsvector has no hash function."""
+    create_keyed_index(conn, keys="(ARRAY[id % 2 * 4294967297])", included="")
+    scan = assert_selected(conn, queries[0], "ARRAY[id %% 2 * 4294967297] = '{0}'")
+    assert scan["Rows Scored"] == 3_000
+
+    notices = []
+    conn.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+    conn.execute(
+        "ALTER TABLE items ADD words tsvector; UPDATE items SET words = tenant::text::tsvector"
+    )
+    create_keyed_index(conn, keys="words", included="")
+    assert notices == ['key column "words" will not make searches faster']
+    assert_selected(conn, queries[0], "words = '3'", shown="Filter")
+
+
 def test_several_keys(conn, queries):
     create_keyed_index(conn, keys="tenant, (id % 3), (price < 500)", included="")
     for where in [

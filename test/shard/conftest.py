@@ -27,14 +27,16 @@ class Sharded:
     conn: Connection
     shards: list[Connection]
 
-    def load(self, indexed=(0, 1, 3), metric="l2", **columns):
+    def load(self, indexed=(0, 1, 3), metric="l2", keys="", **columns):
         copy_rows(self.conn, "whole", **columns)
         for part, conn in enumerate([*self.shards, self.conn]):
             table = "items_3" if part == 3 else "items"
             mine = columns["part"] == part
             copy_rows(conn, table, **{name: values[mine] for name, values in columns.items()})
             if part in indexed:
-                conn.execute(f"CREATE INDEX ON {table} USING batchivf (v array_{metric}_ops)")
+                conn.execute(
+                    f"CREATE INDEX ON {table} USING batchivf ({keys} v array_{metric}_ops)"
+                )
             conn.execute(f"ANALYZE {table}")
 
 

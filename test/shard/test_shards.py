@@ -68,6 +68,19 @@ def test_a_filter_for_each_query(conn, queries):
     )
 
 
+def test_keys_on_the_shards(conn, empty, rng):
+    vectors = clustered(rng, 404, DIMENSIONS)
+    ids = np.arange(400)
+    empty.load(keys="price,", id=ids, part=ids % 4, price=ids % 7, v=vectors[:400])
+    for condition in ("price = 3", "price = ('{1,2,2,9}'::int[])[query_index]"):
+        expected = [
+            (number, *row[1:])
+            for number, query in enumerate(vectors[400:], 1)
+            for row in truth(conn, [query], condition.replace("query_index", str(number)))
+        ]
+        assert search(conn, vectors[400:], "items", filtered(condition, "k => 10")) == expected
+
+
 def test_exact_search_equals_one_table(conn, queries):
     expected = truth(conn, queries)
     for arguments in ("exact => true", THOROUGH):

@@ -193,3 +193,43 @@ def test_check_compares_the_index_with_the_table(conn, rng, options, at_build, a
     define(at_check)
     with reported(rf"Row \(0,5\) of the table {problem}"):
         check(conn)
+
+
+def seal(page):
+    """Give a changed page the right CRC-32C, as if the library had written it wrongly."""
+    crc = 0xFFFFFFFF
+    for byte in page[28 : struct.unpack_from("H", page, 12)[0]]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    struct.pack_into("I", page, 24, crc ^ 0xFFFFFFFF)
+
+
+# The one bucket has a block of 32 row ids, then 8 lists, 8 serials and 8 hashes.
+BUCKET_FIELDS = 64 + 64 + 32 * 6
+
+
+@pytest.mark.parametrize(
+    ("kind", "offset", "wrong", "message"),
+    [
+        ("packed", BUCKET_FIELDS + 8 * 4, b"\x09", "is not the same among the keys"),
+        ("packed", BUCKET_FIELDS + 8 * 8, b"\xff" * 8, "has an entry out of order"),
+        ("meta", 64 + 72 + 2 * 256, b"\x81", "has features that this library does not know"),
+    ],
+)
+def test_wrong_buckets_and_unknown_features(cluster, database, conn, kind, offset, wrong, message):
+    def miswrite(page):
+        page[offset : offset + len(wrong)] = wrong
+        seal(page)
+
+    conn.execute(
+        "CREATE TABLE items AS SELECT id, ARRAY[id]::real[] v FROM generate_series(1, 8) id"
+    )
+    create_index(conn, key="id, v array_l2_ops")
+    path = scalar(conn, "SELECT pg_relation_filepath('items_idx')")
+    conn.close()
+    with (
+        damaged_copy(cluster, database, path, in_last_page_of(kind, miswrite)) as damaged,
+        reported(message),
+    ):
+        check(damaged)

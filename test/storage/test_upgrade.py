@@ -244,9 +244,9 @@ def test_replay_of_the_wal(written, server, own_clusters):
     go_through(cluster, written, assert_opens_whole, crashed=True)
 
 
-def test_pg_upgrade(written, server, own_clusters):
-    old, new = copy_cluster(written.stopped, written.stopped.server), Cluster(server, SETTINGS)
-    own_clusters += [old, new]
+def upgrade(old, server, own_clusters):
+    """Returns the new cluster, started."""
+    own_clusters += [old, new := Cluster(server, SETTINGS)]
     new.initialize()
     new.run(
         "pg_upgrade",
@@ -259,7 +259,31 @@ def test_pg_upgrade(written, server, own_clusters):
         f"--socketdir={new.host}",
         "--no-sync",
     )
-    go_through(new.start(), written, assert_opens_whole)
+    return new.start()
+
+
+def test_pg_upgrade(written, server, own_clusters):
+    old = copy_cluster(written.stopped, written.stopped.server)
+    go_through(upgrade(old, server, own_clusters), written, assert_opens_whole)
+
+
+def test_keys_hash_alike_after_pg_upgrade(server, own_clusters):
+    """An enum is hashed and included by its OIDs."""
+    old = Cluster(server, SETTINGS).start()
+    old.execute("""
+        CREATE EXTENSION batchivf;
+        CREATE TYPE mood AS ENUM ('sad', 'glad');
+        CREATE TABLE items AS SELECT i AS id, (enum_range(NULL::mood))[i % 2 + 1] AS mood,
+                                     't' || i % 5 AS name, ARRAY[i]::real[] AS v
+                              FROM generate_series(1, 100) i;
+        CREATE INDEX items_idx ON items USING batchivf (mood, name, v array_l2_ops) INCLUDE (mood)
+    """)
+    old.stop()
+    new = upgrade(old, server, own_clusters)
+    new.execute("SELECT batchivf_check('items_idx')")
+    found = new.execute("""SELECT (item).id FROM batchivf_search(
+        NULL::items, 'v', '{0}', 3, filter => $$mood = 'glad' AND name = 't2'$$)""")
+    assert found == [(7,), (17,), (27,)]
 
 
 def test_an_index_with_more_subvectors_than_dimensions_lives_on(server, own_clusters, rng):
