@@ -22,6 +22,7 @@
 
 #include "compat.h"
 #include "function/call_run.h"
+#include "model/calibration.h"
 #include "planner/index_choice.h"
 
 #define SAMPLED_QUERIES 200
@@ -35,11 +36,20 @@ static const CallArgument arguments[] = {ARG_QUERIES,	   ARG_K,
 										 ARG_MAX_DISTANCE, ARG_FILTER_STRATEGY,
 										 ARG_OPTIONS};
 
+/* A sampled row, with its copies and siblings: rows that a new query would not have. */
+typedef struct Family
+{
+	Vectors query;
+	int size;
+	double own_distance;
+	float reach; /* none of them is further apart than this */
+} Family;
+
 typedef struct Trial
 {
 	QueryBatch queries;
 	int64 k;
-	bool sampled; /* the queries are rows, which must not count as their own neighbours */
+	const Family *families; /* of each query, if they are rows; these do not count as neighbours */
 } Trial;
 
 /* For each query. */
@@ -117,34 +127,104 @@ sample_queries(const Call *call, const Space *space, QueryBatch *out)
 	SPI_finish();
 }
 
+/* How far a row at this distance is from the sampled row, on the scale of a squared distance. */
+static float
+apart_from(const Call *call, const Family *family, double distance)
+{
+	return (float) (call->metric == METRIC_L2 ? distance * distance
+											  : fabs(distance - family->own_distance));
+}
+
+static int
+compare_families(const void *a, const void *b)
+{
+	return ((const Family *) a)->size - ((const Family *) b)->size;
+}
+
+/* Find the sampled rows' families by an exact search, and sort both by the families' sizes. */
+static Family *
+find_families(Call exact, QueryBatch *queries)
+{
+	Family *families = palloc(sizeof(Family) * SAMPLED_QUERIES);
+	float(*squares)[MOST_SIBLINGS + 2] = palloc(sizeof(*squares) * SAMPLED_QUERIES);
+	int counts[SAMPLED_QUERIES] = {0};
+	int kept = 0;
+	CallRun *run;
+	const Hit *hit;
+
+	exact.k = exact.metric == METRIC_MAXSIM ? 1 : MOST_SIBLINGS + 2;
+	run = call_run_begin(&exact, NIL, GetActiveSnapshot(), 0, 0);
+	sample_queries(&exact, run->query->space, queries);
+	for (int q = 0; q < queries->count; q++)
+	{
+		const Vectors *query = &queries->queries[q];
+
+		families[q] = (Family){*query, 1, space_distance(run->query->space, query, query)};
+	}
+
+	/* A filter for each query goes by the query's place in the batch. */
+	if (run->query->each != NULL)
+	{
+		call_run_end(run);
+		return families;
+	}
+	call_run_start(run, queries);
+	while ((hit = call_run_next(run)) != NULL)
+	{
+		int q = hit->query_index - 1;
+		float apart = apart_from(&exact, &families[q], hit->distance);
+
+		squares[q][counts[q]] = counts[q] > 0 ? Max(apart, squares[q][counts[q] - 1]) : apart;
+		counts[q]++;
+	}
+	call_run_end(run);
+	for (int q = 0; q < queries->count; q++)
+	{
+		int size = count_siblings(squares[q], counts[q], MOST_SIBLINGS + 1);
+
+		families[q].size = Max(size, 1);
+		families[q].reach = size > 0 ? squares[q][size - 1] : 0;
+
+		/* A row with too many copies to look past says nothing, unless all are such. */
+		if (counts[q] < MOST_SIBLINGS + 2 || squares[q][counts[q] - 1] > 0)
+			families[kept++] = families[q];
+	}
+	queries->count = kept > 0 ? kept : queries->count;
+	qsort(families, queries->count, sizeof(Family), compare_families);
+	for (int q = 0; q < queries->count; q++)
+		queries->queries[q] = families[q].query;
+	return families;
+}
+
 /*
  * Run the search, and count each query's first k rows; if "truth" is given, only
  * those that are as near as its own, so that any of several tied rows will do.
  * Returns the milliseconds that it took.
  */
 static double
-tally_search(CallRun *run, const Trial *trial, const Tally *truth, Tally *tallies)
+tally_search(Call call, const Trial *trial, const Tally *truth, Tally *tallies)
 {
 	instr_time start;
 	instr_time elapsed;
 	const Hit *hit;
-	bool self_pending = false;
-	double self_distance = 0;
+	CallRun *run;
+	int to_skip = 0;
 
+	if (trial->families != NULL && trial->queries.count > 0)
+		call.k += Min(trial->families[trial->queries.count - 1].size, SEARCH_ALL_ROWS - call.k);
+	run = call_run_begin(&call, NIL, GetActiveSnapshot(), 0, 0);
 	INSTR_TIME_SET_CURRENT(start);
 	call_run_start(run, &trial->queries);
 	while ((hit = call_run_next(run)) != NULL)
 	{
 		int query = hit->query_index - 1;
-		const Vectors *vector = &trial->queries.queries[query];
+		const Family *family = trial->families != NULL ? &trial->families[query] : NULL;
 
-		if (hit->rank == 1 && trial->sampled)
-		{
-			self_pending = true;
-			self_distance = space_distance(run->query->space, vector, vector);
-		}
-		if (self_pending && hit->distance == self_distance)
-			self_pending = false;
+		if (hit->rank == 1 && family != NULL)
+			to_skip = family->size;
+		if (family != NULL && to_skip > 0 &&
+			apart_from(&call, family, hit->distance) <= family->reach)
+			to_skip--;
 		else if (tallies[query].count < trial->k &&
 				 (truth == NULL || hit->distance <= truth[query].farthest))
 			tallies[query] = (Tally){tallies[query].count + 1, hit->distance};
@@ -153,6 +233,27 @@ tally_search(CallRun *run, const Trial *trial, const Tally *truth, Tally *tallie
 	INSTR_TIME_SET_CURRENT(elapsed);
 	INSTR_TIME_SUBTRACT(elapsed, start);
 	return INSTR_TIME_GET_MILLISEC(elapsed);
+}
+
+/* Each query must ask for just k rows beyond its family, so search a size of family at a time. */
+static double
+tally_by_family_size(const Call *call, const Trial *trial, const Tally *truth, Tally *found)
+{
+	double milliseconds = 0;
+
+	for (int first = 0, end = 0; first < trial->queries.count; first = end)
+	{
+		Trial part = *trial;
+
+		while (end < trial->queries.count &&
+			   trial->families[end].size == trial->families[first].size)
+			end++;
+		part.queries.queries += first;
+		part.queries.count = end - first;
+		part.families += first;
+		milliseconds += tally_search(*call, &part, truth + first, found + first);
+	}
+	return milliseconds;
 }
 
 static int
@@ -205,31 +306,33 @@ Datum
 batchivf_recall(PG_FUNCTION_ARGS)
 {
 	Call *call = read_call(fcinfo);
-	Trial trial = {.k = call->k, .sampled = PG_ARGISNULL(1)};
+	Trial trial = {.k = call->k};
 	Call exact;
-	CallRun *run;
 	Tally *truth;
 	Tally *found;
 	TupleDesc result_type;
 	Datum values[4] = {0};
 	bool isnull[4] = {0};
 
-	if (trial.sampled && call->k < SEARCH_ALL_ROWS)
-		call->k++;
 	exact = *call;
 	exact.tuning = (Tuning){.names_target = true, .recall = 1, .strategy = STRATEGY_EXACT};
 
-	run = call_run_begin(&exact, NIL, GetActiveSnapshot(), 0, 0);
-	if (trial.sampled)
-		sample_queries(call, run->query->space, &trial.queries);
+	if (PG_ARGISNULL(1))
+		trial.families = find_families(exact, &trial.queries);
 	else
+	{
+		CallRun *run = call_run_begin(&exact, NIL, GetActiveSnapshot(), 0, 0);
+
 		queries_read(run->query->space, PG_GETARG_DATUM(1), get_fn_expr_argtype(fcinfo->flinfo, 1),
 					 &trial.queries);
+		call_run_end(run);
+	}
 	truth = palloc0((trial.queries.count + 1) * sizeof(Tally));
 	found = palloc0((trial.queries.count + 1) * sizeof(Tally));
-	values[3] = Float8GetDatum(tally_search(run, &trial, NULL, truth));
-	run = call_run_begin(call, NIL, GetActiveSnapshot(), 0, 0);
-	values[2] = Float8GetDatum(tally_search(run, &trial, truth, found));
+	values[3] = Float8GetDatum(tally_search(exact, &trial, NULL, truth));
+	values[2] =
+		Float8GetDatum(trial.families != NULL ? tally_by_family_size(call, &trial, truth, found)
+											  : tally_search(*call, &trial, truth, found));
 
 	isnull[0] = isnull[1] = !summarise(truth, found, trial.queries.count, values);
 	get_call_result_type(fcinfo, NULL, &result_type);

@@ -297,6 +297,19 @@ repack(Job *job)
 	take_stock(job);
 }
 
+static bool
+has_outdated_calibration(Job *job)
+{
+	const GenerationData *data = &job->store.meta.generations[0];
+	const Calibration *calibration;
+
+	if (job->store.meta.generation_count > 1 || !generation_is_trained(data) ||
+		job->health.entries == 0)
+		return false;
+	calibration = model_cache_get_calibration(&job->store, data);
+	return calibration != NULL && calibration_is_outdated(calibration);
+}
+
 static void
 recalibrate(Job *job)
 {
@@ -332,7 +345,7 @@ maintain_index(Maintenance *maintenance)
 	resume_retraining(&job);
 	retrain(&job);
 	repack(&job);
-	if (job.health.miscalibrated)
+	if (job.health.miscalibrated || has_outdated_calibration(&job))
 		recalibrate(&job);
 	correct_estimate(&job);
 

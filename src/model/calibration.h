@@ -11,6 +11,9 @@
 /* The most sample queries that are used. */
 #define MAX_CALIBRATION_QUERIES 1000
 
+/* The most rows that are taken for near copies of one, and not for a cluster that queries share. */
+#define MOST_SIBLINGS 96
+
 typedef struct Calibrator Calibrator;
 typedef struct Calibration Calibration;
 
@@ -31,6 +34,16 @@ extern void calibrator_add(Calibrator *calibrator, const float *rows, const uint
 
 /* The stored form of the result.  Frees the calibrator. */
 extern char *calibrator_finish(Calibrator *calibrator, Size *size);
+
+/*
+ * How many of a row's nearest others are its siblings: copies, or parts of the same
+ * document, which a new query would not have.  They are the most, up to a limit, that a gap
+ * sets off from the rest.  "squares" are the others' squared distances, ascending.
+ */
+extern int count_siblings(const float *squares, int count, int most);
+
+/* Would calibrating again give a kind of calibration that this is not? */
+extern bool calibration_is_outdated(const Calibration *calibration);
 
 /* Copy a stored calibration; NULL on damage.  Size 0 gives one that probes every list. */
 extern Calibration *calibration_load(const Model *model, const char *bytes, Size size);

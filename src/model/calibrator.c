@@ -3,7 +3,8 @@
  *	  Finding the true neighbours of sample queries as the rows stream past,
  *	  and noting how a search would see each of them.
  *
- * Each query makes two samples: one among all rows, and one under a made-up filter.
+ * Each query makes two samples: one among all rows, and one under a made-up filter.  A
+ * held-out row stands for a new query, so its copies and siblings are held out with it.
  */
 #include "postgres.h"
 
@@ -29,6 +30,17 @@
 #define SAMPLES_OF_A_QUERY 2
 #define K_FOR_OPTIMISM 10
 #define FEWEST_SAMPLES 64
+
+/* Siblings end where the squared distance grows by this factor from one row to the next. */
+#define SIBLING_GAP 2
+
+/* A group is smaller than a quarter of a list, or than this.  Larger ones get centroids. */
+#define SMALL_GROUP 32
+
+/* If one held-out row in so many has several siblings, their spread shows larger groups too. */
+#define GROUPS_ARE_COMMON 20
+#define SEVERAL_SIBLINGS 3
+
 #define TILE_ROWS 256
 #define TILE_BLOCKS (TILE_ROWS / BLOCK_ROWS)
 #define NO_ROW PG_UINT64_MAX
@@ -40,6 +52,7 @@
 typedef struct SampleScan
 {
 	uint64 own_row;
+	const float *own_vector; /* transformed as a row; NULL if it can have no siblings */
 	QueryTable table;
 	float limits[SAMPLES_OF_A_QUERY]; /* only a key below this is of interest */
 	const uint8 *grades;			  /* for FILTER_REGION */
@@ -141,6 +154,30 @@ region_for(const Calibrator *calibrator, int t, const float *query)
 	return calibrator->grades[region];
 }
 
+/* A vector that makes up much of the table must not make up much of the sample. */
+static bool
+is_repeated(const Calibrator *calibrator, const float *query)
+{
+	Size dims = calibrator->model->dims;
+
+	for (int t = 0; t < calibrator->count; t++)
+		if (memcmp(calibrator->queries + t * dims, query, sizeof(float) * dims) == 0)
+			return true;
+	return false;
+}
+
+static const float *
+own_vector_for(const Model *model, const float *vector, const float *query)
+{
+	float *row;
+
+	if (model->metric != METRIC_IP)
+		return model->metric == METRIC_MAXSIM ? NULL : query;
+	row = palloc(sizeof(float) * model->dims);
+	pretransform_row(model->transform, vector, row);
+	return row;
+}
+
 static void
 add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int count)
 {
@@ -156,7 +193,11 @@ add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int
 
 		if (!pretransform_query(model->transform, vectors + (Size) i * model->dims, query, &unused))
 			continue;
+		if (ids != NULL && is_repeated(calibrator, query))
+			continue;
 		*scan = (SampleScan){.own_row = ids ? ids[i] : NO_ROW, .limits = {INFINITY, INFINITY}};
+		if (ids != NULL)
+			scan->own_vector = own_vector_for(model, vectors + (Size) i * model->dims, query);
 		for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
 		{
 			samples[s] = (SampleQuery){.profile = &scan->profile,
@@ -206,7 +247,7 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 {
 	MemoryContext caller = enter_new_context("batchivf calibration");
 	Calibrator *calibrator = palloc0(sizeof(Calibrator));
-	Size each = (Size) 14 * model->dims + (Size) 40 * 1024;
+	Size each = (Size) 18 * model->dims + (Size) 40 * 1024;
 	int most = (int) Min(MAX_CALIBRATION_QUERIES, budget / each / (query_count > 0 ? 2 : 1));
 	int count;
 
@@ -262,6 +303,18 @@ true_key(const Calibrator *calibrator, int t, int row)
 	return kernels()->l2_sum(query, vector, dims);
 }
 
+static float
+apart_from_own(const Calibrator *calibrator, const SampleScan *scan, int row, float key)
+{
+	int dims = calibrator->model->dims;
+
+	if (scan->own_vector == NULL)
+		return INFINITY;
+	if (calibrator->model->metric != METRIC_IP)
+		return key;
+	return kernels()->l2_sum(scan->own_vector, calibrator->tile + (Size) row * dims, dims);
+}
+
 static void
 estimate_block(const Calibrator *calibrator, int t, int block, float *estimates)
 {
@@ -313,6 +366,9 @@ collect_for_sample(Calibrator *calibrator, int t, int s, const float *scores, in
 			continue;
 		neighbor.key = true_key(calibrator, t, row);
 		if (neighbor.key >= scan->limits[s])
+			continue;
+		neighbor.apart = apart_from_own(calibrator, scan, row, neighbor.key);
+		if (neighbor.apart == 0)
 			continue;
 		if (calibrator->model->codec != NULL)
 		{
@@ -421,6 +477,74 @@ complete_query(void *arg, int t, float *scores, const int32 *lists, int count)
 		complete_sample(arg, t, s, scores);
 }
 
+int
+count_siblings(const float *squares, int count, int most)
+{
+	for (int siblings = Min(most, count - 1); siblings > 0; siblings--)
+		if (squares[siblings] > SIBLING_GAP * squares[siblings - 1])
+			return siblings;
+	return 0;
+}
+
+#define ST_SORT sort_floats
+#define ST_ELEMENT_TYPE float
+#define ST_COMPARE(a, b) ((*(a) > *(b)) - (*(a) < *(b)))
+#define ST_SCOPE static
+#define ST_DEFINE
+#include "lib/sort_template.h"
+
+/* Take the neighbours within a squared distance of the held-out row from its samples. */
+static void
+drop_within(Calibrator *calibrator, int t, float reach)
+{
+	for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
+	{
+		SampleQuery *sample = &samples_of(calibrator, t)[s];
+		int kept = 0;
+
+		for (int i = 0; i < sample->count; i++)
+			if (sample->neighbors[i].apart > reach)
+				sample->neighbors[kept++] = sample->neighbors[i];
+		sample->count = kept;
+	}
+}
+
+static void
+drop_siblings(Calibrator *calibrator)
+{
+	int held_out = calibrator->held_out_count;
+	float *reaches = palloc(sizeof(float) * held_out);
+	float *squares = calibrator->keys;
+	double list_size = 0;
+	int groups = 0;
+
+	for (int l = 0; l < calibrator->model->lists; l++)
+		list_size += calibrator->list_sizes[l] / calibrator->model->lists;
+	for (int t = 0; t < held_out; t++)
+	{
+		const SampleQuery *sample = samples_of(calibrator, t);
+		int count = Min(sample->count, SHALLOW_NEIGHBORS);
+		int siblings;
+
+		for (int i = 0; i < count; i++)
+			squares[i] = sample->neighbors[i].apart;
+		sort_floats(squares, count);
+		siblings = count_siblings(squares, count,
+								  (int) Min(Max(list_size / 4, SMALL_GROUP), MOST_SIBLINGS));
+		if (siblings >= SEVERAL_SIBLINGS)
+			reaches[groups++] = squares[siblings - 1];
+		if (siblings > 0)
+			drop_within(calibrator, t, squares[siblings - 1]);
+	}
+	if (groups * GROUPS_ARE_COMMON > held_out)
+	{
+		float reach = SIBLING_GAP * select_nth(reaches, groups, (groups + 1) / 2);
+
+		for (int t = 0; t < held_out; t++)
+			drop_within(calibrator, t, reach);
+	}
+}
+
 /* The median of the pruning cosines that would reach the samples' nearest neighbours. */
 static float
 fit_optimism(const Calibrator *calibrator)
@@ -515,6 +639,7 @@ calibrator_finish(Calibrator *calibrator, Size *size)
 	calibration->sizes = relative_sizes(calibrator);
 	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
 				 complete_query, calibrator);
+	drop_siblings(calibrator);
 	calibration->optimism = fit_optimism(calibrator);
 	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
 				 rank_lists, calibrator);

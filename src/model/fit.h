@@ -23,6 +23,7 @@ typedef struct TrueNeighbor
 	uint16 list_rank; /* from 0 */
 	BoundSlope slope; /* of its list */
 	float priority;	  /* likewise */
+	float apart;	  /* from the held-out row, as a squared distance */
 } TrueNeighbor;
 
 /* The margin that keeps a neighbour's score below a key. */

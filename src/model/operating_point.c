@@ -121,6 +121,12 @@ list_bound_slope(const Model *model, float score, float radius)
 	return (BoundSlope){score + radius * radius, 1 / (2 * radius * distance)};
 }
 
+bool
+calibration_is_outdated(const Calibration *calibration)
+{
+	return calibration->sizes == NULL;
+}
+
 char *
 calibration_save(const Model *model, const Calibration *calibration, Size *size)
 {

@@ -31,6 +31,9 @@
 /* A query that has needed this many times its first probes is looking far away. */
 #define FAR_PROBES 4
 
+/* Standard errors that a sum of rounding errors all but never exceeds. */
+#define ROUNDING_MARGIN 4.5f
+
 typedef struct Reranker
 {
 	Batch *batch;
@@ -115,6 +118,25 @@ rerank_prepare(Batch *batch, QueryState *query)
 	query->assume_visible = batch->params.assume_visible;
 }
 
+/*
+ * The margin at which a row equal to the query is sure to be reranked.  Its code adds no
+ * error to its estimate, but rounding the table does, and in few dimensions that is most.
+ */
+static float
+margin_for_itself(const Batch *batch, const QueryState *query)
+{
+	const Model *model = batch->view->model;
+	float nearest = INFINITY;
+
+	if (batch->request->options.k > 1 || query->margin == 0 || batch->params.every_list ||
+		pretransform_is_ip(model->transform))
+		return 0;
+	for (int p = 0; p < query->probe_count; p++)
+		nearest = Min(nearest, query->probe_set[p].score);
+	return ROUNDING_MARGIN * codes_error(model->transform, model->codec, &query->table, 0) /
+		   Max(codes_error(model->transform, model->codec, &query->table, nearest), FLT_MIN);
+}
+
 void
 rerank_start_probe_set(Batch *batch, QueryState *query)
 {
@@ -125,6 +147,7 @@ rerank_start_probe_set(Batch *batch, QueryState *query)
 	query->prune = params->prune && !(widened && params->budget != NO_BUDGET);
 	query->margin = query->probed > FAR_PROBES * (params->first_probes + 2) ? params->far_margin
 																			: params->margin;
+	query->margin = fmaxf(query->margin, margin_for_itself(batch, query));
 	query->budget = query->rerank_all ? NO_BUDGET : params->budget;
 	if (params->headroom > 0 && !query->rerank_all && params->keep < PG_INT32_MAX / 64)
 		candidates_start(&query->candidates, (int) params->keep * 2,

@@ -1,0 +1,90 @@
+"""Recall holds on awkward data, and batchivf_recall's own figure is honest there."""
+
+import numpy as np
+import pytest
+from support.indexes import METRICS, create_index
+from support.searches import search
+from support.sql import scalar
+from support.tables import create_tagged_table, load
+from support.truth import distances
+
+from tools.awkward import KINDS
+
+
+def recall_with_ties(conn, queries, truth, k=10, **arguments):
+    """Any row that is as near as the k-th counts."""
+    kth = np.partition(truth, k - 1, axis=1)[:, k - 1 : k]
+    found = np.array([[row for row, _ in got] for got in search(conn, queries, k=k, **arguments)])
+    return np.mean(np.take_along_axis(truth, found, 1) <= kth + 1e-9 * np.abs(kth))
+
+
+def assert_honest(conn, queries, truth, k):
+    """The default meets the target, and two probes, which fall far short, are reported so."""
+    estimate = "SELECT mean_recall FROM batchivf_recall('items_idx', k => %s, probes => %s)"
+    found = recall_with_ties(conn, queries, truth, k)
+    assert found >= 0.95
+    starved = recall_with_ties(conn, queries, truth, k, probes=2)
+    assert starved < 0.6
+
+    # Its 200 rows are a random sample: at a recall near a half, each mean errs by up to 0.035.
+    reported = np.mean([scalar(conn, estimate, [k, 2]) for _ in range(3)])
+    assert reported == pytest.approx(starved, abs=0.12)
+
+
+@pytest.mark.parametrize(("times", "k"), [(2, 1), (5, 3), (10, 10)])
+def test_a_table_loaded_several_times(conn, rng, times, k):
+    rows = np.tile(rng.random((10_000 // times, 32), np.float32), (times, 1))
+    queries = rng.random((1000, 32), np.float32)
+    create_tagged_table(conn, rows)
+    create_index(conn)
+    assert_honest(conn, queries, distances(rows, queries), k)
+
+
+def test_groups_with_queries_from_new_groups(conn, rng):
+    centres = rng.standard_normal((1600, 24), np.float32)
+    rows = np.repeat(centres[:600], 20, axis=0)
+    rows += np.float32(0.1) * rng.standard_normal(rows.shape, np.float32)
+    create_tagged_table(conn, rows)
+    create_index(conn)
+    truth = distances(rows, centres[600:])
+    for k in (1, 10):
+        assert_honest(conn, centres[600:], truth, k)
+
+
+@pytest.mark.parametrize("step", [0.02, 0.1])
+def test_the_rows_added_last_to_a_drifting_stream(conn, rng, step):
+    path = np.cumsum(step * rng.standard_normal((13_200, 48)), axis=0)
+    path = np.concatenate([path, path[rng.integers(12_000, 13_200, 400)]])
+    rows, queries = np.split((path + rng.standard_normal(path.shape)).astype(np.float32), [13_200])
+    create_tagged_table(conn, rows[:12_000])
+    create_index(conn)
+    load(conn, rows[12_000:], first_id=12_000)
+    truth = distances(rows, queries)
+    assert recall_with_ties(conn, queries, truth) >= 0.95
+    conn.execute("VACUUM items")
+    assert recall_with_ties(conn, queries, truth) >= 0.95
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generated_data(conn, rng, kind):
+    rows, queries = KINDS[kind](rng, 8000, 600, int(rng.integers(16, 64)))
+    metric = METRICS[list(KINDS).index(kind) % len(METRICS)]
+    create_tagged_table(conn, rows)
+    create_index(conn, metric)
+    truth = distances(rows, queries, metric)
+    for k, count in [(1, 600), (10, 400), (100, 100)]:
+        assert recall_with_ties(conn, queries[:count], truth[:count], k) >= 0.94, k
+    assert recall_with_ties(conn, queries, truth, recall=0.99) >= 0.985
+    passing = np.where(np.arange(len(rows)) % 10 == 0, truth, np.inf)
+    assert (
+        recall_with_ties(conn, queries, passing, filter="id % 10 = 0", filter_strategy="mask")
+        >= 0.94
+    )
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 5, 40])
+def test_a_stored_vector_finds_itself_or_its_equal(conn, rng, dimensions):
+    rows = rng.standard_normal((4000, dimensions), np.float32)
+    create_tagged_table(conn, rows)
+    create_index(conn)
+    assert {distance for [(_, distance)] in search(conn, rows, k=1)} == {0}
