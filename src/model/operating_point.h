@@ -8,7 +8,8 @@
  *
  * A range that holds fewer than k rows gives no k-th row to judge by.  There a
  * search probes any list that could hold a row in range, if the angle at the
- * centroid between query and row has at most the pruning cosine.  So does every
+ * centroid between query and row has at most the pruning cosine.  So does one
+ * with a lower bound on the distance, whose results lie in a thin ring, and every
  * search whose calibration is of version 1, which has no risk model.
  */
 #ifndef BATCHIVF_OPERATING_POINT_H

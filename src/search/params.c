@@ -115,7 +115,8 @@ search_params_for(const GenerationView *view, const SearchOptions *options, bool
 	point = point_for_options(view->calibration, options);
 	params.adaptive = options->probes == 0;
 	params.by_risk = params.adaptive && view->calibration->risk.spread > 0 &&
-					 options->k != SEARCH_ALL_ROWS && model->metric != METRIC_MAXSIM;
+					 options->k != SEARCH_ALL_ROWS && options->min_distance == -INFINITY &&
+					 model->metric != METRIC_MAXSIM;
 	params.assume_visible = params.adaptive && !has_conditions && !params.rerank_all &&
 							options->refine == 0 && options->min_distance == -INFINITY &&
 							(options->max_distance == INFINITY || options->k != SEARCH_ALL_ROWS);
