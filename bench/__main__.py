@@ -10,6 +10,7 @@ SECTIONS = {
     "headline": "best throughput at each recall beside every peer, build, size, and the plot",
     "batches": "batch sizes, a single query's latency, a new connection, two cores",
     "recall": "recall with no tuning: targets, k, inner product, unlike queries, ranges",
+    "awkward": "recall, and batchivf_recall's own figure, on 200 generated data sets",
     "quantizers": "size and speed of each quantizer, and of store_vectors = off",
     "maxsim": "multivector search against its exact scan",
     "filters": "filters by share and strategy beside pgvector, deleted rows, the exact scan",
