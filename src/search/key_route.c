@@ -24,6 +24,12 @@
  */
 #define FILTERED_PROBES 3
 
+/*
+ * A key's rows may lie together and far from the query, and then about half of the lists are
+ * probed in vain.  Scoring the whole key is preferred to the risk of so many, up to this limit.
+ */
+#define PROBES_IN_VAIN 300.0
+
 /* Scoring leaves about so many rows to rerank, for each that is wanted. */
 #define RERANKS_FOR_A_ROW 1.7
 
@@ -64,7 +70,8 @@ cheapest_route(const GenerationView *view, const SearchOptions *options, const S
 	/* Lists ascend only among the entries of one hash. */
 	if (selection->keys[0].first != selection->keys[0].last)
 		by_list = INFINITY;
-	if (whole <= Min(by_list, in_lists))
+	if (whole <= Min(by_list, in_lists) ||
+		whole <= Min(model->lists / 2.0, PROBES_IN_VAIN) * (PROBE_COST + FIND_IN_KEY_COST))
 		return ROUTE_WHOLE_KEYS;
 	return by_list < in_lists ? ROUTE_KEYS_BY_LIST : ROUTE_LISTS;
 }

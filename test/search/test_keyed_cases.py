@@ -110,7 +110,7 @@ def test_after_truncate(conn, rng):
 def test_order_and_bounds_within_a_large_tenant(conn, rng):
     vectors = clustered(rng, 20_000, 16)
     load(conn, vectors, tenant=np.arange(20_000) % 3, price=np.arange(20_000) % 11)
-    create_keyed_index(conn)
+    create_keyed_index(conn, lists=30)
     query = {"q": vectors[0]}
     distances = [d for _, d in conn.execute(nearest("tenant = 0 AND price = 4", k=200), query)]
     assert len(distances) == 200 and distances == sorted(distances)
@@ -120,3 +120,10 @@ def test_order_and_bounds_within_a_large_tenant(conn, rng):
     assert [row for row, _ in conn.execute(bounded, query)] == [0, second]
     seen = counters(conn, vectors[:1], filter="tenant = 0", max_distance=reach)
     assert seen["Rows Scored"] < 2_000
+
+
+def test_a_key_whose_rows_lie_together_is_not_sought_in_every_list(conn, rng):
+    vectors = curved(rng, 20_020, 16, intrinsic=4)
+    load(conn, vectors[20:], tenant=(vectors[20:, 0] > np.quantile(vectors[:, 0], 0.8)).astype(int))
+    create_keyed_index(conn, lists=150)
+    assert counters(conn, vectors[:20], filter="tenant = 1")["Lists Probed"] < 20 * 10
