@@ -64,7 +64,7 @@ def test_lists_larger_than_memory_are_split_on_tape(conn, rng, lists):
     notices = []
     conn.add_notice_handler(lambda notice: notices.append(notice.message_hint))
     create_index(conn, lists=lists)
-    assert notices[0].startswith("Raise maintenance_work_mem")
+    assert notices[-1].startswith("Raise maintenance_work_mem")
     assert check(conn)[1:] == (0, 0)
     assert_exact(conn, vectors[:6])
 
