@@ -170,11 +170,13 @@ def test_a_filter_for_each_query(shop):
         list(search(items.filter(id=each([1, 2])), "embedding", shop.queries))
 
 
-def test_keys_and_included_fields(create):
+def test_keys_and_included_fields(conn, create):
     index = BatchIvfIndex(name="i", fields=["maker", "embedding"], include=["name"], metric="ip")
-    assert str(index.clone().create_sql(Item, connection.schema_editor())).endswith(
-        'USING batchivf ("maker_id" , "The Vector" array_ip_ops) INCLUDE ("name")'
-    )
+    create(Maker, Item)
+    with connection.schema_editor() as editor:
+        editor.add_index(Item, index.clone())
+    [definition] = conn.execute("SELECT pg_get_indexdef('i'::regclass)").fetchone()
+    assert definition.endswith('batchivf (maker_id, "The Vector" array_ip_ops) INCLUDE (name)')
 
 
 def test_result_is_a_queryset(shop):

@@ -115,6 +115,15 @@ def test_queries_with_equal_values_go_together(conn, queries, column, values):
     assert scan["Batches"] <= 3
 
 
+def test_an_index_with_keys(conn, queries):
+    conn.execute("DROP INDEX items_v_idx; ALTER TABLE items ALTER tenant TYPE bigint")
+    conn.execute("CREATE INDEX keyed ON items USING batchivf (tenant, v array_l2_ops) INCLUDE (id)")
+    assert Search.describe(conn, "items", "v", None, {}).indexes(conn) == {"keyed": "l2"}
+    arguments = {"k": 3, "probes": 1000, "filter": "tenant = $1", "params": [each(TENANTS)]}
+    found = batchivf.search(conn, "items", "v", queries, **arguments)
+    assert pairs(found) == plain_sql(conn, queries, "tenant = $1", TENANTS)
+
+
 def test_conditions(conn, queries):
     for condition, values in [
         ("tenant > $1", [1, 2.5, 4.5, 2**70]),

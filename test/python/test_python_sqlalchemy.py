@@ -150,12 +150,12 @@ def test_a_filter_for_each_query(engine, shop):
             session.execute(search(Item.embedding, shop.queries, where=Item.id == each([1, 2])))
 
 
-def test_keys_and_included_columns(engine):
+def test_keys_and_included_columns(conn, engine):
     row = model("t", tenant=sa.Column("Tenant", sa.Text), at=sa.Column("made", sa.Date))
-    made = index("i", row.v, metric="ip", keys=[row.tenant, "id"], include=[row.at])
-    assert str(sa.schema.CreateIndex(made).compile(engine)).endswith(
-        'USING batchivf ("Tenant", id, v array_ip_ops) INCLUDE (made)'
-    )
+    index("i", row.v, metric="ip", keys=[row.tenant, "id"], include=[row.at])
+    row.metadata.create_all(engine)
+    [definition] = conn.execute("SELECT pg_get_indexdef('i'::regclass)").fetchone()
+    assert definition.endswith('batchivf ("Tenant", id, v array_ip_ops) INCLUDE (made)')
 
 
 def test_statement_composes(engine, shop):
