@@ -219,7 +219,7 @@ ball_bound(const LowerBounds *lower, int query, double radius, double longest)
 
 	if (isinf(length))
 		return -INFINITY;
-	if (lower->metric == METRIC_IP)
+	if (lower->metric == METRIC_IP || lower->metric == METRIC_MAXSIM)
 		return -kernels()->dot_sum(vector, lower->ball_center, lower->dims) -
 			   length * (radius + 2 * error * longest);
 
