@@ -5,7 +5,7 @@
 #ifndef BATCHIVF_ANSWER_H
 #define BATCHIVF_ANSWER_H
 
-#include "search/keep_heap.h"
+#include "kernels/keep_heap.h"
 #include "search/search.h"
 
 /* The nearest rows so far, among rows that are known to pass the filter. */

@@ -5,7 +5,7 @@
  * glibc returns freed memory to the system, and the next large batch then
  * spends a tenth of its time on page faults.  But once it has freed a mapped
  * block, it keeps twice that block's size: see "dynamic mmap threshold" in
- * mallopt(3).  test/search/keep_heap_test.c fails if that changes.
+ * mallopt(3).  test/kernels/keep_heap_test.c fails if that changes.
  */
 #ifndef BATCHIVF_KEEP_HEAP_H
 #define BATCHIVF_KEEP_HEAP_H

@@ -4,7 +4,7 @@
  */
 #include <stdio.h>
 
-#include "search/keep_heap.h"
+#include "kernels/keep_heap.h"
 
 #if defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
 
