@@ -179,8 +179,7 @@ may_guard(PlannerInfo *root, const RelOptInfo *rel, RestrictInfo *first, Restric
 
 /* Shared conditions are tested first, so one that a pair's condition guards must follow it. */
 static void
-keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *outer, List **shared,
-				  List **pairs)
+keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, List **shared, List **pairs)
 {
 	for (int i = 0; i < list_length(*pairs); i++)
 	{
@@ -192,7 +191,6 @@ keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *out
 			Node *clause = (Node *) info->clause;
 
 			if (info->security_level < root->qual_security_level || contain_subplans(clause) ||
-				bms_overlap(scan_plan_add_params(NULL, clause), outer) ||
 				!may_need_guard(clause, NULL) || !may_guard(root, rel, list_nth(*pairs, i), info))
 				continue;
 			*pairs = lappend(*pairs, info);
@@ -240,7 +238,7 @@ conditions_sort(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **share
 		else
 			*shared = lappend(*shared, info);
 	}
-	keep_guards_first(root, rel, outer, shared, pairs);
+	keep_guards_first(root, rel, shared, pairs);
 }
 
 /* A stand-in for the relation that has only these conditions, no joins, and returns row ids. */
