@@ -10,6 +10,7 @@
 #include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
 #include "optimizer/paramassign.h"
+#include "optimizer/tlist.h"
 #include "parser/parsetree.h"
 
 #include "executor/node.h"
@@ -17,11 +18,43 @@
 #include "planner/path_walk.h"
 #include "planner/upper_paths.h"
 
-/* Can a row's value change when a deeper search finds other rows beside it? */
-static bool
-depends_on_other_rows(Node *node, void *level)
+/* A query level, and whether the scans below count groups. */
+typedef struct Level
 {
-	const PlannerInfo *root = level;
+	const PlannerInfo *root;
+	bool has_groups;
+} Level;
+
+static List *
+scans_below(Path *path)
+{
+	PathFinds finds = {0};
+
+	path_walk(path, &finds);
+	for (int i = 0; i < list_length(finds.subqueries); i++)
+		path_walk(((SubqueryScanPath *) list_nth(finds.subqueries, i))->subpath, &finds);
+	return list_concat(finds.scans, finds.joined_scans);
+}
+
+/* If one row stands for each group at this level, the groups' keys; else NIL. */
+static List *
+group_keys(const Level *level)
+{
+	const Query *query = level->root->parse;
+	List *clauses = query->hasDistinctOn ? query->distinctClause : NIL;
+
+	if (clauses == NIL && level->has_groups && list_length(query->windowClause) == 1)
+		clauses = linitial_node(WindowClause, query->windowClause)->partitionClause;
+	return get_sortgrouplist_exprs(clauses, level->root->processed_tlist);
+}
+
+static bool column_depends_on_other_rows(Expr *column, Level *level);
+
+static bool
+depends_on_other_rows(Node *node, void *arg)
+{
+	const Level *level = arg;
+	const PlannerInfo *root = level->root;
 	const Var *var = (const Var *) node;
 	PlannerInfo *subquery;
 	TargetEntry *column;
@@ -29,13 +62,27 @@ depends_on_other_rows(Node *node, void *level)
 	if (node == NULL || IsA(node, WindowFunc) || IsA(node, Aggref))
 		return node != NULL;
 	if (!IsA(node, Var))
-		return expression_tree_walker(node, depends_on_other_rows, level);
+		return expression_tree_walker(node, depends_on_other_rows, arg);
 	subquery = var->varno > 0 && var->varno < root->simple_rel_array_size &&
 					   root->simple_rel_array[var->varno] != NULL
 				   ? root->simple_rel_array[var->varno]->subroot
 				   : NULL;
 	column = subquery != NULL ? get_tle_by_resno(subquery->processed_tlist, var->varattno) : NULL;
-	return column != NULL && depends_on_other_rows((Node *) column->expr, subquery);
+	return column != NULL &&
+		   column_depends_on_other_rows(column->expr, &(Level){subquery, level->has_groups});
+}
+
+/*
+ * Can a row's value change when a deeper search finds other rows beside it?  A group
+ * keeps its key, but another of its rows may come to stand for it.
+ */
+static bool
+column_depends_on_other_rows(Expr *column, Level *level)
+{
+	List *keys = group_keys(level);
+
+	return (keys != NIL && !list_member(keys, column)) ||
+		   depends_on_other_rows((Node *) column, level);
 }
 
 /* EXPLAIN can show a window function only at its own node.  This node evaluates nothing. */
@@ -56,11 +103,14 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 {
 	List *input = ((Plan *) linitial(children))->targetlist;
 	List *columns = NIL;
+	Level level = {root, false};
 	CustomScan *node;
 	ListCell *cell;
 
+	foreach (cell, scans_below(linitial(path->custom_paths)))
+		level.has_groups |= ((ScanPlan *) lfirst(cell))->groups != NIL;
 	foreach (cell, input)
-		if (!depends_on_other_rows(lfirst(cell), root))
+		if (!column_depends_on_other_rows(lfirst_node(TargetEntry, cell)->expr, &level))
 			columns = lappend_int(columns, foreach_current_index(cell));
 	input = (List *) without_windows((Node *) input, NULL);
 	node = (CustomScan *) pass_through_plan(&page_plan_methods, input, children,
@@ -92,15 +142,10 @@ page_block_bound(LimitPath *limit)
 static bool
 has_paged_scans(const PlannerInfo *root, Path *path)
 {
-	PathFinds finds = {0};
 	bool found = false;
 	ListCell *cell;
 
-	path_walk(path, &finds);
-	for (int i = 0; i < list_length(finds.subqueries); i++)
-		path_walk(((SubqueryScanPath *) list_nth(finds.subqueries, i))->subpath, &finds);
-	finds.scans = list_concat(finds.scans, finds.joined_scans);
-	foreach (cell, finds.scans)
+	foreach (cell, scans_below(path))
 	{
 		const ScanPlan *scan = lfirst(cell);
 

@@ -19,6 +19,11 @@ PAGED = [
     "SELECT i.id, i.v <-> %(v)s FROM items i JOIN sizes s ON s.price = i.price"
     " AND s.n <> mod(i.id, 7) ORDER BY 2, 1",
     "SELECT i.id, i.v <-> q.v FROM items i, queries q WHERE q.id = 3 ORDER BY 2, 1",
+    f"SELECT * FROM (SELECT DISTINCT ON (price) price, {D} AS d, id FROM items ORDER BY 1, 2) s"
+    " ORDER BY d, price",
+    f"SELECT price, d, id FROM (SELECT price, id, {D} AS d,"
+    f" row_number() OVER (PARTITION BY price ORDER BY {D}) AS n FROM items) s"
+    " WHERE n = 1 ORDER BY d, price",
 ]
 
 
