@@ -522,7 +522,7 @@ index_quals_select(IndexQuals *quals)
 		ResetExprContext(quals->context);
 
 		/* The filter may hash a subquery whose plan has just been run, and so looks unchanged. */
-		quals->rows->subplans_stale |= quals->has_subplans;
+		quals->rows->params_changed |= quals->has_subplans;
 		if (quals->slow != NULL)
 		{
 			/* An InitPlan could not survive an error that is caught. */

@@ -20,6 +20,7 @@
 #include "utils/snapmgr.h"
 
 #include "storage/row_number.h"
+#include "table/hashed_subplans.h"
 #include "table/table_rows.h"
 
 #define MIN_SET_BYTES 4096
@@ -145,7 +146,7 @@ rows_forget(TableRows *rows)
 {
 	MemoryContextReset(rows->groups_context);
 	rows->groups = NULL;
-	rows->subplans_stale = true;
+	rows->params_changed = true;
 	rows->cache = make_qual_cache(rows);
 }
 
@@ -177,7 +178,7 @@ rows_switch_group(TableRows *rows, const char *key, int key_length)
 		group->key_length = key_length;
 	}
 	rows->cache = group->cache;
-	rows->subplans_stale = true;
+	rows->params_changed = true;
 }
 
 void
@@ -259,36 +260,26 @@ look_up_cached(TableRows *rows, ItemPointer row, bool *passes)
 	return *passes || rowset_contains(rows_refused(rows), row);
 }
 
-static void
-mark_changed(TableRows *rows, List *subplans, Bitmapset *params)
-{
-	ListCell *cell;
-
-	foreach (cell, subplans)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
-
-		UpdateChangedParamSet(lfirst_node(SubPlanState, cell)->planstate, params);
-		MemoryContextSwitchTo(caller);
-	}
-}
-
 void
 rows_switch_query(TableRows *rows, Bitmapset *params)
 {
-	mark_changed(rows, rows->query_subplans, params);
+	subplans_note_change(&rows->stale_in_quals, rows->query_subplans, params);
 }
 
-/*
- * A hashed subquery is rebuilt when its plan is marked as changed.  The rows
- * plan and other partitions have tables of their own over that same plan, and
- * the first to be rebuilt clears the mark, so set it again.
- */
-static void
-refresh_subplans(TableRows *rows)
+static bool
+evaluate(TableRows *rows, ExprState *quals)
 {
-	mark_changed(rows, rows->node->subPlan, rows->shared_params);
-	rows->subplans_stale = false;
+	bool passes;
+
+	if (rows->node->subPlan == NIL)
+		return ExecQual(quals, rows->context);
+	if (rows->params_changed)
+		subplans_note_change(&rows->stale_in_quals, rows->node->subPlan, rows->shared_params);
+	rows->params_changed = false;
+	subplans_enter(rows->stale_in_quals);
+	passes = ExecQual(quals, rows->context);
+	subplans_leave(&rows->stale_in_quals);
+	return passes;
 }
 
 static bool
@@ -298,11 +289,9 @@ test_shared(TableRows *rows, ItemPointer row)
 	RowSet *memory;
 	bool passes;
 
-	if (rows->subplans_stale)
-		refresh_subplans(rows);
 	passes = rows_fetch(rows, row);
 	cache->dead += !passes;
-	passes = passes && ExecQual(rows->shared_quals, rows->context);
+	passes = passes && evaluate(rows, rows->shared_quals);
 	memory = passes ? cache->passed : rows_refused(rows);
 	if (memory != NULL)
 	{
@@ -331,13 +320,13 @@ rows_test_all(TableRows *rows, ItemPointer row)
 	if (look_up_cached(rows, row, &passes) ? !passes || !rows_fetch(rows, row)
 										   : !test_shared(rows, row))
 		return ROW_FAILS_SHARED;
-	return ExecQual(rows->query_quals, rows->context) ? ROW_PASSES : ROW_FAILS_QUERY;
+	return evaluate(rows, rows->query_quals) ? ROW_PASSES : ROW_FAILS_QUERY;
 }
 
 bool
 rows_pass_query(TableRows *rows, ItemPointer row)
 {
-	return rows_fetch(rows, row) && ExecQual(rows->query_quals, rows->context);
+	return rows_fetch(rows, row) && evaluate(rows, rows->query_quals);
 }
 
 TupleTableSlot *
@@ -444,7 +433,6 @@ start_rows_plan(TableRows *rows)
 		rows->roots = palloc(MaxHeapTuplesPerPage * sizeof(OffsetNumber));
 		rows->plan_state = ExecInitNode(rows->plan, estate, 0);
 		node->custom_ps = lappend(node->custom_ps, rows->plan_state);
-		mark_changed(rows, rows->plan_state->subPlan, rows->shared_params);
 	}
 	else
 	{
@@ -452,7 +440,20 @@ start_rows_plan(TableRows *rows)
 		ExecReScan(rows->plan_state);
 	}
 	rows->roots_block = InvalidBlockNumber;
-	rows->subplans_stale = true;
+	subplans_note_change(&rows->stale_in_plan, rows->plan_state->subPlan, rows->shared_params);
+}
+
+static TupleTableSlot *
+run_rows_plan(TableRows *rows)
+{
+	TupleTableSlot *result;
+
+	if (rows->stale_in_plan == NIL)
+		return ExecProcNode(rows->plan_state);
+	subplans_enter(rows->stale_in_plan);
+	result = ExecProcNode(rows->plan_state);
+	subplans_leave(&rows->stale_in_plan);
+	return result;
 }
 
 void
@@ -467,7 +468,7 @@ rows_start_scan(TableRows *rows)
 bool
 rows_fetch_next(TableRows *rows, TableRows *source)
 {
-	TupleTableSlot *result = ExecProcNode(source->plan_state);
+	TupleTableSlot *result = run_rows_plan(source);
 	BufferHeapTupleTableSlot *scanned =
 		(BufferHeapTupleTableSlot *) ((ScanState *) source->plan_state)->ss_ScanTupleSlot;
 
@@ -497,7 +498,7 @@ rows_scan(TableRows *rows, RowVisitor visit, void *arg)
 	start_rows_plan(rows);
 	for (bool wants_more = true; wants_more;)
 	{
-		TupleTableSlot *result = ExecProcNode(rows->plan_state);
+		TupleTableSlot *result = run_rows_plan(rows);
 		ItemPointerData row;
 
 		if (TupIsNull(result))

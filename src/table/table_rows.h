@@ -63,7 +63,9 @@ typedef struct TableRows
 
 	QualCache *cache;
 	Bitmapset *shared_params;
-	bool subplans_stale; /* see refresh_subplans */
+	bool params_changed;  /* since the conditions were last tested */
+	List *stale_in_quals; /* see hashed_subplans.h */
+	List *stale_in_plan;
 	struct HTAB *groups; /* the QualCaches, by the values of shared_params */
 	MemoryContext groups_context;
 

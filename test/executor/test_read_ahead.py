@@ -137,3 +137,37 @@ def test_little_is_searched_for_rows_that_a_guard_stops(conn):
     )
     [scan] = scans(conn, join("q.id IN (SELECT id FROM many WHERE id % 100 = 0)", outer="many q"))
     assert 20 <= scan["Queries"] <= 80
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_partitions_that_share_a_hashed_subquery_each_see_the_outer_row(conn, rng, strategy):
+    """Only some rows reach the subquery, and the partitions are read in turns."""
+    make_items(conn, rng, rows=3000, queries=12, partitions=3)
+    conn.execute("CREATE TABLE prices AS SELECT price FROM generate_series(0, 999) price; ANALYZE")
+    be_thorough(conn)
+    conn.execute(f"SET batchivf.filter_strategy = {strategy}")
+    hashed = "price IN (SELECT p.price FROM prices p WHERE p.price % 6 = q.tenant OFFSET 0)"
+    exists = "EXISTS (SELECT FROM prices p WHERE p.price = items.price AND p.price % 6 = q.tenant)"
+    for subquery in [exists, hashed]:
+        query = join(f"CASE WHEN id % 40 = 0 THEN {subquery} ELSE id % 50 = 1 END", limit="30")
+        plain = join(
+            "CASE WHEN id % 40 = 0 THEN price % 6 = q.tenant ELSE id % 50 = 1 END", limit="30"
+        )
+        assert scans(conn, query)
+        assert conn.execute(query).fetchall() == without_index(conn, plain)
+
+
+def test_a_guard_on_the_partition_key_comes_first(conn, rng):
+    make_items(conn, rng, queries=6)
+    conn.execute(
+        """ALTER TABLE items RENAME TO source;
+           CREATE TABLE items (LIKE source) PARTITION BY HASH (tenant);
+           CREATE TABLE even PARTITION OF items FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+           CREATE TABLE odd PARTITION OF items FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+           INSERT INTO items TABLE source;
+           CREATE INDEX ON items USING batchivf (v array_l2_ops); ANALYZE items"""
+    )
+    be_thorough(conn)
+    query = join("tenant <> q.tenant AND 10 / (tenant - q.tenant) > 2")
+    assert scans(conn, query)
+    assert conn.execute(query).fetchall() == without_index(conn, query)

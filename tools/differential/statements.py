@@ -1,5 +1,6 @@
 """A statement: a query, the settings that it runs under, and the way that it is sent."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -19,6 +20,10 @@ from tools.differential.queries import draw_query
 from tools.differential.schemas import Schema
 
 # Each: the settings, whether they promise the true nearest rows, and a weight.
+# PostgreSQL can keep one partition's hash of this subquery from the outer row before, and so give
+# a wrong answer.  An OFFSET keeps it from hashing.
+HASHED_ON_OUTER_ROW = re.compile(r"docs\.id = \w+\.doc AND owner % 6 = \w+\.tenant(?=\))")
+
 ACCURACIES: dict[str, tuple[list[str], bool, float]] = {
     "every_list": (["batchivf.probes = 65536", "batchivf.refine = 100000"], True, 45),
     "default_recall": ([], False, 34),
@@ -89,6 +94,7 @@ class Statement:
         return self._without_index(CANDIDATES, sql)
 
     def _without_index(self, variant: int, sql: str) -> list[str]:
+        sql = HASHED_ON_OUTER_ROW.sub(r"\g<0> OFFSET 0", sql)
         return self._transaction(["batchivf.enable_scan = off"], variant, [sql])
 
     def _transaction(self, settings: list[str], variant: int, commands: list[str]) -> list[str]:
