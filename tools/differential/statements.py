@@ -19,11 +19,11 @@ from tools.differential.draw import (
 from tools.differential.queries import draw_query
 from tools.differential.schemas import Schema
 
-# Each: the settings, whether they promise the true nearest rows, and a weight.
 # PostgreSQL can keep one partition's hash of this subquery from the outer row before, and so give
 # a wrong answer.  An OFFSET keeps it from hashing.
 HASHED_ON_OUTER_ROW = re.compile(r"docs\.id = \w+\.doc AND owner % 6 = \w+\.tenant(?=\))")
 
+# Each: the settings, whether they promise the true nearest rows, and a weight.
 ACCURACIES: dict[str, tuple[list[str], bool, float]] = {
     "every_list": (["batchivf.probes = 65536", "batchivf.refine = 100000"], True, 45),
     "default_recall": ([], False, 34),
