@@ -260,6 +260,18 @@ batcher_read_query(Batcher *batcher, Vectors *query)
 		space_read_query(space, value, space->type, query);
 }
 
+/* Each depth that is in use gets half the memory of the one before.  Shards skip depths. */
+static Size
+window_budget(const Batcher *batcher, int depth)
+{
+	Size budget = budget_bytes(BUDGET_QUERIES);
+
+	for (int earlier = 0; earlier < depth; earlier++)
+		if (batcher->windows[earlier].context != NULL)
+			budget /= 2;
+	return budget;
+}
+
 /* Empty the window, and let it start at "row" and span as many rows as memory allows. */
 static void
 move_window(Batcher *batcher, int depth, int row, const Vectors *query, const MicroBatch *wanted)
@@ -277,7 +289,7 @@ move_window(Batcher *batcher, int depth, int row, const Vectors *query, const Mi
 			most = Min(most, window->most_rows);
 		like.queries = query;
 		like.count = 1;
-		size = target->batch_size(target->arg, &like, most, budget_bytes(BUDGET_QUERIES) >> depth);
+		size = target->batch_size(target->arg, &like, most, window_budget(batcher, depth));
 	}
 	if (window->context == NULL)
 		window->context = AllocSetContextCreate(target->node->state->es_query_cxt,
@@ -357,8 +369,7 @@ try_to_add_queries(Batcher *batcher, const Window *window)
 	CurrentResourceOwner = owner;
 }
 
-/* An InitPlan runs when it is first read, and its plan could not survive a failed subtransaction.
- */
+/* An InitPlan runs when first read, and its plan could not survive a failed subtransaction. */
 static bool
 may_start_init_plan(const Batcher *batcher)
 {
