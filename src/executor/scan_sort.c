@@ -155,7 +155,9 @@ add_index_row(void *arg, ItemPointer row)
 	return add_row(sort, row);
 }
 
-/* Returns false, with the sort empty again, if the index has so many that the rows plan is cheaper.
+/*
+ * Returns false, with the sort empty again, if the index has so many that the
+ * rows plan is cheaper.
  */
 static bool
 fill_from_index(RowSort *sort, bool all)

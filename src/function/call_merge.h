@@ -44,7 +44,9 @@ extern void merge_add(Merge *merge, int query, double distance, Index table, Tup
 /* A row to compare with every query.  In ties these come last, in the order of arrival. */
 extern void merge_add_unsearched(Merge *merge, TupleTableSlot *row);
 
-/* Leaves each answer sorted and at most k long.  False if they went past a max_rows other than 0.
+/*
+ * Leaves each answer sorted and at most k long.  False if they went past a
+ * max_rows other than 0.
  */
 extern bool merge_finish(Merge *merge);
 

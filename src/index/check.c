@@ -281,7 +281,9 @@ collect_rows(Check *check, Relation table, Snapshot snapshot)
 						   table_beginscan_strat(table, snapshot, 0, NULL, true, true));
 }
 
-/* Pass the twins up to a row's, whose tags must come in pairs.  *twin is the next, if it is valid.
+/*
+ * Pass the twins up to a row's, whose tags must come in pairs.  *twin is the
+ * next, if it is valid.
  */
 static void
 match_twins(const Check *check, RowKey *twin, const ItemPointerData *row)

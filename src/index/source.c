@@ -150,7 +150,9 @@ fetch_readable_version(TablePass *pass, ItemPointer row)
 	return NULL;
 }
 
-/* The vectors of a version of the row in the slot, until the executor's per-tuple memory is reset.
+/*
+ * The vectors of a version of the row in the slot, until the executor's per-
+ * tuple memory is reset.
  */
 static Vectors
 read_indexed_value(TablePass *pass, TupleTableSlot *version)

@@ -606,7 +606,9 @@ list_radii(const Calibrator *calibrator)
 	return radii;
 }
 
-/* Each list's share of the mean size.  An empty one may yet be filled, so all count a little more.
+/*
+ * Each list's share of the mean size.  An empty one may yet be filled, so all
+ * count a little more.
  */
 static float *
 relative_sizes(const Calibrator *calibrator)

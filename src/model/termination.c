@@ -150,7 +150,9 @@ weight_of_a_row(float z)
 	return weight;
 }
 
-/* Of the weight of a shell that gave results, the part beyond them: half, at their own lists' rate.
+/*
+ * Of the weight of a shell that gave results, the part beyond them: half, at
+ * their own lists' rate.
  */
 static double
 weight_after_results(const ListProfile *profile, float spread, const Progress *progress, int shell)

@@ -35,7 +35,9 @@
 /* Slices shrink no further than this, since they would share too little. */
 #define SMALLEST_SLICE 256
 
-/* A worker takes a page fault for all the memory that it uses, which a larger slice does not repay.
+/*
+ * A worker takes a page fault for all the memory that it uses, which a larger
+ * slice does not repay.
  */
 #define LARGEST_WORKER_SLICE 1024
 
@@ -43,7 +45,9 @@
 #define SMALLEST_QUEUE ((Size) 64 * 1024)
 #define ALL_QUEUES ((Size) 4 * 1024 * 1024)
 
-/* A query reads few pages, so more recent buffers than this would cost more to copy than they save.
+/*
+ * A query reads few pages, so more recent buffers than this would cost more to
+ * copy than they save.
  */
 #define RECENT_FOR_A_QUERY 256
 

@@ -60,7 +60,9 @@ columns_of(Node *expression, Index relid)
 	return columns;
 }
 
-/* Is it "column = outer column"?  Of those, few can keep many rows, so many groups mean few rows.
+/*
+ * Is it "column = outer column"?  Of those, few can keep many rows, so many
+ * groups mean few rows.
  */
 static bool
 equals_outer_column(Node *clause)

@@ -41,8 +41,8 @@ refuse(Demand *demand, Obstacle obstacle)
 	return false;
 }
 
-static Expr *
-make_int8(int64 value)
+Expr *
+demand_make_count(int64 value)
 {
 	return (Expr *) makeConst(INT8OID, -1, InvalidOid, sizeof(int64), Int64GetDatum(value), false,
 							  FLOAT8PASSBYVAL);
@@ -81,10 +81,10 @@ add_offset(Expr *count, const Query *query)
 		return copyObject(count);
 	offset = makeNode(CoalesceExpr);
 	offset->coalescetype = INT8OID;
-	offset->args = list_make2(query->limitOffset, make_int8(0));
+	offset->args = list_make2(query->limitOffset, demand_make_count(0));
 	offset->location = -1;
-	room =
-		call_int8(F_INT8MI, make_int8(PG_INT64_MAX), call_int8(F_INT8LARGER, count, make_int8(0)));
+	room = call_int8(F_INT8MI, demand_make_count(PG_INT64_MAX),
+					 call_int8(F_INT8LARGER, count, demand_make_count(0)));
 	return (Expr *) eval_const_expressions(
 		NULL, (Node *) call_int8(F_INT8PL, count, call_int8(F_INT8SMALLER, (Expr *) offset, room)));
 }
@@ -168,8 +168,9 @@ note_rank_bound(Subquery *subquery, OpExpr *condition)
 	if (bound == NULL)
 		return;
 	if (strcmp(name, "<") == 0)
-		bound = (Node *) call_int8(F_INT8MI, call_int8(F_INT8LARGER, (Expr *) bound, make_int8(1)),
-								   make_int8(1));
+		bound = (Node *) call_int8(F_INT8MI,
+								   call_int8(F_INT8LARGER, (Expr *) bound, demand_make_count(1)),
+								   demand_make_count(1));
 	subquery->rank = linitial(condition->args);
 	subquery->last_rank = (Expr *) eval_const_expressions(NULL, bound);
 }

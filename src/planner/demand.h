@@ -17,4 +17,7 @@ extern bool demand_of_level(PlannerInfo *root, Demand *demand);
 /* LIMIT + OFFSET, as an expression that cannot overflow. */
 extern Expr *demand_limit_and_offset(const Query *query);
 
+/* A number of rows, as a constant. */
+extern Expr *demand_make_count(int64 value);
+
 #endif

@@ -244,7 +244,9 @@ see_through_rank(PlannerInfo *root, Demand *demand)
 		demand->key = first_key(root, significant(root, window->orderClause));
 }
 
-/* A window within partitions needs no more than one over all rows, but gives its output no order.
+/*
+ * A window within partitions needs no more than one over all rows, but gives its
+ * output no order.
  */
 static bool
 through_each_window(PlannerInfo *root, Demand *demand)
@@ -311,7 +313,9 @@ demand_through_first_rank(PlannerInfo *root, WindowFunc *rank, Demand *demand)
 							   significant(root, window->orderClause), demand);
 }
 
-/* For min() or max(): the order in which it takes the first value.  Else a key with no expression.
+/*
+ * For min() or max(): the order in which it takes the first value.  Else a key
+ * with no expression.
  */
 static SortKey
 order_of_aggregate(const Aggref *aggregate)

@@ -47,7 +47,9 @@ is_table(const RelOptInfo *rel)
 	return IS_SIMPLE_REL(rel) && rel->rtekind == RTE_RELATION;
 }
 
-/* Might a condition that names no column, and that no scan tests, keep the subquery from running?
+/*
+ * Might a condition that names no column, and that no scan tests, keep the
+ * subquery from running?
  */
 static bool
 is_gated(const PlannerInfo *level)

@@ -27,13 +27,6 @@
 #include "planner/knn_order.h"
 #include "types/space.h"
 
-static Expr *
-make_count(int64 count)
-{
-	return (Expr *) makeConst(INT8OID, -1, InvalidOid, sizeof(int64), Int64GetDatum(count), false,
-							  FLOAT8PASSBYVAL);
-}
-
 /* Is it a distance between a row and a value that names no column? */
 static bool
 match_distance(Expr *expression, ScanPlan *plan)
@@ -113,7 +106,7 @@ join_match_threshold(const PlannerInfo *root, const RestrictInfo *condition, boo
 		return false;
 	range = (OpExpr *) knn_match_bound(plan, condition->clause);
 	plan->facts.mode = SCAN_THRESHOLD;
-	plan->limit = any_row ? make_count(1) : (Expr *) makeNullConst(INT8OID, -1, InvalidOid);
+	plan->limit = any_row ? demand_make_count(1) : (Expr *) makeNullConst(INT8OID, -1, InvalidOid);
 	return range != NULL &&
 		   !has_slope(formula_parse(linitial(range->args)), plan->facts.metric,
 					  get_opname(range->opno)[0] == '<' ? SLOPE_FALLS : SLOPE_RISES);
@@ -275,7 +268,7 @@ bound_as_limit(Node *bound)
 	if (bound == NULL)
 		return NULL;
 	limit->coalescetype = INT8OID;
-	limit->args = list_make2(bound, make_count(0));
+	limit->args = list_make2(bound, demand_make_count(0));
 	limit->location = -1;
 	return (Expr *) eval_const_expressions(NULL, (Node *) limit);
 }
@@ -306,7 +299,7 @@ match_distinct_on(PlannerInfo *root, Relids outer, ScanPlan *plan)
 
 	if (skip_outer_keys(root, root->parse->distinctClause, outer) != NIL)
 		return NULL;
-	plan->limit = make_count(1);
+	plan->limit = demand_make_count(1);
 	plan->facts.mode = list_length(keys) > 1 ? SCAN_WITH_TIES : SCAN_LIMIT;
 	return take_first_key(root, keys, plan);
 }
@@ -333,7 +326,7 @@ match_window(PlannerInfo *root, Relids outer, ScanPlan *plan)
 		plan->limit = bound_as_limit(run_bound(window, function));
 		plan->facts.mode = has_ties ? SCAN_WITH_TIES : SCAN_LIMIT;
 		if (plan->limit != NULL &&
-			(function->winfnoid != F_DENSE_RANK_ || equal(plan->limit, make_count(1))))
+			(function->winfnoid != F_DENSE_RANK_ || equal(plan->limit, demand_make_count(1))))
 			return key;
 	}
 	return NULL;

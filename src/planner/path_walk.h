@@ -17,7 +17,9 @@ typedef struct PathFinds
 	List *subqueries;	/* its SubqueryScanPaths, which are not entered */
 } PathFinds;
 
-/* The inputs of a path that can stand above a scan, at its own query level; a join's outer first.
+/*
+ * The inputs of a path that can stand above a scan, at its own query level; a
+ * join's outer first.
  */
 extern List *path_children(Path *path);
 

@@ -112,8 +112,8 @@ create_plan_node(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tli
 
 static const CustomPathMethods path_methods = {"BatchIvfScan", create_plan_node};
 
-static Path *
-make_path(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice *choice)
+Path *
+scan_path_make(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice *choice)
 {
 	CustomPath *path = makeNode(CustomPath);
 
@@ -134,12 +134,6 @@ make_path(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice 
 	return &path->path;
 }
 
-Path *
-scan_path_make(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice *choice)
-{
-	return make_path(root, rel, plan, choice);
-}
-
 static void
 replace_paths(RelOptInfo *rel, Path *path)
 {
@@ -151,7 +145,7 @@ void
 scan_path_for_batch(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const IndexChoice *choice)
 {
 	plan->facts.mode = SCAN_BATCH;
-	replace_paths(rel, make_path(root, rel, plan, choice));
+	replace_paths(rel, scan_path_make(root, rel, plan, choice));
 }
 
 static bool
@@ -280,7 +274,7 @@ offer_threshold(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 		return;
 
 	plan->facts.batching = has_outer_row ? BATCHING_NO_JOIN : BATCHING_NEEDLESS;
-	path = make_path(root, rel, plan, &choice);
+	path = scan_path_make(root, rel, plan, &choice);
 	if (plan->facts.shared.selectivity < LEAST_THRESHOLD_SHARE &&
 		(!has_outer_row || !plan->facts.shared.reads_whole_table))
 		return;
@@ -309,7 +303,7 @@ scan_path_consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte)
 		plan->facts.mode = knn_limited_mode(root);
 	if (plan->facts.mode == SCAN_OPEN_ENDED && !knn_allows_open_ended(root))
 		return;
-	path = make_path(root, rel, plan, &choice);
+	path = scan_path_make(root, rel, plan, &choice);
 	path->pathkeys = knn_pathkeys(root, rel, plan);
 
 	/* With the distance in the target, a join or a gating Result above need not compute it. */

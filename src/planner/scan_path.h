@@ -9,7 +9,9 @@
 
 #include "planner/index_choice.h"
 
-/* What a scan for a threshold is taken to cost, beside the plain scan that computes each distance.
+/*
+ * What a scan for a threshold is taken to cost, beside the plain scan that
+ * computes each distance.
  */
 #define THRESHOLD_COST_SHARE 0.25
 

@@ -39,7 +39,9 @@
 /* The most that a search for the nearest rows costs, in the same units. */
 #define SEARCH_TUPLES 200
 
-/* What a threshold is taken to keep.  The planner's own guess, a third, is not how they are used.
+/*
+ * What a threshold is taken to keep.  The planner's own guess, a third, is not
+ * how they are used.
  */
 #define THRESHOLD_SHARE 0.01
 

@@ -73,7 +73,9 @@ load_shard(const CustomScanState *node, ShardMember *member)
 	};
 }
 
-/* A field for each column of the scan tuple.  Those that nothing reads are NULL, and not fetched.
+/*
+ * A field for each column of the scan tuple.  Those that nothing reads are NULL,
+ * and not fetched.
  */
 static void
 choose_fields(const CustomScan *plan, ShardMember *member)

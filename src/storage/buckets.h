@@ -59,7 +59,9 @@ extern BucketRewrite *rewrite_begin(const Generation *generation, const Model *m
 /* Give an entry to the buckets that are replaced next; for filling a generation. */
 extern void rewrite_add(BucketRewrite *rewrite, const Entry *entry);
 
-/* Replace some buckets, beyond those replaced before.  Returns about how many pages that orphans.
+/*
+ * Replace some buckets, beyond those replaced before.  Returns about how many
+ * pages that orphans.
  */
 extern uint64 rewrite_replace(BucketRewrite *rewrite, BucketRange range);
 

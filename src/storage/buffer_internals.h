@@ -13,7 +13,9 @@ StaticAssertDecl(sizeof(((BufferDesc *) 0)->state) == sizeof(uint32), "a buffer'
 StaticAssertDecl(BM_MAX_USAGE_COUNT == 5, "the range of usage counts changed");
 StaticAssertDecl(sizeof(BufferDesc) <= 64, "one prefetch no longer covers a buffer's descriptor");
 
-/* Is a shared buffer's usage count in the upper half of its range, so that it is far from eviction?
+/*
+ * Is a shared buffer's usage count in the upper half of its range, so that it is
+ * far from eviction?
  */
 static inline bool
 buffer_is_warm(Buffer buffer)

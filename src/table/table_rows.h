@@ -124,7 +124,9 @@ extern bool rows_fetch(TableRows *rows, ItemPointer row);
 /* Is the row visible, and does it pass the shared conditions?  It is fetched only if need be. */
 extern bool rows_pass_shared(TableRows *rows, ItemPointer row);
 
-/* The same for all conditions, under the current parameters.  If it passes, it is the current row.
+/*
+ * The same for all conditions, under the current parameters.  If it passes, it
+ * is the current row.
  */
 extern RowTest rows_test_all(TableRows *rows, ItemPointer row);
 
