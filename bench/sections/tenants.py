@@ -52,14 +52,25 @@ def embeddings(rng: np.random.Generator, count: int, dimensions: int) -> Floats:
     return normalized(vectors + rng.standard_normal(vectors.shape, np.float32))
 
 
+def separate_topics(rng: np.random.Generator, count: int, dimensions: int) -> Floats:
+    """Make vectors in clusters so far apart that a search with no filter scores very few rows."""
+    latent = clustered(rng, count, LATENT_DIMENSIONS, clusters=200, spread=1)
+    vectors = latent @ rng.standard_normal((LATENT_DIMENSIONS, dimensions), np.float32)
+    return normalized(vectors + 2 * rng.standard_normal(vectors.shape, np.float32))
+
+
+Maker = Callable[[np.random.Generator, int, int], Floats]
+KINDS: dict[str, Maker] = {"overlapping topics": embeddings, "separate topics": separate_topics}
+
+
 def zipf(rng: np.random.Generator, count: int, tenants: int) -> Ints:
     weights = 1 / np.arange(1, tenants + 1)
     return rng.choice(tenants, count, p=weights / weights.sum())
 
 
-def generate(rng: np.random.Generator, count: int) -> Tenants:
+def generate(rng: np.random.Generator, make: Maker, count: int) -> Tenants:
     """A tenant asks as often as it has rows.  Each has at least K, so that recall is plain."""
-    vectors = embeddings(rng, count + BATCH, DIMENSIONS)
+    vectors = make(rng, count + BATCH, DIMENSIONS)
     rows, queries = vectors[:count], vectors[count:]
     tenants = min(TENANTS, count // (4 * K))
     owners = np.concatenate(
@@ -280,13 +291,13 @@ def many_tenants_rows(run: Run, cluster: Cluster, rng: np.random.Generator) -> l
     ]
 
 
-def measure(run: Run) -> None:
+def measure_zipf_tenants(run: Run, kind: str) -> None:
     rng = np.random.default_rng(0)
-    data = generate(rng, min(ROWS, run.rows or ROWS))
+    data = generate(rng, KINDS[kind], min(ROWS, run.rows or ROWS))
     lots = rng.integers(LOTS, size=len(data.rows))
     everyone = nearest(data.rows, data.queries, "cosine", K)
     options = f" WITH ({run.index_options})" if run.index_options else ""
-    title = f"{len(data.rows):,} x {DIMENSIONS} in {data.owners.max() + 1} Zipf tenants"
+    title = f"{len(data.rows):,} x {DIMENSIONS} in {data.owners.max() + 1} Zipf tenants, {kind}"
     with run.scratch_cluster() as cluster, cluster.connect() as conn:
         load(conn, "queries", tenant=data.askers, embedding=data.queries)
         for table, definition in (("plain", PLAIN), ("keyed", f"{KEYED} INCLUDE (lot)")):
@@ -297,6 +308,11 @@ def measure(run: Run) -> None:
         run.report.table(
             f"{title}: single queries", single_rows(run, cluster, data, lots, everyone)
         )
+
+
+def measure(run: Run) -> None:
+    for kind in KINDS:
+        measure_zipf_tenants(run, kind)
     with run.scratch_cluster() as cluster:
-        rows = many_tenants_rows(run, cluster, rng)
+        rows = many_tenants_rows(run, cluster, np.random.default_rng(0))
     run.report.table(f"Many rows of {SHORT_DIMENSIONS} dimensions, five for each tenant", rows)
