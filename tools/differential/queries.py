@@ -384,4 +384,5 @@ def draw_query(draw: Draw) -> Query:
     query = QUERIES.choose(draw, draw)
     while not query.writes and draw.chance(0.22):
         query = WRAPPERS.choose(draw, draw, query)
-    return query
+    # PostgreSQL may do this outer join after the search, by a hash, which keeps no order.
+    return replace(query, ordered=False) if "LEFT JOIN queries o" in query.sql else query
