@@ -396,6 +396,7 @@ def within_threshold(draw: Draw, outer: Outer) -> Query:
 def pages(draw: Draw, outer: Outer) -> Query:
     """The first pages of one size, taken together, have no row twice."""
     s = Search(draw, outer)
+    require("random()" not in s.body)  # docs/plain-sql.md makes no such promise for these
     size = draw.pick(1, 3, 10, 10, 25)
     rows = f"SELECT {s.columns()} {s.body} ORDER BY {s.d}, {s.t}.id"
     each = [f"({rows} LIMIT {size} OFFSET {size * n})" for n in range(draw.rng.randint(2, 5))]
