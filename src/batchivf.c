@@ -7,7 +7,6 @@
 #include "compat.h"
 #include "hooks.h"
 #include "index/options.h"
-#include "hooks.h"
 #include "kernels/kernels.h"
 #include "settings.h"
 

@@ -136,8 +136,10 @@ read_each(const JsonbValue *numbers, Call *call)
 static void
 add_distinct_column(const JsonbValue *name, Call *call)
 {
-	require(name != NULL && name->type == jbvString, "\"distinct_on\" in options",
-			"a column's name, or an array of one or more");
+	if (name == NULL || name->type != jbvString)
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				errmsg("\"distinct_on\" in options must be a column's name, or an array of one or "
+					   "more"));
 	call->distinct_on = list_append_unique(
 		call->distinct_on, makeString(pnstrdup(name->val.string.val, name->val.string.len)));
 }

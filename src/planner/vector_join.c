@@ -11,6 +11,7 @@
 
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
 #include "optimizer/paramassign.h"
@@ -312,7 +313,8 @@ has_way_to_matches(const VectorJoin *join)
  * Does a search beat PostgreSQL's own join?  A nested loop it always can, since it
  * may fall back on the same scan.  It cannot hash, and so at worst reads the table
  * once for each value of an equality.  A hash join reads it once, and spends on each
- * pair about what the scan does on three rows.
+ * pair about what the scan does on three rows.  It also runs a subquery on its outer
+ * side once for a key, where the scan would for every row.
  */
 static bool
 search_pays(const VectorJoin *join, double *rows_each)
@@ -322,6 +324,9 @@ search_pays(const VectorJoin *join, double *rows_each)
 		clauselist_selectivity(join->root, join->equalities, 0, JOIN_INNER, join->extra->sjinfo);
 
 	*rows_each = join->table->rows * share;
+	if (contain_subplans((Node *) get_actual_clauses(join->equalities)) &&
+		!has_way_to_matches(join))
+		return false;
 	if (*rows_each < FEWEST_ROWS && (share < LARGEST_SHARE || *rows_each < queries))
 		return false;
 	return Min(queries, 1 / share) <= 2 + 3 * queries * share || has_way_to_matches(join);

@@ -130,3 +130,12 @@ def test_row_security_comes_first(conn, rng):
         query = numbered(join="queries q JOIN items c ON q.id / (c.price % 2) >= 0")
         assert_same_rows(conn, query)
         assert scans(conn, query)
+
+
+def test_a_subquery_in_an_equality_is_not_run_for_each_row(conn, rng):
+    make_items(conn, rng, rows=6000, queries=2)
+    key = "(SELECT o.tenant FROM queries o WHERE o.id = q.id)"
+    query = f"""SELECT DISTINCT ON (q.id) {PAIRS} FROM queries q, items c
+                WHERE c.tenant = {key} ORDER BY q.id, d"""
+    assert not scans(conn, query)
+    assert scans(conn, query.replace(key, "q.tenant"))
