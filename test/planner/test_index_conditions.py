@@ -171,7 +171,7 @@ def test_keys_of_many_types(conn, rng):
     if scalar(conn, "SELECT count(*) FROM pg_available_extensions WHERE name = 'citext'"):
         conn.execute("CREATE EXTENSION citext")
         types["citext"] = ("(ARRAY['Ab', 'aB', 'c'])[id %% 3 + 1]", "k = 'AB'")
-    if scalar(conn, "SELECT count(*) FROM pg_collation WHERE collprovider = 'i'"):
+    if scalar(conn, "SELECT count(*) FROM pg_collation WHERE collname = 'und-x-icu'"):
         conn.execute("""CREATE COLLATION loose
                         (provider = icu, locale = 'und-u-ks-level2', deterministic = false)""")
         types["text COLLATE loose"] = ("(ARRAY['Ab', 'aB', 'c'])[id %% 3 + 1]", "k = 'AB'")
