@@ -75,3 +75,9 @@ pass_through_rescan(CustomScanState *node)
 	if (child->chgParam == NULL)
 		ExecReScan(child);
 }
+
+void
+pass_through_end(CustomScanState *node)
+{
+	ExecEndNode(linitial(node->custom_ps));
+}

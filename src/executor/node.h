@@ -34,5 +34,6 @@ extern Plan *pass_through_plan(const CustomScanMethods *methods, List *tlist, Li
 							   List *private);
 extern void pass_through_begin(CustomScanState *node, EState *estate, int eflags);
 extern void pass_through_rescan(CustomScanState *node);
+extern void pass_through_end(CustomScanState *node);
 
 #endif

@@ -233,17 +233,11 @@ rescan(CustomScanState *node)
 	pass_through_rescan(node);
 }
 
-static void
-end(CustomScanState *node)
-{
-	ExecEndNode(linitial(node->custom_ps));
-}
-
 static const CustomExecMethods exec_methods = {
 	.CustomName = "BatchIvfPages",
 	.BeginCustomScan = begin,
 	.ExecCustomScan = execute,
-	.EndCustomScan = end,
+	.EndCustomScan = pass_through_end,
 	.ReScanCustomScan = rescan,
 };
 

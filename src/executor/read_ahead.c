@@ -593,12 +593,6 @@ rescan(CustomScanState *node)
 }
 
 static void
-end(CustomScanState *node)
-{
-	ExecEndNode(linitial(node->custom_ps));
-}
-
-static void
 explain(CustomScanState *node, List *ancestors, ExplainState *es)
 {
 	ReadAheadNode *state = (ReadAheadNode *) node;
@@ -613,7 +607,7 @@ static const CustomExecMethods exec_methods = {
 	.CustomName = "BatchIvfReadAhead",
 	.BeginCustomScan = begin,
 	.ExecCustomScan = execute,
-	.EndCustomScan = end,
+	.EndCustomScan = pass_through_end,
 	.ReScanCustomScan = rescan,
 	.ExplainCustomScan = explain,
 };

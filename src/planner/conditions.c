@@ -51,8 +51,8 @@ contains(Node *node, void *wanted)
 	return node != NULL && (equal(node, wanted) || expression_tree_walker(node, contains, wanted));
 }
 
-static Bitmapset *
-columns_of(Node *expression, Index relid)
+Bitmapset *
+conditions_columns(void *expression, Index relid)
 {
 	Bitmapset *columns = NULL;
 
@@ -113,10 +113,10 @@ may_prune(PlannerInfo *root, const RelOptInfo *rel, Node *clause)
 			(is_unequal && parent->part_scheme->strategy != PARTITION_STRATEGY_LIST))
 			continue;
 		table = table_open(root->simple_rte_array[parent->relid]->relid, NoLock);
-		prunes = has_partition_attrs(
-			table,
-			columns_in_parent(columns_of(clause, rel->relid), partition, RelationGetRelid(table)),
-			NULL);
+		prunes = has_partition_attrs(table,
+									 columns_in_parent(conditions_columns(clause, rel->relid),
+													   partition, RelationGetRelid(table)),
+									 NULL);
 		table_close(table, NoLock);
 	}
 	return prunes;
@@ -166,8 +166,8 @@ may_guard(PlannerInfo *root, const RelOptInfo *rel, RestrictInfo *first, Restric
 
 	/* As in "id <> q.id", which drops one value. */
 	if (is_opclause(guard) && get_oprrest(((OpExpr *) guard)->opno) == F_NEQSEL &&
-		!bms_overlap(columns_of(guard, rel->relid),
-					 columns_of((Node *) second->clause, rel->relid)))
+		!bms_overlap(conditions_columns(guard, rel->relid),
+					 conditions_columns(second->clause, rel->relid)))
 		return false;
 	cost_qual_eval_node(&first_cost, (Node *) first, root);
 	cost_qual_eval_node(&second_cost, (Node *) second, root);

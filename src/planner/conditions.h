@@ -12,6 +12,9 @@
 /* The parameters through which this query level and those in it read outer levels' rows. */
 extern Bitmapset *conditions_outer_params(const PlannerInfo *root);
 
+/* The relation's columns that an expression reads, numbered as by pull_varattnos. */
+extern Bitmapset *conditions_columns(void *expression, Index relid);
+
 /*
  * Sort the relation's conditions into the plan, beside any query_quals that it
  * has already, and return the paths of its rows plans.

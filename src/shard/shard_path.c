@@ -68,21 +68,12 @@ is_marked(const RelOptInfo *rel, Oid table)
 	return false;
 }
 
-static Bitmapset *
-columns_of(void *expression, Index relid)
-{
-	Bitmapset *columns = NULL;
-
-	pull_varattnos(expression, relid, &columns);
-	return columns;
-}
-
 /* Can "column <> value" prune this table?  Only partitioning by list allows that. */
 static bool
 inequality_may_prune(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *columns)
 {
 	Relation table = table_open(root->simple_rte_array[rel->relid]->relid, NoLock);
-	bool is_key = bms_overlap(columns_of(RelationGetPartitionQual(table), 1), columns);
+	bool is_key = bms_overlap(conditions_columns(RelationGetPartitionQual(table), 1), columns);
 
 	table_close(table, NoLock);
 	while (is_key && IS_OTHER_REL(rel))
@@ -102,7 +93,7 @@ inequality_may_prune(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *
 static bool
 is_tested_here(PlannerInfo *root, const RelOptInfo *rel, const RestrictInfo *info)
 {
-	Bitmapset *columns = columns_of(info->clause, rel->relid);
+	Bitmapset *columns = conditions_columns(info->clause, rel->relid);
 	ListCell *cell;
 
 	if (!is_opclause(info->clause) || get_oprrest(((OpExpr *) info->clause)->opno) != F_NEQSEL ||
@@ -112,7 +103,7 @@ is_tested_here(PlannerInfo *root, const RelOptInfo *rel, const RestrictInfo *inf
 	{
 		Expr *other = lfirst_node(RestrictInfo, cell)->clause;
 
-		if (bms_overlap(columns_of(other, rel->relid), columns) &&
+		if (bms_overlap(conditions_columns(other, rel->relid), columns) &&
 			contain_leaked_vars((Node *) other))
 			return false;
 	}

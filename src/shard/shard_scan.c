@@ -152,12 +152,6 @@ scan_rescan(CustomScanState *node)
 }
 
 static void
-scan_end(CustomScanState *node)
-{
-	ExecEndNode(linitial(node->custom_ps));
-}
-
-static void
 explain_shard(CustomScanState *node, List *ancestors, ExplainState *es)
 {
 	const ShardMember *member = &((ShardScanNode *) node)->member;
@@ -187,7 +181,7 @@ static const CustomExecMethods scan_exec_methods = {
 	.CustomName = "BatchIvfShardScan",
 	.BeginCustomScan = scan_begin,
 	.ExecCustomScan = scan_execute,
-	.EndCustomScan = scan_end,
+	.EndCustomScan = pass_through_end,
 	.ReScanCustomScan = scan_rescan,
 	.ExplainCustomScan = explain_shard,
 };
