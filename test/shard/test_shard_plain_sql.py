@@ -1,15 +1,17 @@
 """Plain SQL over shards, against the same rows in a local table that has no index."""
 
-import threading
-
 import numpy as np
-import psycopg
 import pytest
 from support.plans import explain, nodes
-from support.shards import COLUMNS, DIMENSIONS, QUERIES, SEARCHING, remote_calls
+from support.shards import (
+    COLUMNS,
+    DIMENSIONS,
+    QUERIES,
+    assert_cancel_stops_every_shard,
+    remote_calls,
+)
 from support.sql import column
 
-from tools.cluster import wait_until
 from tools.vectors import clustered, copy_rows
 
 INDEX = "CREATE INDEX ON items USING batchivf (v array_{}_ops)"
@@ -309,27 +311,7 @@ def test_the_outer_rows_may_come_from_the_same_shards(conn):
 
 @pytest.mark.usefixtures("exact")
 def test_shards_work_at_once_and_can_be_cancelled(conn, connect, empty):
-    for shard in empty.shards:
-        shard.execute(
-            """CREATE VIEW slow AS
-               SELECT * FROM items WHERE (SELECT pg_sleep(60)::text) = ''"""
-        )
-    conn.execute("BEGIN; SET LOCAL statement_timeout = '50s'")
-    for part in range(3):
-        conn.execute(f"ALTER FOREIGN TABLE items_{part} OPTIONS (SET table_name 'slow')")
-
-    def busy():
-        return [column(shard, f"{SEARCHING} AND wait_event = 'PgSleep'") for shard in empty.shards]
-
-    def cancel():
-        wait_until(lambda: busy() == [[1]] * 3, "all three shards", timeout=45)
-        connect().execute("SELECT pg_cancel_backend(%s)", [conn.info.backend_pid])
-
-    thread = threading.Thread(target=cancel)
-    thread.start()
-    with pytest.raises(psycopg.errors.QueryCanceled, match="user request"):
-        rows(conn, join(), "items")
-    thread.join()
-    conn.execute("ROLLBACK")
-    assert busy() == [[0]] * 3
+    assert_cancel_stops_every_shard(
+        conn, connect, empty.shards, lambda: rows(conn, join(), "items")
+    )
     assert check(conn, join()) == each(1)

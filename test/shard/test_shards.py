@@ -2,18 +2,22 @@
 
 import itertools
 import json
-import threading
 
 import numpy as np
 import psycopg
 import pytest
 from support.plans import explain, nodes
 from support.searches import THOROUGH
-from support.shards import COLUMNS, DIMENSIONS, QUERIES, ROWS, SEARCHING
+from support.shards import (
+    COLUMNS,
+    DIMENSIONS,
+    QUERIES,
+    ROWS,
+    assert_cancel_stops_every_shard,
+)
 from support.sql import column
 from support.truth import without_index
 
-from tools.cluster import wait_until
 from tools.vectors import clustered, copy_rows
 
 
@@ -363,28 +367,7 @@ def test_own_writes_and_the_transactions_snapshot(conn, empty, queries):
 
 
 def test_shards_work_at_once_and_can_be_cancelled(conn, connect, empty, queries):
-    for shard in empty.shards:
-        shard.execute(
-            """CREATE VIEW slow AS SELECT * FROM items WHERE (SELECT pg_sleep(60)::text) = ''"""
-        )
-    conn.execute("BEGIN; SET LOCAL statement_timeout = '50s'")
-    for part in range(3):
-        conn.execute(f"ALTER FOREIGN TABLE items_{part} OPTIONS (SET table_name 'slow')")
-
-    def busy():
-        return [column(shard, f"{SEARCHING} AND wait_event = 'PgSleep'") for shard in empty.shards]
-
-    def cancel():
-        wait_until(lambda: busy() == [[1]] * 3, "all three shards", timeout=45)
-        connect().execute("SELECT pg_cancel_backend(%s)", [conn.info.backend_pid])
-
-    thread = threading.Thread(target=cancel)
-    thread.start()
-    with pytest.raises(psycopg.errors.QueryCanceled, match="user request"):
-        search(conn, queries)
-    thread.join()
-    conn.execute("ROLLBACK")
-    assert busy() == [[0]] * 3
+    assert_cancel_stops_every_shard(conn, connect, empty.shards, lambda: search(conn, queries))
     assert len(search(conn, queries)) == 10 * QUERIES
 
 
