@@ -141,7 +141,8 @@ micro_batch_size(CallRun *run)
 	batch.count = size = (int) Min(size, budget / (merged + MERGED_ROW_BYTES) + 1);
 	if (run->query->unsearched != NULL)
 	{
-		Size each = search_bytes_per_query(NULL, &exact, micro_batch_largest(&batch)) + merged;
+		Size each =
+			search_bytes_per_query(NULL, NULL, &exact, micro_batch_largest(&batch)) + merged;
 
 		size = (int) Min(size, Max(budget / each, 1));
 	}

@@ -154,6 +154,14 @@ typedef struct Batch
 	struct Reranker *reranker;
 } Batch;
 
+struct SearchMethod
+{
+	/* Fill in an answer for each query of the request; false if the search was abandoned. */
+	bool (*search)(Batch *batch, Answer *answers);
+	double (*bytes_per_query)(const GenerationView *view, const SearchOptions *options,
+							  const Vectors *query);
+};
+
 /* params.c */
 extern SearchParams search_params_for(const GenerationView *view, const SearchOptions *options,
 									  bool has_conditions);

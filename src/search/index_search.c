@@ -4,7 +4,7 @@
  */
 #include "postgres.h"
 
-#include "search/maxsim.h"
+#include "search/batch.h"
 
 /* What a search is taken to hold for a query that asks for everything in range. */
 #define ROWS_IN_A_RANGE 500
@@ -134,7 +134,8 @@ enter_search_context(void)
 }
 
 Answer *
-search_index(Relation index, const SearchRequest *request, RowFilter *filter)
+search_index(Relation index, const SearchMethod *method, const SearchRequest *request,
+			 RowFilter *filter)
 {
 	Answer *answers = palloc0(sizeof(Answer) * request->query_count);
 	bool finished = true;
@@ -153,8 +154,7 @@ search_index(Relation index, const SearchRequest *request, RowFilter *filter)
 		if (batch.reader->dims > 0 && !batch.reader->stale)
 		{
 			request_check_dims(request, batch.reader->dims, index);
-			finished = request->space->metric == METRIC_MAXSIM ? maxsim_search(&batch, answers)
-															   : search_vectors(&batch, answers);
+			finished = (method != NULL ? method->search : search_vectors)(&batch, answers);
 		}
 		stale = batch.reader->stale;
 		leave_context(batch.caller);
@@ -180,7 +180,8 @@ bytes_in_generation(const GenerationView *view, const SearchOptions *options, in
 }
 
 Size
-search_bytes_per_query(Relation index, const SearchOptions *options, const Vectors *query)
+search_bytes_per_query(Relation index, const SearchMethod *method, const SearchOptions *options,
+					   const Vectors *query)
 {
 	double rows = options->k == SEARCH_ALL_ROWS ? ROWS_IN_A_RANGE : (double) options->k;
 	double bytes = 0;
@@ -197,9 +198,8 @@ search_bytes_per_query(Relation index, const SearchOptions *options, const Vecto
 		{
 			const GenerationView *view = &reader->generations[g];
 
-			bytes += view->model->metric == METRIC_MAXSIM
-						 ? maxsim_bytes_per_query(view, options, query)
-						 : bytes_in_generation(view, options, query->dims, rows);
+			bytes += method != NULL ? method->bytes_per_query(view, options, query)
+									: bytes_in_generation(view, options, query->dims, rows);
 		}
 		leave_context(caller);
 	}

@@ -118,19 +118,23 @@ typedef struct SearchRequest
 	Size memory;   /* what widening may use, beyond search_bytes_per_query; 0 for 32MB */
 } SearchRequest;
 
+/* A later layer's way to search with the engine's parts (batch.h).  NULL is the engine's own. */
+typedef struct SearchMethod SearchMethod;
+
 /*
  * Search an index.  Returns an Answer per query in the current memory context,
  * or NULL if next_round abandoned the search.  Row ids are those in the index:
  * the roots of HOT chains.
  */
-extern Answer *search_index(Relation index, const SearchRequest *request, RowFilter *filter);
+extern Answer *search_index(Relation index, const SearchMethod *method,
+							const SearchRequest *request, RowFilter *filter);
 
 /*
  * About how much memory a query like this one takes while it is searched, its
  * own elements and payloads aside.  With a NULL index: in an exact search.
  */
-extern Size search_bytes_per_query(Relation index, const SearchOptions *options,
-								   const Vectors *query);
+extern Size search_bytes_per_query(Relation index, const SearchMethod *method,
+								   const SearchOptions *options, const Vectors *query);
 
 /*
  * Call "visit" for the index's rows without a distance or, if "all" is set, for every row, each

@@ -21,6 +21,7 @@
 #include "utils/snapmgr.h"
 
 #include "compat.h"
+#include "maxsim/maxsim.h"
 #include "search/answer.h"
 #include "table/strategy.h"
 
@@ -283,7 +284,8 @@ fails_near_queries(const Attempt *attempt, const Workload *work)
 														.max_probes = 1,
 														.min_distance = -INFINITY,
 														.max_distance = INFINITY};
-	search_index(attempt->search->index, &selectivity_probe.request, &filter);
+	search_index(attempt->search->index, maxsim_method_for(attempt->request.space),
+				 &selectivity_probe.request, &filter);
 	return (double) rowset_count(rows_refused(attempt->rows)) - refused >
 		   SELECTIVITY_PROBE_REFUSED_SHARE * (cache->tested - tested);
 }
@@ -472,7 +474,8 @@ search_with_index(Attempt *attempt, bool use_mask, bool adapt)
 	PredicateLockRelation(rows->table, rows->snapshot);
 	PredicateLockRelation(attempt->search->index, rows->snapshot);
 
-	answers = search_index(attempt->search->index, &attempt->request, &filter);
+	answers = search_index(attempt->search->index, maxsim_method_for(attempt->request.space),
+						   &attempt->request, &filter);
 	REFUSE_OLD_SNAPSHOT(rows->snapshot, rows->table);
 	if (answers != NULL)
 		count_in_statistics(attempt->search->index, answers, attempt->batch->count);

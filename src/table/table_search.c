@@ -18,6 +18,7 @@
 #include "optimizer/cost.h"
 #include "utils/lsyscache.h"
 
+#include "maxsim/maxsim.h"
 #include "search/answer.h"
 #include "table/strategy.h"
 #include "table/table_search.h"
@@ -132,7 +133,7 @@ table_search_working_bytes(TableSearch *search, const Vectors *query, const Micr
 
 	if (options.k != SEARCH_ALL_ROWS)
 		options.k = expected_rows(search, options.k);
-	return search_bytes_per_query(search->index, &options, query);
+	return search_bytes_per_query(search->index, maxsim_method_for(search->space), &options, query);
 }
 
 Size

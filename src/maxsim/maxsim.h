@@ -7,10 +7,8 @@
 
 #include "search/batch.h"
 
-/* maxsim.c; returns false if the search was abandoned. */
-extern bool maxsim_search(Batch *batch, Answer *answers);
-extern double maxsim_bytes_per_query(const GenerationView *view, const SearchOptions *options,
-									 const Vectors *query);
+/* maxsim.c: the method that searches an index in this space; NULL unless that is maxsim. */
+extern const SearchMethod *maxsim_method_for(const Space *space);
 
 /* maxsim_candidates.c */
 

@@ -12,7 +12,7 @@
  */
 #include "postgres.h"
 
-#include "search/maxsim.h"
+#include "maxsim/maxsim.h"
 
 #define STAGES 3
 #define NEEDS_WIDER_SEARCH (-1)
@@ -65,7 +65,7 @@ first_depth(const SearchOptions *options)
 	return (int) Min(DEEPEST, (400 + 60 * rows_expected(options)) * strictness * strictness);
 }
 
-double
+static double
 maxsim_bytes_per_query(const GenerationView *view, const SearchOptions *options,
 					   const Vectors *query)
 {
@@ -364,7 +364,7 @@ fetch_winners(const Batch *batch, Answer *answers)
 	}
 }
 
-bool
+static bool
 maxsim_search(Batch *batch, Answer *answers)
 {
 	const SearchRequest *request = batch->request;
@@ -398,4 +398,12 @@ maxsim_search(Batch *batch, Answer *answers)
 	if (!batch->reader->stale)
 		fetch_winners(batch, answers);
 	return true;
+}
+
+const SearchMethod *
+maxsim_method_for(const Space *space)
+{
+	static const SearchMethod method = {maxsim_search, maxsim_bytes_per_query};
+
+	return space->metric == METRIC_MAXSIM ? &method : NULL;
 }

@@ -11,7 +11,7 @@
 
 #include "miscadmin.h"
 
-#include "search/maxsim.h"
+#include "maxsim/maxsim.h"
 
 typedef struct CandidateSearch
 {

@@ -7,7 +7,7 @@
  */
 #include "postgres.h"
 
-#include "search/maxsim.h"
+#include "maxsim/maxsim.h"
 
 #define FEWEST_TO_FIT 8
 
