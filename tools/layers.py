@@ -7,7 +7,7 @@ from pathlib import Path
 
 # A folder may include only those before it.
 LAYERS = (
-    *("kernels", "types", "model", "storage", "search", "maxsim", "index", "table"),
+    *("kernels", "types", "work", "model", "storage", "search", "maxsim", "index", "table"),
     *("parallel", "executor", "planner", "shard", "function", "api"),
 )
 # Of the files directly in src/, these lie below every folder, and the rest above them all.

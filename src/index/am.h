@@ -11,7 +11,6 @@
 /* build.c */
 extern IndexBuildResult *build_index(Relation table, Relation index, IndexInfo *info);
 extern void build_init_fork(Relation index);
-extern char *build_phase_name(int64 phase);
 
 /* insert.c */
 extern bool insert_row(Relation index, Datum *values, bool *isnull, ItemPointer row, Relation table,

@@ -217,25 +217,3 @@ build_init_fork(Relation index)
 	options_make_meta(index, space_for_index(index), &meta);
 	store_create(index, INIT_FORKNUM, &meta);
 }
-
-char *
-build_phase_name(int64 phase)
-{
-	switch (phase)
-	{
-		case PROGRESS_CREATEIDX_SUBPHASE_INITIALIZE:
-			return "initializing";
-		case PHASE_SCAN:
-			return "scanning table";
-		case PHASE_SAMPLE:
-			return "sampling rows";
-		case PHASE_TRAIN:
-			return "training";
-		case PHASE_ENCODE:
-			return "encoding and calibrating";
-		case PHASE_WRITE:
-			return "writing lists";
-		default:
-			return NULL;
-	}
-}

@@ -23,9 +23,9 @@
 
 #include "compat.h"
 #include "index/am.h"
-#include "index/attempt.h"
 #include "index/describe.h"
 #include "index/maintain.h"
+#include "work/attempt.h"
 
 #define MAX_ANALYZE_PAGES ((BlockNumber) (1024 * 1024 * 1024 / BLCKSZ))
 

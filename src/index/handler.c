@@ -21,6 +21,7 @@
 #include "compat.h"
 #include "index/am.h"
 #include "index/options.h"
+#include "work/progress.h"
 
 #define DISTANCE_PROC 1
 
@@ -91,7 +92,7 @@ batchivf_handler(PG_FUNCTION_ARGS)
 
 	routine->ambuild = build_index;
 	routine->ambuildempty = build_init_fork;
-	routine->ambuildphasename = build_phase_name;
+	routine->ambuildphasename = progress_phase_name;
 	routine->aminsert = insert_row;
 	routine->ambulkdelete = vacuum_bulk_delete;
 	routine->amvacuumcleanup = cleanup_index;

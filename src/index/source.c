@@ -15,12 +15,12 @@
 #include "storage/procarray.h"
 #include "utils/snapmgr.h"
 
-#include "index/attempt.h"
 #include "index/source.h"
 #include "storage/listview.h"
-#include "storage/record_sort.h"
 #include "storage/row_number.h"
 #include "types/space.h"
+#include "work/attempt.h"
+#include "work/record_sort.h"
 
 typedef struct IndexPass
 {

@@ -68,7 +68,7 @@ train_plan_workers(const Source *source, Relation table)
 }
 
 static void
-report_phase(const Training *training, BuildPhase phase)
+report_phase(const Training *training, Phase phase)
 {
 	const int parameters[] = {PROGRESS_CREATEIDX_SUBPHASE, PROGRESS_CREATEIDX_TUPLES_TOTAL,
 							  PROGRESS_CREATEIDX_TUPLES_DONE};

@@ -10,16 +10,7 @@
 
 #include "index/source.h"
 #include "model/model.h"
-
-/* The subphases of pg_stat_progress_create_index. */
-typedef enum BuildPhase
-{
-	PHASE_SCAN = 2,
-	PHASE_SAMPLE,
-	PHASE_TRAIN,
-	PHASE_ENCODE,
-	PHASE_WRITE
-} BuildPhase;
+#include "work/progress.h"
 
 typedef struct Training
 {

@@ -11,6 +11,7 @@
 #define BATCHIVF_COARSE_QUANTIZER_H
 
 #include "model/blob.h"
+#include "work/crew.h"
 
 /* With more lists than this there are two levels, and the lists are a multiple of KERNEL_ROWS. */
 #define ONE_LEVEL_LISTS 4096
@@ -43,7 +44,7 @@ extern void coarse_save(const CoarseQuantizer *coarse, StringInfo blob);
 extern CoarseQuantizer *coarse_load(BlobReader *reader, int lists, int dims);
 
 /* Choose centroids by k-means (kmeans.c).  The rows are transformed, and in random order. */
-extern CoarseQuantizer *coarse_train(const float *rows, int count, int dims, int lists);
+extern CoarseQuantizer *coarse_train(const float *rows, int count, int dims, int lists, Crew *crew);
 
 extern void coarse_centroid(const CoarseQuantizer *coarse, int list, float *out);
 

@@ -35,6 +35,7 @@ typedef struct ModelSpec
 	bool reranks_from_table;
 	bool keyed;	 /* so each code is stored twice */
 	double rows; /* how many rows the index will hold */
+	Crew *crew;	 /* helps with a sample that is in its memory; may be NULL */
 } ModelSpec;
 
 typedef struct Model

@@ -346,7 +346,7 @@ model_train(const ModelSpec *spec, float *sample, int sample_size)
 	model->transform = pretransform_fit(spec->metric, spec->dims, rows, count);
 	for (Size i = 0; i < (Size) count; i++)
 		pretransform_row(model->transform, rows + i * spec->dims, rows + i * spec->dims);
-	model->coarse = coarse_train(rows, count, spec->dims, model->lists);
+	model->coarse = coarse_train(rows, count, spec->dims, model->lists, spec->crew);
 	if (spec->quantizer != QUANTIZER_FLAT)
 		model_set_codec(model, choose_quantizer(model, spec, sample, rows, count));
 	return model;

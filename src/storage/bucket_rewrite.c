@@ -18,7 +18,7 @@
 #include "storage/buckets.h"
 #include "storage/locks.h"
 #include "storage/pack.h"
-#include "storage/record_sort.h"
+#include "work/record_sort.h"
 
 /* Late entries are moved beside the inserts, this often at most, until only so few are left. */
 #define CATCH_UP_PASSES 4

@@ -12,7 +12,7 @@
 #include "utils/backend_status.h"
 #include "utils/resowner.h"
 
-#include "index/attempt.h"
+#include "work/attempt.h"
 
 /* A command's row in its pg_stat_progress view, which rolling back a subtransaction removes. */
 typedef struct Progress

@@ -11,7 +11,7 @@
 #include "utils/typcache.h"
 
 #include "compat.h"
-#include "storage/record_sort.h"
+#include "work/record_sort.h"
 
 struct RecordSort
 {
