@@ -25,6 +25,11 @@ from django.forms import modelform_factory
 from tools.examples import nearest
 from tools.vectors import clustered
 
+# Django warns of a removal with these two, in turn.
+pytestmark = pytest.mark.filterwarnings(
+    "error::DeprecationWarning", "error::PendingDeprecationWarning"
+)
+
 
 class Shop(AppConfig):
     name = __name__

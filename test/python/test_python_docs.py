@@ -17,16 +17,22 @@ def shop(cluster, tmp_path):
     ("heading", "result", "rows"),
     [
         ("One search", PAIRS, TENANT),
+        ("asyncio", PAIRS, "items"),
         ("Streams", PAIRS, "items"),
         ("SQLAlchemy", "[line[:2] for line in printed]", TENANT),
         ("psycopg", "[row[:2] for row in rows]", TENANT),
         ("asyncpg", "[row[:2] for row in rows]", TENANT),
     ],
-    ids=["search", "streams", "sqlalchemy", "psycopg", "asyncpg"],
+    ids=["search", "asyncio", "streams", "sqlalchemy", "psycopg", "asyncpg"],
 )
 def test_example(shop, heading, result, rows):
     capture = "printed = []; print = lambda *line: printed.append(line)"
     assert shop.run(capture, *blocks(heading), result=result) == shop.expected(rows)
+
+
+def test_row_security_example(shop):
+    result = f"[{PAIRS}, {PAIRS.replace('found', 'streamed')}]"
+    assert shop.run(*blocks("Row security"), result=result) == [shop.expected(TENANT)] * 2
 
 
 def test_each_example(shop):

@@ -13,6 +13,7 @@ import pytest
 from batchivf import each
 from batchivf._batch import as_batch
 from batchivf._search import Search
+from batchivf._steps import run
 from support.plans import scans
 
 from tools.vectors import clustered, copy_rows
@@ -108,8 +109,9 @@ def test_queries_with_equal_values_go_together(conn, queries, column, values):
     expected = plain_sql(conn, queries, "x = $1", texts)
     assert search(conn, queries, "x = $1", each(values)) == expected
 
-    plan = Search.describe(conn, "items", "v", "id", {"filter": "x = $1", "params": [each(values)]})
-    statement = plan.start(conn, as_batch(queries))[0].statement(as_batch(queries))
+    arguments = {"filter": "x = $1", "params": [each(values)]}
+    plan = run(conn, Search.describe(conn, "items", "v", "id", arguments))
+    statement = run(conn, plan.start(conn, as_batch(queries)))[0].statement(as_batch(queries))
     [scan] = scans(conn, statement.sql, statement.values)
     assert scan["Queries"] == COUNT
     assert scan["Batches"] <= 3
@@ -118,7 +120,8 @@ def test_queries_with_equal_values_go_together(conn, queries, column, values):
 def test_an_index_with_keys(conn, queries):
     conn.execute("DROP INDEX items_v_idx; ALTER TABLE items ALTER tenant TYPE bigint")
     conn.execute("CREATE INDEX keyed ON items USING batchivf (tenant, v array_l2_ops) INCLUDE (id)")
-    assert Search.describe(conn, "items", "v", None, {}).indexes(conn) == {"keyed": "l2"}
+    plan = run(conn, Search.describe(conn, "items", "v", None, {}))
+    assert run(conn, plan.indexes(conn)) == {"keyed": "l2"}
     arguments = {"k": 3, "probes": 1000, "filter": "tenant = $1", "params": [each(TENANTS)]}
     found = batchivf.search(conn, "items", "v", queries, **arguments)
     assert pairs(found) == plain_sql(conn, queries, "tenant = $1", TENANTS)

@@ -1,5 +1,6 @@
 """batchivf.search: what it accepts, and what it returns."""
 
+import asyncio
 import datetime
 import decimal
 import enum
@@ -8,6 +9,7 @@ import uuid
 
 import batchivf
 import numpy as np
+import pandas as pd
 import psycopg
 import pyarrow as pa
 import pytest
@@ -54,6 +56,7 @@ def test_containers(search, data):
     queries = data[1]
     expected = pairs(search(queries))
     flat = pa.array(queries.ravel())
+    texts = [str(query) for query in queries.tolist()]
     for spelling in [
         queries.astype(">f8"),
         np.asfortranarray(queries),
@@ -64,16 +67,130 @@ def test_containers(search, data):
         pa.FixedSizeListArray.from_arrays(flat, 8),
         pa.chunked_array([queries[:5].tolist(), queries[5:].tolist()]),
         pa.FixedShapeTensorArray.from_numpy_ndarray(queries),
+        np.asfortranarray(queries.astype(">f4")),
+        np.repeat(queries, 2, axis=1)[:, ::2],
+        list(pa.array(queries.tolist())),
+        pa.table({"v": queries.tolist()}),
+        pa.table(list(queries.T), list("abcdefgh")),
+        pd.DataFrame(queries),
+        pd.DataFrame({"v": list(queries)}),
+        texts,
+        np.array(texts),
+        pd.Series(texts),
+        pa.array(texts),
+        [text.replace("[", " {").replace("]", "}\r\n") for text in texts],
+        f"\N{BYTE ORDER MARK}[{','.join(texts)}]",
     ]:
         assert pairs(search(spelling)) == expected
-    for one in [queries[0], queries[0].tolist(), Vector(queries[0])]:
+    for one in [queries[0], queries[0].tolist(), Vector(queries[0]), texts[0]]:
         assert pairs(search(one)) == expected[:10]
-    for none in [[], queries[:0], None, [None, None]]:
+    for none in [[], queries[:0], None, [None, None], pd.NA, pd.Series([np.nan] * 3)]:
         assert len(search(none)) == 0
 
     gaps = [None, queries[1].tolist(), None, queries[3].tolist()]
-    for spelling in [gaps, pa.array(gaps)]:
-        assert pairs(search(spelling)) == [pair for pair in expected if pair[0] in (2, 4)]
+    absent = np.array([True, False, True, False])
+    blanked = np.where(absent[:, None], np.nan, queries[:4])
+    fixed = pa.FixedSizeListArray.from_arrays(flat[:32], 8, mask=pa.array(absent))
+    for spelling in [
+        gaps,
+        pa.array(gaps),
+        pa.chunked_array([gaps[:1], gaps[1:]], pa.list_(pa.float64())),
+        list(pa.array(gaps)),
+        fixed,
+        pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.float32(), [8]), fixed),
+        pa.array([gap or [None] * 8 for gap in gaps]),
+        pa.Table.from_pandas(pd.DataFrame(blanked)),
+        pd.Series(gaps),
+        pd.Series(gaps, dtype=pd.ArrowDtype(pa.list_(pa.float64()))),
+        pd.Series(list(queries[:4])).mask(absent),
+        pd.Series(list(queries[:4])).mask(absent).tolist(),
+        pd.Series(texts[:4], dtype="string").mask(absent),
+        pd.Series(texts[:4], dtype="string").mask(absent).to_numpy(),
+        pd.DataFrame(blanked),
+        pd.DataFrame(blanked).astype("Float32"),
+        np.ma.masked_invalid(blanked),
+        ["null", texts[1], "NULL", texts[3]],
+    ]:
+        found = search(spelling)
+        assert pairs(found) == [pair for pair in expected if pair[0] in (2, 4)], spelling
+        assert found.queries == range(1, 5)
+
+
+def test_matrices(search, data):
+    rows, queries = data
+    distances, ids = search(queries, k=4, exact=True).to_matrices()
+    true = np.linalg.norm(queries[:, None] - rows, axis=2)
+    assert (distances.dtype, ids.dtype) == (np.float32, np.int64)
+    assert ids.tolist() == np.argsort(true)[:, :4].tolist()
+    np.testing.assert_allclose(distances, np.sort(true)[:, :4], rtol=1e-5)
+
+    few = search([None, rows[1], None], k=3, filter="id IN (1, 2)", columns=["id", "embedding"])
+    distances, ids = few.to_matrices("id")
+    assert ids.tolist() == [[-1, -1, -1], [1, 2, -1], [-1, -1, -1]]
+    assert np.isposinf(distances).tolist() == (ids == -1).tolist()
+    assert few.to_matrices("embedding")[1][1, 2] is None
+    np.testing.assert_allclose(few.to_matrices("embedding")[1][1, 0], rows[1])
+    with pytest.raises(ValueError, match="which of the columns"):
+        few.to_matrices()
+    assert search(rows[:2], k=None, max_distance=0).to_matrices()[1].tolist() == [[0], [1]]
+    assert search([]).to_matrices()[1].shape == (0, 10)
+
+
+def test_matrices_of_a_stream(cluster, database, search, data):
+    with batchivf.open_search(cluster.dsn(database), "items", "embedding", batch_size=7) as session:
+        ids = [found.to_matrices()[1] for found in session.map_batches(data[1])]
+    assert np.vstack(ids).tolist() == search(data[1]).to_matrices()[1].tolist()
+
+
+def test_pandas(conn):
+    conn.execute("""CREATE TABLE t (v real[], big bigint, flag bool, name text);
+                    INSERT INTO t VALUES ('{1}', 9007199254740993, true, 'a');
+                    INSERT INTO t VALUES ('{2}')""")
+    found = batchivf.search(conn, "t", "v", [0], metric="l2", columns=["v", "big", "flag", "name"])
+    frame = found.to_pandas()
+    assert frame.iloc[0].tolist() == [1, 1, 1.0, [1.0], 9007199254740993, True, "a"]
+    assert frame.iloc[1].isna().tolist() == [False] * 4 + [True] * 3
+    assert (frame["big"].dtype, frame["flag"].dtype) == ("Int64", "boolean")
+    assert found.to_matrices("big")[1][0, :3].tolist() == [9007199254740993, None, None]
+    assert list(batchivf.search(conn, "t", "v", [], metric="l2").to_pandas())[3:] == list(frame)[4:]
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_asyncio(cluster, database, search, data, autocommit):
+    rows, queries = data
+    own = np.arange(0, 300, 3)
+
+    async def main():
+        dsn = cluster.dsn(database)
+        async with await psycopg.AsyncConnection.connect(dsn, autocommit=autocommit) as conn:
+
+            def find(**arguments):
+                return batchivf.asearch(conn, "items", "embedding", queries, k=3, **arguments)
+
+            # The second has the wrong type for the driver, and is sent again.
+            for condition in ["tenant = $1", "tenant::text = $1"]:
+                found = await find(filter=condition, params=[0], exact=True)
+                assert pairs(found) == nearest(own, rows[own], queries, 3)
+            async with conn.pipeline():
+                found = await find(columns=["id", "embedding"])
+            assert pairs(found) == pairs(search(queries, k=3))
+            with pytest.raises(TypeError, match="asearch"):
+                batchivf.search(conn, "items", "embedding", queries)
+
+            # The loop runs meanwhile, and the timeout reaches the server.
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(find(filter="pg_sleep(600) IS NOT NULL"), 0.2)
+            await conn.rollback()
+            with pytest.raises(psycopg.errors.UndefinedColumn):
+                await find(filter="nope = $1", params=[1])
+
+    asyncio.run(main())
+
+
+def test_pipeline_mode(conn, search, data):
+    expected = pairs(search(data[1]))
+    with conn.pipeline():
+        assert pairs(search(data[1])) == expected
 
 
 @pytest.mark.parametrize(
@@ -188,7 +305,13 @@ def test_bad_input(conn, search, data):
         (ValueError, r"query 3 has shape \(7,\)", [good, None, good[:7]], {}),
         (ValueError, "must not contain None", [[1.0, None]], {}),
         (ValueError, "masked elements", np.ma.masked_greater(good, good.min()), {}),
-        (TypeError, "arrays of numbers", "[1,2]", {}),
+        (ValueError, "query 1: .*must not contain None", pa.array([[1.0, None]]), {}),
+        (ValueError, "query 2: .*must not contain None", pd.DataFrame([[1, 2], [1, None]]), {}),
+        (ValueError, r"query 2: '\[1. 2.\]' is not a vector.*commas", [good, "[1. 2.]"], {}),
+        (ValueError, "query 1: '1,2' is not a vector.*brackets", ["1,2"], {}),
+        (ValueError, "query 1: '' is not a vector", [""], {}),
+        (TypeError, "arrays of numbers", {"v": [1, 2]}, {}),
+        (psycopg.DataError, "NaN", [float("nan")] * 8, {}),
         (TypeError, "unknown search argument 'limit'", good, {"limit": 3}),
         (TypeError, "params must be a sequence", good, {"params": "7"}),
         (ValueError, "no column 'nope'", good, {"columns": ["nope"]}),

@@ -170,9 +170,10 @@ def test_statement_composes(engine, shop):
         assert row.distance == pytest.approx(np.linalg.norm(difference), rel=1e-5)
 
 
-def test_asyncpg(engine, shop):
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+def test_async_session(engine, shop, driver):
     async def run():
-        other = create_async_engine(engine.url.set("postgresql+asyncpg"), poolclass=sa.NullPool)
+        other = create_async_engine(engine.url.set(f"postgresql+{driver}"), poolclass=sa.NullPool)
         where = Item.name.like("1%")
         async with AsyncSession(other) as session:
             statement = search(Item.embedding, shop.queries, k=3, where=where, options={})

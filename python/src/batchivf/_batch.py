@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from batchivf._containers import Floats, floats, is_nested, is_null, unwrap
 
 
 @dataclass(frozen=True)
@@ -49,41 +49,6 @@ class Batch:
         return b"".join([header.getvalue(), values.reshape(-1).data])
 
 
-def unwrap(value: Any) -> Any:
-    """Take the NumPy form of Arrow's arrays, pandas' series and pgvector's vectors."""
-    if hasattr(value, "chunks") and hasattr(value, "combine_chunks"):
-        value = value.combine_chunks()
-    if hasattr(value, "to_numpy_ndarray"):
-        return value.to_numpy_ndarray()
-    if hasattr(value, "null_count") and hasattr(value, "buffers"):
-        return value.to_numpy(zero_copy_only=False)
-    return value.to_numpy() if hasattr(value, "to_numpy") else value
-
-
-def is_nested(value: Any) -> bool:
-    """Is it a container of vectors that NumPy has not laid out as one block?"""
-    if isinstance(value, np.ndarray):
-        if value.dtype != object or value.ndim == 0:
-            return False
-    elif not isinstance(value, list | tuple):
-        return False
-    first = next((item for item in value if item is not None), None)
-    return not np.isscalar(first)
-
-
-def floats(value: Any) -> Floats:
-    value = unwrap(value)
-    if np.ma.is_masked(value):
-        raise ValueError("a query must not have masked elements")
-    array = np.asarray([unwrap(item) for item in value] if is_nested(value) else value)
-    if array.dtype == object and None in array.ravel().tolist():
-        raise ValueError("a query must not contain None")
-    if array.dtype.kind not in "fiuO" or array.ndim == 0:
-        raise TypeError(f"queries must be arrays of numbers, not {type(value).__name__}")
-    with np.errstate(over="ignore"):
-        return array.astype(np.float32, copy=False)
-
-
 def whole(values: Floats) -> Batch:
     return Batch(values, np.zeros(len(values), np.bool_))
 
@@ -110,14 +75,25 @@ def concatenate(parts: Sequence[Batch], first_index: int) -> Batch:
     return Batch(joined, missing)
 
 
+def null_query() -> Batch:
+    return Batch(np.empty((1, 0), np.float32), np.ones(1, np.bool_))
+
+
+def one_query(query: Any, query_index: int) -> Batch:
+    try:
+        query = unwrap(query)
+        return null_query() if is_null(query) else whole(floats(query)[None])
+    except ValueError as error:
+        raise ValueError(f"query {query_index}: {error}") from None
+
+
 def as_batch(queries: Any, multivector: bool = False, first_index: int = 1) -> Batch:
-    """Read a batch, or one query.  None, alone or in a sequence, is a NULL query."""
+    """Read a batch, or one query.  A missing value, alone or in a sequence, is a NULL query."""
     queries = unwrap(queries)
-    null = Batch(np.empty((1, 0), np.float32), np.ones(1, np.bool_))
     if queries is None:
-        return null
+        return null_query()
     if is_nested(queries):
-        parts = [null if query is None else whole(floats(query)[None]) for query in queries]
+        parts = [one_query(query, n) for n, query in enumerate(queries, first_index)]
         batch = concatenate(parts, first_index)
     else:
         values = floats(queries)
@@ -133,7 +109,7 @@ def as_batch(queries: Any, multivector: bool = False, first_index: int = 1) -> B
 def is_single(queries: Any, batch: Batch) -> bool:
     """Was the batch read from one query, and not from a sequence of them?"""
     if len(batch) != 1 or not batch.given:
-        return queries is None
+        return unwrap(queries) is None
     return floats(queries).ndim < batch.values.ndim
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchivf._batch import Batch, as_batch, is_single
+from batchivf._containers import column_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,14 +74,6 @@ def fit(params: Sequence[Any], batch: Batch, multivector: bool) -> list[Any]:
             raise wrong_length("each()", len(param.values), len(batch))
     # A batch of nothing but NULL queries is sent as an empty one.
     return [Each() if isinstance(param, Each) and not batch.given else param for param in params]
-
-
-def column_names(table: Any) -> list[str] | None:
-    """Name the columns of a mapping, a data frame or an Arrow table; None for anything else."""
-    if isinstance(table, Mapping):
-        return list(table)
-    names = getattr(table, "column_names", None) or getattr(table, "columns", None)
-    return None if names is None else list(names)
 
 
 class StreamParams:

@@ -5,7 +5,11 @@ from typing import Any, TypedDict
 
 from batchivf._call import OPERATORS
 
-QUANTIZERS = ("auto", "flat", "sq8", "pq4", "pq8", "rabitq")
+# The options whose values are words.
+CHOICES = {
+    "quantizer": ("auto", "flat", "sq8", "pq4", "pq8", "rabitq"),
+    "graph": ("auto", "on", "off"),
+}
 
 
 class IndexOptions(TypedDict, total=False):
@@ -17,6 +21,8 @@ class IndexOptions(TypedDict, total=False):
     store_vectors: bool
     recall: float
     dimensions: int
+    include_bytes: int
+    graph: str | bool
 
 
 def checked_metric(metric: str) -> str:
@@ -41,9 +47,11 @@ def storage_parameters(options: Mapping[str, Any]) -> dict[str, str]:
     for name, value in options.items():
         if name not in IndexOptions.__annotations__:
             raise TypeError(f"unknown index option {name!r}")
-        if name == "quantizer":
-            if str(value).lower() not in QUANTIZERS:
-                raise ValueError(f"unknown quantizer {value!r}: they are {', '.join(QUANTIZERS)}")
+        if name == "graph" and isinstance(value, bool):
+            value = "on" if value else "off"
+        if name in CHOICES:
+            if str(value).lower() not in CHOICES[name]:
+                raise ValueError(f"unknown {name} {value!r}: it may be {', '.join(CHOICES[name])}")
         elif not isinstance(value, int | float):
             raise TypeError(f"index option {name!r} cannot be {value!r}")
         written[name] = str(value).lower()

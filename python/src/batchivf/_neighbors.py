@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchivf._call import OUTPUTS
+
 if TYPE_CHECKING:
+    import pandas
     import pyarrow
 
 # By the name in pg_type.  These become NumPy's own types; the rest stay Python objects.
@@ -41,6 +44,8 @@ class Neighbors:
     types: dict[str, str]
     queries: range
     """The query_index of each query that was searched, whether or not it has rows."""
+    k: int | None = None
+    """The most rows that a query may have, if there is such a limit."""
 
     def __len__(self) -> int:
         return len(self.query_index)
@@ -67,6 +72,41 @@ class Neighbors:
         return pyarrow.table(
             {name: arrow_column(values, self.types[name]) for name, values in self.columns.items()}
         )
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return a data frame.  Numbers and booleans with NULLs have pandas' nullable types."""
+        import pandas
+
+        def series(values: NDArray[Any]) -> "pandas.Series":
+            if not isinstance(values, np.ma.MaskedArray):
+                return pandas.Series(values)
+            return pandas.Series(pandas.array(values.data)).mask(values.mask)
+
+        return pandas.DataFrame({name: series(values) for name, values in self.columns.items()})
+
+    def to_matrices(self, column: str | None = None) -> tuple[NDArray[np.float32], NDArray[Any]]:
+        """Return (distances, ids) with a row of k for each query, as FAISS's search() does.
+
+        The ids are those of `column`, which may be left out if only one was fetched.  Where a
+        query has fewer than k rows, the distance is infinity, and the id is -1 if the column has
+        integers and no NULLs, else None.
+        """
+        if column is None:
+            fetched = [name for name in self.columns if name not in OUTPUTS]
+            if len(fetched) != 1:
+                raise ValueError(f"say which of the columns {fetched} has the ids")
+            [column] = fetched
+        values = self.columns[column]
+        shape = len(self.queries), int(self.rank.max(initial=0) if self.k is None else self.k)
+        places = self.query_index - self.queries.start, self.rank - 1
+        distances = np.full(shape, np.inf, np.float32)
+        distances[places] = self.distance
+        if values.dtype.kind == "i" and not np.ma.is_masked(values):
+            ids = np.full(shape, -1, np.int64)
+        else:
+            ids, values = np.full(shape, None), np.fromiter(values.tolist(), object, len(values))
+        ids[places] = values
+        return distances, ids
 
 
 def numpy_column(values: Sequence[Any], type_name: str) -> NDArray[Any]:

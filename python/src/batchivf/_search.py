@@ -1,7 +1,7 @@
 """One search on a psycopg connection: what the catalog says of the table, and the statement."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -11,18 +11,20 @@ import psycopg
 from numpy.typing import NDArray
 from psycopg import errors
 from psycopg.pq import TransactionStatus
-from psycopg.rows import tuple_row
 
 from batchivf._batch import Batch, as_batch
 from batchivf._call import DEFAULT_K, OUTPUTS, SearchArguments, bind_arguments, from_clause, quote
 from batchivf._each import Each, fit
 from batchivf._neighbors import NUMPY_TYPES, Neighbors, numpy_column
 from batchivf._params import typed_params, untyped_params
+from batchivf._steps import Request, Steps, arun, fetch, load_rows, run
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Connection = psycopg.Connection[Any]
+AnyConnection = Connection | psycopg.AsyncConnection[Any]
+Arrays = list[NDArray[Any]]
 Table = str | tuple[str, str]
 Columns = Sequence[str] | Mapping[str, str] | None
 
@@ -75,12 +77,6 @@ WHERE indisvalid AND indrelid = ANY (ARRAY(SELECT oid FROM reached))
       AND (SELECT relkind FROM pg_catalog.pg_class WHERE oid = indexrelid) = 'i'"""
 
 
-def fetch(conn: Connection, sql: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-    """Run a query whatever the connection's factories, and leave no prepared statement behind."""
-    with psycopg.Cursor(conn, row_factory=tuple_row) as cursor:
-        return cursor.execute(sql, values, prepare=False).fetchall()
-
-
 def unpack(data: bytes | None, type_name: str) -> NDArray[Any] | None:
     """Read a 1-D array in PostgreSQL's binary format; None if it has NULLs."""
     dtype = np.dtype(NUMPY_TYPES[type_name])
@@ -105,11 +101,15 @@ class Search:
 
     @staticmethod
     def describe(
-        conn: Connection, table: Table, column: str, columns: Columns, arguments: Mapping[str, Any]
-    ) -> "Search":
+        conn: AnyConnection,
+        table: Table,
+        column: str,
+        columns: Columns,
+        arguments: Mapping[str, Any],
+    ) -> Steps["Search"]:
         bound = bind_arguments(arguments)
         name = table if isinstance(table, str) else quote(*table) % ()
-        rows = fetch(conn, DESCRIBE_TABLE, [name])
+        rows = yield from fetch(conn, DESCRIBE_TABLE, [name])
         types = {row[2]: row[3] for row in rows}
         if columns is None:
             columns = [row[2] for row in rows if row[4]] or [c for c in types if c != column]
@@ -147,7 +147,7 @@ class Search:
         """Return the search with these parameters, whose each() must fit the batch."""
         return replace(self, arguments=self.arguments | {"params": fit(params, batch, multivector)})
 
-    def start(self, conn: Connection, batch: Batch) -> tuple["Search", list[NDArray[Any]]]:
+    def start(self, conn: AnyConnection, batch: Batch) -> Steps[tuple["Search", Arrays]]:
         """Search a first batch; return the search with `params` as text, and the batch's columns.
 
         Parameters have the driver's types.  A filter that the driver's own query could not run
@@ -156,27 +156,27 @@ class Search:
         typed = replace(self, arguments=typed_params(self.arguments, conn))
         values = chain(*(p.values if isinstance(p, Each) else [p] for p in self.params))
         if all(isinstance(value, str | None) for value in values):
-            return typed, typed.statement(batch).run(conn)
+            return typed, (yield from typed.statement(batch).execute(conn))
         # Inside a transaction, only a savepoint lets a second statement follow an error.
         idle = conn.info.transaction_status == TransactionStatus.IDLE
-        with suppress(*TYPE_ERRORS), nullcontext() if idle else conn.transaction():
-            return typed, typed.statement(batch).run(conn)
+        with suppress(*TYPE_ERRORS):
+            return typed, (yield from typed.statement(batch).execute(conn, savepoint=not idle))
         untyped = replace(self, arguments=untyped_params(self.arguments, conn))
-        return untyped, untyped.statement(batch).run(conn)
+        return untyped, (yield from untyped.statement(batch).execute(conn))
 
-    def indexes(self, conn: Connection) -> dict[str, str]:
+    def indexes(self, conn: AnyConnection) -> Steps[dict[str, str]]:
         """Map the indexes that may serve the search to their metrics."""
-        rows = fetch(conn, FIND_INDEXES, [quote(*self.table) % ()])
+        rows = yield from fetch(conn, FIND_INDEXES, [quote(*self.table) % ()])
         # A view may rename the column, or compute it.
         rows = [row for row in rows if row[2] == self.column] or rows
         metric = self.arguments.get("metric")
         return {row[0]: row[1] for row in rows if metric is None or row[1] == metric.lower()}
 
-    def is_multivector(self, conn: Connection) -> bool:
+    def is_multivector(self, conn: AnyConnection) -> Steps[bool]:
         """Is a 2-D array one query?"""
         if metric := self.arguments.get("metric"):
             return bool(metric.lower() == "maxsim")
-        metrics = set(self.indexes(conn).values())
+        metrics = set((yield from self.indexes(conn)).values())
         if "maxsim" in metrics and len(metrics) > 1:
             raise ValueError(f"name the metric: there are indexes for {', '.join(sorted(metrics))}")
         return "maxsim" in metrics
@@ -199,7 +199,8 @@ class Search:
     def neighbors(self, columns: Sequence[NDArray[Any]], queries: range) -> Neighbors:
         named = dict(zip(self.types, columns, strict=True))
         named["query_index"] = named["query_index"].astype(np.int64) + (queries.start - 1)
-        return Neighbors(named, self.types | {"query_index": "int8"}, queries)
+        k = self.arguments.get("k", DEFAULT_K)
+        return Neighbors(named, self.types | {"query_index": "int8"}, queries, k)
 
     def no_neighbors(self) -> Neighbors:
         return self.neighbors([numpy_column([], name) for name in self.types.values()], range(1, 1))
@@ -212,24 +213,43 @@ class Statement:
     packed: bool
     types: dict[str, str]
 
-    def run(self, conn: Connection) -> list[NDArray[Any]]:
-        with psycopg.Cursor(conn, row_factory=tuple_row) as cursor:
-            cursor.execute(self.sql, self.values, prepare=False, binary=self.packed)
-            types = list(self.types.values())
-            if not self.packed:
-                rows = cursor.fetchall()
-                return [numpy_column([row[n] for row in rows], t) for n, t in enumerate(types)]
+    def execute(self, conn: AnyConnection, savepoint: bool = False) -> Steps[Arrays]:
+        result = yield Request(self.sql, self.values, self.packed, savepoint)
+        types = list(self.types.values())
+        if not self.packed:
+            rows = load_rows(conn, result)
+            return [numpy_column([row[n] for row in rows], t) for n, t in enumerate(types)]
 
-            assert cursor.pgresult is not None
-            columns = []
-            loaded = None
-            for n, type_name in enumerate(types):
-                column = unpack(cursor.pgresult.get_value(0, n), type_name)
-                if column is None:
-                    loaded = loaded or cursor.fetchall()[0]
-                    column = numpy_column(loaded[n], type_name)
-                columns.append(column)
-            return columns
+        columns = []
+        loaded = None
+        for n, type_name in enumerate(types):
+            column = unpack(result.get_value(0, n), type_name)
+            if column is None:
+                loaded = loaded or load_rows(conn, result)[0]
+                column = numpy_column(loaded[n], type_name)
+            columns.append(column)
+        return columns
+
+
+def search_steps(
+    conn: AnyConnection,
+    table: Table,
+    column: str,
+    queries: Any,
+    columns: Columns,
+    arguments: Mapping[str, Any],
+) -> Steps[Neighbors]:
+    plan = yield from Search.describe(conn, table, column, columns, arguments)
+    batch = as_batch(queries)
+    if plan.each:
+        one_value = len(batch) > 1 and len(plan.each[0].values) == 1
+        plan = plan.given(plan.params, batch, one_value and (yield from plan.is_multivector(conn)))
+    plan, found = yield from plan.start(conn, batch)
+    count = len(batch)
+    # Rows for a second query prove, without asking the catalog, that a 2-D array was a batch.
+    if batch.values.ndim == 2 and count > 1 and not np.any(found[0] > 1):
+        count = len(as_batch(queries, (yield from plan.is_multivector(conn))))
+    return plan.neighbors(found, range(1, count + 1))
 
 
 def search(
@@ -247,14 +267,21 @@ def search(
     sequence of vectors and Nones, or one vector; under maxsim each has one more level.
     `columns` are those to return, by default the primary key; a mapping renames them.
     """
-    plan = Search.describe(conn, table, column, columns, arguments)
-    batch = as_batch(queries)
-    if plan.each:
-        one_value = len(batch) > 1 and len(plan.each[0].values) == 1
-        plan = plan.given(plan.params, batch, one_value and plan.is_multivector(conn))
-    plan, found = plan.start(conn, batch)
-    count = len(batch)
-    # Rows for a second query prove, without asking the catalog, that a 2-D array was a batch.
-    if batch.values.ndim == 2 and count > 1 and not np.any(found[0] > 1):
-        count = len(as_batch(queries, plan.is_multivector(conn)))
-    return plan.neighbors(found, range(1, count + 1))
+    if isinstance(conn, psycopg.AsyncConnection):
+        raise TypeError("on an AsyncConnection, use `await batchivf.asearch(...)`")
+    return run(conn, search_steps(conn, table, column, queries, columns, arguments))
+
+
+async def asearch(
+    conn: psycopg.AsyncConnection[Any],
+    table: Table,
+    column: str,
+    queries: Any,
+    *,
+    columns: Columns = None,
+    **arguments: "Unpack[SearchArguments]",
+) -> Neighbors:
+    """Do what search() does, on an asyncio connection.  Cancelling the task cancels the search."""
+    if not isinstance(conn, psycopg.AsyncConnection):
+        raise TypeError(f"asearch() needs psycopg's AsyncConnection, not {type(conn).__name__}")
+    return await arun(conn, search_steps(conn, table, column, queries, columns, arguments))

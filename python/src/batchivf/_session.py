@@ -17,9 +17,11 @@ from psycopg.pq import TransactionStatus
 
 from batchivf._batch import Batch, as_batch, micro_batches
 from batchivf._call import SearchArguments, quote
-from batchivf._each import StreamParams, column_names
+from batchivf._containers import column_names
+from batchivf._each import StreamParams
 from batchivf._neighbors import Neighbors
-from batchivf._search import Columns, Connection, Search, Table, fetch
+from batchivf._search import Columns, Connection, Search, Table
+from batchivf._steps import fetch, run
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -77,7 +79,7 @@ def connect(dsn: str, snapshot: str | None) -> Connection:
 
 def hold_snapshot(conn: Connection, dsn: str) -> Server:
     """Export the connection's snapshot, and pin a DSN that may name several hosts to its own."""
-    [(snapshot,)] = fetch(conn, "SELECT pg_catalog.pg_export_snapshot()")
+    [(snapshot,)] = run(conn, fetch(conn, "SELECT pg_catalog.pg_export_snapshot()"))
     info = conn.info
     pinned = make_conninfo(dsn, host=info.host, hostaddr=info.hostaddr or None, port=info.port)
     return Server(pinned, f"{info.host}:{info.port}", snapshot)
@@ -130,9 +132,9 @@ class Worker:
     def prewarm(self, search: Search) -> None:
         conn = self.ready()
         function = quote(search.extension_schema, "batchivf_prewarm")
-        for index in search.indexes(conn):
+        for index in run(conn, search.indexes(conn)):
             with suppress(errors.InsufficientPrivilege), conn.transaction():
-                fetch(conn, f"SELECT {function}(%s::pg_catalog.regclass)", [index])
+                run(conn, fetch(conn, f"SELECT {function}(%s::pg_catalog.regclass)", [index]))
 
     def interrupt(self) -> None:
         self.stopped = True
@@ -267,11 +269,12 @@ class SearchSession:
         """Return what searches a micro-batch later, even if the producer reuses its buffer."""
         search = self.ticket.search
         if not search.each:
-            return search.statement(batch).run
+            statement = search.statement(batch)
+            return lambda conn: run(conn, statement.execute(conn))
         # The values' types are known only now, and a connection's adapters write them.
         own = search.given(params.take(len(batch)), batch)
         kept = Batch(batch.values.copy(), batch.missing)
-        return lambda conn: own.start(conn, kept)[1]
+        return lambda conn: run(conn, own.start(conn, kept))[1]
 
     def _run(self, statement: Callable[[Connection], list[Any]], queries: range) -> Neighbors:
         worker = self._idle.get()
@@ -319,10 +322,13 @@ def open_search(
             holders.append(connect(one, exported))
             stack.callback(holders[-1].close)
         servers = tuple(map(hold_snapshot, holders, dsns))
-        search = Search.describe(holders[0], table, column, columns, arguments)
+        conn = holders[0]
+        search = run(conn, Search.describe(conn, table, column, columns, arguments))
         if search.params and not search.each:
-            search, _ = search.start(holders[0], as_batch([]))
-        ticket = Ticket(search, search.is_multivector(holders[0]), servers, batch_size, retries)
+            search, _ = run(conn, search.start(conn, as_batch([])))
+        ticket = Ticket(
+            search, run(conn, search.is_multivector(conn)), servers, batch_size, retries
+        )
         session = SearchSession(ticket, connections)
         stack.callback(session.close)
         session._start(prewarm)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import django
 import numpy as np
 from django import forms
 from django.contrib.postgres.indexes import PostgresIndex
@@ -14,7 +15,7 @@ from django.db import connections, models
 from django.db.models.functions import Cast
 from django.db.models.sql.constants import INNER
 
-from batchivf._batch import Batch, as_batch, floats
+from batchivf._batch import Batch, as_batch
 from batchivf._call import (
     OPERATORS,
     TuningArguments,
@@ -22,6 +23,7 @@ from batchivf._call import (
     may_be_multivector,
     select_keys,
 )
+from batchivf._containers import floats
 from batchivf._django_each import split_off_each
 from batchivf._each import fit
 from batchivf._index import IndexOptions, checked_metric, operator_class, storage_parameters
@@ -64,13 +66,18 @@ class VectorField(models.Field):
         return "real[]"
 
     def get_placeholder(self, value: Any, compiler: Any, connection: Any) -> str:
+        """Django before 6.1 calls this."""
         return "%s::real[]"
+
+    def get_placeholder_sql(self, value: Any, compiler: Any, connection: Any) -> tuple[str, Any]:
+        sql, values = compiler.compile(value) if hasattr(value, "as_sql") else ("%s", (value,))
+        return f"{sql}::real[]", values
 
     def to_python(self, value: Any) -> list[Any] | None:
         if value is None:
             return None
         try:
-            vector = floats(json.loads(value) if isinstance(value, str) else value)
+            vector = floats(value)
         except (TypeError, ValueError) as error:
             raise ValidationError("Enter a list of numbers.", code="invalid") from error
         if not np.isfinite(vector).all():
@@ -181,6 +188,12 @@ class Hits:
         )
 
 
+def quote_alias(compiler: Any, alias: str) -> str:
+    """Write an alias as the rest of the statement does: Django quotes them all from 6.1 on."""
+    quote = compiler.quote_name if django.VERSION >= (6, 1) else compiler.quote_name_unless_alias
+    return str(quote(alias))
+
+
 @dataclass(frozen=True, eq=False)
 class HitsJoin:
     """The join from a model's table to the search, with what a Query needs of its joins."""
@@ -196,7 +209,7 @@ class HitsJoin:
     nullable = False
 
     def as_sql(self, compiler: Any, connection: Any) -> tuple[str, list[Any]]:
-        own, parent = map(compiler.quote_name_unless_alias, (self.table_alias, self.parent_alias))
+        own, parent = (quote_alias(compiler, a) for a in (self.table_alias, self.parent_alias))
         quote = connection.ops.quote_name
         sql, values = self.hits.as_sql(connection)
         equal = [f"{parent}.{quote(key)} = {own}.key{n}" for n, key in enumerate(self.keys)]
@@ -219,7 +232,7 @@ class HitsColumn(models.Expression):
         self.name = name
 
     def as_sql(self, compiler: Any, connection: Any) -> tuple[str, list[Any]]:
-        return f"{compiler.quote_name_unless_alias(self.alias)}.{self.name}", []
+        return f"{quote_alias(compiler, self.alias)}.{self.name}", []
 
     def relabeled_clone(self, change_map: dict[str, str]) -> "HitsColumn":
         return HitsColumn(change_map.get(self.alias, self.alias), self.name, self.output_field)
