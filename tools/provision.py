@@ -26,7 +26,7 @@ PROFILES: dict[str, tuple[str, tuple[str, ...]]] = {
     "test": ("dev", ("git",)),
     "clients": (
         "clients",
-        ("default-jdk-headless", "iproute2", "libpostgresql-jdbc-java", "pgbouncer"),
+        ("default-jdk-headless", "git", "iproute2", "libpostgresql-jdbc-java", "pgbouncer"),
     ),
     "lint": ("dev", ("git", "clang-tidy")),
     "arm": ("dev", ("gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user")),

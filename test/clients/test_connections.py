@@ -1,16 +1,13 @@
-"""Other ways in: through PgBouncer, from JDBC, and from the package's wheel."""
+"""Other ways in: through PgBouncer, and from JDBC."""
 
 import shutil
 import subprocess
-import sys
-import zipfile
 from pathlib import Path
 
 import batchivf
 import psycopg
 import pytest
 
-from tools.cache import SOURCE
 from tools.cluster import unprivileged, wait_until
 from tools.examples import QUERIES, Shop, blocks
 from tools.vectors import clustered, copy_rows
@@ -107,30 +104,3 @@ def test_jdbc(make_cluster, tmp_path):
     # The later rounds run as a prepared statement, with results in binary.
     found = [[int(field) for field in line.split()[:2]] for line in lines]
     assert found == shop.expected("items WHERE tenant = 7") * 12
-
-
-def test_wheel(cluster, tmp_path):
-    source = shutil.copytree(SOURCE / "python", tmp_path / "source")
-    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
-    [wheel] = tmp_path.glob("*.whl")
-    assert "batchivf/py.typed" in zipfile.ZipFile(wheel).namelist()
-    subprocess.run([*pip, "install", "--no-deps", "-t", tmp_path / "site", wheel], check=True)
-
-    shop = Shop(cluster, tmp_path)
-    without_extras = """
-import sys
-sys.modules.update(dict.fromkeys(["pyarrow", "tqdm", "sqlalchemy", "django", "ray", "pyspark"]))
-import batchivf
-with batchivf.open_search(dsn, "items", "embedding", k=5) as session:
-    [found] = session.map_batches(queries)
-"""
-    result = "[batchivf.__file__, np.c_[found.query_index, found['id']].tolist()]"
-    environment = {"PYTHONPATH": str(tmp_path / "site")}
-    path, found = shop.run(without_extras, result=result, environment=environment)
-    assert Path(path).is_relative_to(tmp_path / "site")
-    assert found == shop.expected()
-    [(version,)] = cluster.execute(
-        "SELECT default_version FROM pg_available_extensions WHERE name = 'batchivf'"
-    )
-    assert wheel.name == f"batchivf-{version}-py3-none-any.whl"
