@@ -19,10 +19,10 @@ DATABASE = "shop"
 QUERIES = np.random.default_rng(0).random((100, 3))
 
 
-def blocks(heading: str, language: str = "python") -> list[str]:
+def blocks(heading: str, language: str = "python", page: str = "python") -> list[str]:
     """Return the code blocks between a heading and the next."""
-    page = (SOURCE / "docs" / "python.md").read_text()
-    [section] = [s for s in re.split(r"(?m)^#+ ", page) if s.startswith(f"{heading}\n")]
+    text = (SOURCE / "docs" / f"{page}.md").read_text()
+    [section] = [s for s in re.split(r"(?m)^#+ ", text) if s.startswith(f"{heading}\n")]
     found = re.findall(rf"(?ms)^```{language}\n(.*?)^```", section)
     assert found, f'"{heading}" has no {language} example'
     return found

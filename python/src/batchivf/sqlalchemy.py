@@ -111,6 +111,13 @@ def type_each(where: Any) -> Any:
     return visitors.cloned_traverse(where, {}, {"bindparam": retype})
 
 
+def as_text(sql: str, values: Sequence[Any]) -> sa.TextClause:
+    """Turn SQL in the "format" style, and its values, into a statement for any driver."""
+    named = {f"value{n}": value for n, value in enumerate(values)}
+    text = sa.text(sql.replace(":", r"\:") % tuple(f":{name}" for name in named))
+    return text.bindparams(*(sa.bindparam(*pair, unique=True) for pair in named.items()))
+
+
 @dataclass(frozen=True)
 class Writer:
     """Writes SQL in the "format" style, with the names that one execution gives to schemas."""
@@ -183,9 +190,7 @@ class Call:
             self.batch,
             self.filtered(writer),
         )
-        named = {f"value{n}": value for n, value in enumerate(values)}
-        text = sa.text(sql.replace(":", r"\:") % tuple(f":{name}" for name in named))
-        return text.bindparams(*(sa.bindparam(*pair, unique=True) for pair in named.items()))
+        return as_text(sql, values)
 
 
 class Hits(sa.TextualSelect):
