@@ -13,6 +13,7 @@ SECTIONS = {
     "awkward": "recall, and batchivf_recall's own figure, on 200 generated data sets",
     "quantizers": "size and speed of each quantizer, and of store_vectors = off",
     "maxsim": "multivector search against its exact scan",
+    "bits": "Hamming search of quantized embeddings beside hnsw and FAISS's binary IVF",
     "filters": "filters by share and strategy beside pgvector, deleted rows, the exact scan",
     "tenants": "key and included columns: Zipf tenants beside FAISS and pgvector, 200,000 tenants",
     "lateral": "the kNN join against the function, and a whole table's self-join",

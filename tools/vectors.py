@@ -60,6 +60,9 @@ def encode(values: Array, type_name: str) -> NDArray[np.uint8]:
     if type_name in PGVECTOR:
         header = struct.pack(">hh", values.shape[1], 0)
         return fill_rows(len(values), header, (values, PGVECTOR[type_name]))
+    if type_name in ("bit", "varbit"):
+        length = struct.pack(">i", values.shape[1])
+        return fill_rows(len(values), length, (np.packbits(values != 0, axis=1), "u1"))
     if type_name.removeprefix("_") in SCALARS:
         return encode_arrays(values, type_name.removeprefix("_"))
     raise TypeError(f"cannot send NumPy values as {type_name}")
@@ -103,7 +106,7 @@ def register_numpy(connection: Connection) -> None:
 def copy_rows(connection: Connection, table: str, **columns: Array) -> None:
     """Load a table by binary COPY: copy_rows(conn, "items", id=ids, embedding=vectors).
 
-    Columns may be booleans, numbers, arrays of those, vector or halfvec.
+    Columns may be booleans, numbers, arrays of those, vector, halfvec or bit.
     """
     query = """SELECT attname, typname FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
                WHERE attrelid = %s::regclass"""

@@ -131,8 +131,9 @@ sample_queries(const Call *call, const Space *space, QueryBatch *out)
 static float
 apart_from(const Call *call, const Family *family, double distance)
 {
-	return (float) (call->metric == METRIC_L2 ? distance * distance
-											  : fabs(distance - family->own_distance));
+	return (float) (call->metric == METRIC_L2 || call->metric == METRIC_L1
+						? distance * distance
+						: fabs(distance - family->own_distance));
 }
 
 static int

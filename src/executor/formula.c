@@ -364,7 +364,7 @@ formula_domain(Metric metric)
 {
 	if (metric == METRIC_IP || metric == METRIC_MAXSIM)
 		return (Span){-INFINITY, INFINITY};
-	return (Span){0, metric == METRIC_COSINE ? 2 : INFINITY};
+	return (Span){0, metric == METRIC_COSINE ? 2 : metric == METRIC_JACCARD ? 1 : INFINITY};
 }
 
 static Node *

@@ -121,7 +121,7 @@ compare_for_groups(Merge *merge, TupleTableSlot *row, Datum vector)
 	Neighbor neighbor = {.row = id_of_number(merge->unsearched_count++), .table = UNSEARCHED_TABLE};
 	Vectors value;
 
-	space_read_row(request->space, vector, &value);
+	space_read_packed(request->space, vector, &value);
 	if (!space_has_distance(request->space, &value))
 		return;
 	request_check_dims(request, value.dims, NULL);
@@ -171,7 +171,7 @@ merge_add_unsearched(Merge *merge, TupleTableSlot *row)
 	id = id_of_number(merge->unsearched_count++);
 
 	MemoryContextSwitchTo(merge->vector_context);
-	space_read_row(merge->request.space, row->tts_values[vector], &value);
+	space_read_packed(merge->request.space, row->tts_values[vector], &value);
 	MemoryContextSwitchTo(merge->context);
 	exact_add(merge->exact, &id, &value);
 	MemoryContextReset(merge->vector_context);

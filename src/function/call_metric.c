@@ -158,7 +158,7 @@ call_find_metric(const Call *call, Query *query)
 	Metrics found =
 		metrics_in_query(query, (Node *) llast_node(TargetEntry, query->targetList)->expr);
 
-	for (Metric metric = METRIC_L2; metric <= METRIC_MAXSIM; metric++)
+	for (Metric metric = METRIC_L2; metric <= LAST_METRIC; metric++)
 		if (found == 1U << metric)
 			return metric;
 	ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("metric must be given"),
@@ -167,5 +167,5 @@ call_find_metric(const Call *call, Query *query)
 							get_rel_name(call->relation))
 				: errdetail("Column \"%s\" of \"%s\" has batchivf indexes for several metrics.",
 							call->column, get_rel_name(call->relation)),
-			errhint("Add metric => 'l2', 'cosine', 'ip' or 'maxsim'."));
+			errhint("Add metric => 'l2', 'cosine', 'ip', 'maxsim', 'l1', 'hamming' or 'jaccard'."));
 }

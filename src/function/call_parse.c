@@ -5,6 +5,8 @@
  */
 #include "postgres.h"
 
+#include <ctype.h>
+
 #include "access/relation.h"
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
@@ -20,6 +22,31 @@
 #include "function/call_each.h"
 #include "function/call_parse.h"
 
+/* Does an operand, outside quotes, start as a driver's placeholder does: %s, %(name)s, ? or :name?
+ */
+static bool
+has_placeholder(const char *filter)
+{
+	char quote = '\0';
+	char before = ' ';
+
+	for (const char *p = filter; *p != '\0'; p++)
+	{
+		if (quote != '\0' ? *p == quote : (*p == '\'' || *p == '"'))
+			quote = (char) (quote != '\0' ? '\0' : *p);
+		else if (quote != '\0')
+			continue;
+		else if (p[0] == '%' && p[1] == 's' && !isalnum((uint8) p[2]) && p[2] != '_')
+			return true;
+		else if (strchr("=<>(,", before) != NULL &&
+				 (*p == '?' || (*p == '%' && p[1] == '(') || (*p == ':' && isalpha((uint8) p[1]))))
+			return true;
+		if (!isspace((uint8) *p))
+			before = *p;
+	}
+	return false;
+}
+
 /* An error's position is in the filter, not in the statement that the client sent. */
 static void
 locate_in_filter(void *filter)
@@ -28,6 +55,10 @@ locate_in_filter(void *filter)
 
 	if (filter == NULL || position <= 0)
 		return;
+	if (ERRCODE_TO_CATEGORY(geterrcode()) == ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION &&
+		has_placeholder(filter))
+		errhint(
+			"The filter's parameters are written $1, $2 and so on, with their values in params.");
 	errposition(0);
 	internalerrposition(position);
 	internalerrquery(filter);

@@ -144,13 +144,16 @@ call_query_plan(const Call *call, List *fields)
 	Node *vector = (Node *) llast_node(TargetEntry, query->targetList)->expr;
 	bool has_subqueries = query->hasSubLinks;
 	VectorKind kind;
+	Space *space;
 
 	/* A column of the wrong type is the first thing to hear of. */
 	if (!space_kind_of_type(getBaseType(exprType(vector)), &kind))
 		space_for_type(exprType(vector), METRIC_L2);
 	result->call = call;
-	result->space = space_for_type(
-		exprType(vector), call->metric != 0 ? call->metric : call_find_metric(call, query));
+	space = space_for_type(exprType(vector),
+						   call->metric != 0 ? call->metric : call_find_metric(call, query));
+	space->dims = space_declared_dims(exprType(vector), exprTypmod(vector));
+	result->space = space;
 
 	choose_group_keys(result, query->targetList);
 	shield_query(query);

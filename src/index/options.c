@@ -105,13 +105,13 @@ options_recall(Relation index)
 static int
 declared_length(Relation index, const Space *space)
 {
-	Form_pg_attribute column = TupleDescAttr(RelationGetDescr(index), space_column(index));
-	int32 typmod = column->atttypmod;
 	int from_option = options_of(index)->dimensions;
-	int from_type;
+	int from_type = space->dims;
 
-	getBaseTypeAndTypmod(column->atttypid, &typmod);
-	from_type = space_declared_dims(space, typmod);
+	if (from_type > MAX_DIMENSIONS)
+		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+						errmsg("column cannot have more than %d dimensions for a batchivf index",
+							   MAX_DIMENSIONS)));
 	if (from_option != 0 && from_type != 0 && from_option != from_type)
 		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 						errmsg("option \"dimensions\" is %d, but the column's type has %d",
@@ -146,6 +146,19 @@ options_check_subvectors(Relation index, const Meta *meta)
 					: errdetail("It counts as %u.", meta->dims)));
 }
 
+/* Codes estimate inner products, which say too little of a direct metric. */
+static void
+make_flat(Meta *meta)
+{
+	if (meta->options.quantizer != QUANTIZER_AUTO && meta->options.quantizer != QUANTIZER_FLAT)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("quantizer \"%s\" does not apply to metric \"%s\"",
+							   quantizer_name(meta->options.quantizer), metric_name(meta->metric)),
+						errhint("Leave it out: this metric's lists are flat.")));
+	meta->options.quantizer = QUANTIZER_FLAT;
+	meta->features |= meta->metric == METRIC_L1 ? FEATURE_L1 : FEATURE_BITS;
+}
+
 void
 options_make_meta(Relation index, const Space *space, Meta *meta)
 {
@@ -160,12 +173,16 @@ options_make_meta(Relation index, const Space *space, Meta *meta)
 							   .quantizer = options->quantizer,
 							   .store_vectors = options->store_vectors},
 				   .metric = space->metric,
-				   .element_bytes = space->kind == KIND_HALFVEC ? sizeof(uint16) : sizeof(float),
+				   .element_bytes = space->kind == KIND_BIT		  ? 0
+									: space->kind == KIND_HALFVEC ? sizeof(uint16)
+																  : sizeof(float),
 				   .dims = dims,
 				   .free_head = InvalidBlockNumber};
 	columns_choose(index, options->include_bytes, &meta->columns);
 	meta->features = (meta->columns.key_count > 0 ? FEATURE_KEYS : 0) |
 					 (meta->columns.included_count > 0 ? FEATURE_INCLUDED : 0);
+	if (metric_is_direct(space->metric))
+		make_flat(meta);
 }
 
 void

@@ -193,6 +193,56 @@ positions_at_most(const float *values, int count, float limit, int32_t *position
 	return found;
 }
 
+/* The bits set in each byte, by looking up its halves. */
+KERNEL_INLINE __m256i
+count_in_bytes(__m256i bits)
+{
+	const __m256i counts = _mm256_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4, 0, 1, 1,
+											2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4);
+	const __m256i low = _mm256_set1_epi8(15);
+
+	return _mm256_add_epi8(_mm256_shuffle_epi8(counts, bits & low),
+						   _mm256_shuffle_epi8(counts, _mm256_srli_epi16(bits, 4) & low));
+}
+
+/* Four rows at a time.  A byte can hold the counts of 31 words. */
+KERNEL_INLINE void
+popcount_sums_of(const uint64_t *panel, int words, const void *const *queries, const int lanes,
+				 int32_t *sums)
+{
+	const __m256i even = _mm256_setr_epi32(0, 2, 4, 6, 0, 2, 4, 6);
+
+	for (size_t row = 0; row < KERNEL_ROWS; row += 4)
+	{
+		__m256i totals[KERNEL_LANES] = {0};
+
+		for (size_t w = 0; w < (size_t) words;)
+		{
+			size_t end = w + 31 < (size_t) words ? w + 31 : (size_t) words;
+			__m256i bytes[KERNEL_LANES] = {0};
+
+			for (; w < end; w++)
+			{
+				__m256i rows = LOAD(panel + w * KERNEL_ROWS + row);
+
+#pragma GCC unroll 4
+				for (int l = 0; l < lanes; l++)
+					bytes[l] = _mm256_add_epi8(
+						bytes[l], count_in_bytes(rows ^ _mm256_set1_epi64x(
+															((const int64_t *) queries[l])[w])));
+			}
+#pragma GCC unroll 4
+			for (int l = 0; l < lanes; l++)
+				totals[l] += _mm256_sad_epu8(bytes[l], _mm256_setzero_si256());
+		}
+#pragma GCC unroll 4
+		for (size_t l = 0; l < (size_t) lanes; l++)
+			_mm_storeu_si128((__m128i *) (sums + l * KERNEL_ROWS + row),
+							 _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(totals[l], even)));
+	}
+}
+
+WITH_CONSTANT_LANES(popcount_sums, uint64_t)
 WITH_CONSTANT_LANES(panel_sums, int16_t)
 WITH_CONSTANT_LANES(lookup_sums, uint8_t)
 

@@ -1,6 +1,7 @@
 /*
  * avx512.c
- *	  The kernels for x86-64 processors with AVX-512, VBMI and VNNI: Ice Lake, Zen 4 and later.
+ *	  The kernels for x86-64 processors with AVX-512, VBMI, VNNI and VPOPCNTDQ: Ice Lake,
+ *	  Zen 4 and later.
  */
 #include "kernels/kernels.h"
 
@@ -9,8 +10,8 @@
 #include <immintrin.h>
 
 #define KERNEL                                                                                     \
-	static __attribute__((                                                                         \
-		target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,fma,popcnt")))
+	static __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,"       \
+								 "avx512vpopcntdq,fma,popcnt")))
 #include "kernels/portable.h"
 
 #define ROW_NUMBERS _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
@@ -235,6 +236,37 @@ positions_at_most(const float *values, int count, float limit, int32_t *position
 	return found;
 }
 
+KERNEL_INLINE void
+popcount_sums_of(const uint64_t *panel, int words, const void *const *queries, const int lanes,
+				 int32_t *sums)
+{
+	__m512i totals[KERNEL_LANES][KERNEL_ROWS / 8] = {0};
+
+	for (size_t w = 0; w < (size_t) words; w++, panel += KERNEL_ROWS)
+	{
+#pragma GCC unroll 4
+		for (int l = 0; l < lanes; l++)
+		{
+			__m512i word = _mm512_set1_epi64(((const int64_t *) queries[l])[w]);
+
+#pragma GCC unroll 4
+			for (size_t i = 0; i < KERNEL_ROWS / 8; i++)
+				totals[l][i] += _mm512_popcnt_epi64(_mm512_loadu_si512(panel + i * 8) ^ word);
+		}
+	}
+#pragma GCC unroll 4
+	for (size_t l = 0; l < (size_t) lanes; l++)
+	{
+#pragma GCC unroll 2
+		for (size_t i = 0; i < KERNEL_ROWS / 8; i += 2)
+			_mm512_storeu_si512(sums + l * KERNEL_ROWS + i * 8,
+								_mm512_permutex2var_epi32(totals[l][i],
+														  _mm512_slli_epi32(ROW_NUMBERS, 1),
+														  totals[l][i + 1]));
+	}
+}
+
+WITH_CONSTANT_LANES(popcount_sums, uint64_t)
 WITH_CONSTANT_LANES(panel_sums, int16_t)
 WITH_CONSTANT_LANES(lookup_sums, uint8_t)
 
@@ -245,7 +277,7 @@ kernels_avx512(void)
 {
 	bool runs = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
 				__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
-				__builtin_cpu_supports("avx512vnni");
+				__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vpopcntdq");
 
 	table.count_at_most = masked_count_at_most;
 	return runs ? &table : NULL;

@@ -69,6 +69,25 @@ cosine_distance(const float *a, const float *b, int dims)
 	return 1 - (cosine > 1 ? 1 : cosine < -1 ? -1 : cosine);
 }
 
+static double
+direct_distance(Metric metric, const float *a, const float *b, int dims)
+{
+	float sums[3];
+	double wide = 0;
+
+	if (metric == METRIC_JACCARD)
+	{
+		kernels()->cosine_sums(a, b, dims, sums);
+		return distance_jaccard(sums[0], sums[1] + sums[2] - sums[0]);
+	}
+	sums[0] = kernels()->l1_sum(a, b, dims);
+	if (isfinite(sums[0]))
+		return sums[0];
+	for (int i = 0; i < dims; i++)
+		wide += fabs((double) a[i] - b[i]);
+	return wide;
+}
+
 double
 distance_between(Metric metric, const float *a, const float *b, int dims)
 {
@@ -76,6 +95,8 @@ distance_between(Metric metric, const float *a, const float *b, int dims)
 		return l2_distance(a, b, dims);
 	if (metric == METRIC_COSINE)
 		return cosine_distance(a, b, dims);
+	if (metric_is_direct(metric))
+		return direct_distance(metric, a, b, dims);
 	return 0 - dot(a, b, dims); /* never minus zero */
 }
 

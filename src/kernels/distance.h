@@ -5,6 +5,8 @@
 #ifndef BATCHIVF_DISTANCE_H
 #define BATCHIVF_DISTANCE_H
 
+#include <stdbool.h>
+
 #define MAX_DIMENSIONS 16000
 
 /* Stored in the index: never renumber. */
@@ -13,13 +15,45 @@ typedef enum Metric
 	METRIC_L2 = 1,
 	METRIC_COSINE = 2,
 	METRIC_IP = 3,
-	METRIC_MAXSIM = 4
+	METRIC_MAXSIM = 4,
+	METRIC_L1 = 5,
+	METRIC_HAMMING = 6,
+	METRIC_JACCARD = 7
 } Metric;
+
+#define LAST_METRIC METRIC_JACCARD
+
+static inline bool
+metric_is_of_bits(Metric metric)
+{
+	return metric == METRIC_HAMMING || metric == METRIC_JACCARD;
+}
+
+/* Is it scored from the vectors themselves, with neither codes nor a matrix product? */
+static inline bool
+metric_is_direct(Metric metric)
+{
+	return metric == METRIC_L1 || metric_is_of_bits(metric);
+}
+
+/* The metric by which a direct one's lists are made and chosen.  Bits count as 0 and 1. */
+static inline Metric
+metric_of_lists(Metric metric)
+{
+	return metric == METRIC_JACCARD ? METRIC_COSINE : metric_is_direct(metric) ? METRIC_L2 : metric;
+}
+
+/* From the bits that are set in both and in either.  As in pgvector, two empty sets are 1 apart. */
+static inline double
+distance_jaccard(double both, double either)
+{
+	return both == 0 ? 1 : 1 - both / either;
+}
 
 /*
  * The operator's value for two vectors of finite elements.  It is finite,
  * except that it is NaN for a zero vector under cosine.  METRIC_MAXSIM counts
- * as METRIC_IP.
+ * as METRIC_IP.  Bits are given as 0 and 1.
  */
 extern double distance_between(Metric metric, const float *a, const float *b, int dims);
 

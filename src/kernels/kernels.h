@@ -54,6 +54,7 @@ typedef struct Kernels
 
 	/* Sums over two vectors.  cosine_sums gives a.b, a.a and b.b. */
 	float (*l2_sum)(const float *a, const float *b, int dims);
+	float (*l1_sum)(const float *a, const float *b, int dims);
 	float (*dot_sum)(const float *a, const float *b, int dims);
 	void (*cosine_sums)(const float *a, const float *b, int dims, float *sums);
 
@@ -81,6 +82,14 @@ typedef struct Kernels
 	 */
 	void (*lookup_sums)(const uint8_t *codes, int pairs, const void *const *tables, int lanes,
 						int32_t *sums);
+
+	/*
+	 * In how many bits two vectors differ; and sums[lane][row] = the same for a query and each
+	 * row of a panel, which is [words][KERNEL_ROWS].  Those queries are aligned as words.
+	 */
+	int (*differing_bits)(const uint8_t *a, const uint8_t *b, int bytes);
+	void (*popcount_sums)(const uint64_t *panel, int words, const void *const *queries, int lanes,
+						  int32_t *sums);
 
 	/*
 	 * scores[lane][row] = scale * (sum * step + offset) + bias + base, with

@@ -173,6 +173,40 @@ positions_at_most(const float *values, int count, float limit, int32_t *position
 	return found;
 }
 
+/* Four rows at a time.  Each 16-bit sum grows by at most 16 for a word. */
+KERNEL_INLINE void
+popcount_sums_of(const uint64_t *panel, int words, const void *const *queries, const int lanes,
+				 int32_t *sums)
+{
+	KERNEL_ASSERT(words < UINT16_MAX / 16);
+	for (size_t row = 0; row < KERNEL_ROWS; row += 4)
+	{
+		uint16x8_t totals[KERNEL_LANES][2] = {0};
+
+		for (size_t w = 0; w < (size_t) words; w++)
+		{
+#pragma GCC unroll 4
+			for (int l = 0; l < lanes; l++)
+			{
+				uint64x2_t word = vld1q_dup_u64((const uint64_t *) queries[l] + w);
+
+				for (size_t i = 0; i < 2; i++)
+				{
+					uint64x2_t rows = vld1q_u64(panel + w * KERNEL_ROWS + row + i * 2);
+
+					totals[l][i] = vpadalq_u8(
+						totals[l][i], vcntq_u8(vreinterpretq_u8_u64(veorq_u64(rows, word))));
+				}
+			}
+		}
+		for (size_t l = 0; l < (size_t) lanes; l++)
+			vst1q_s32(sums + l * KERNEL_ROWS + row,
+					  vreinterpretq_s32_u32(
+						  vpaddq_u32(vpaddlq_u16(totals[l][0]), vpaddlq_u16(totals[l][1]))));
+	}
+}
+
+WITH_CONSTANT_LANES(popcount_sums, uint64_t)
 WITH_CONSTANT_LANES(panel_sums, int16_t)
 WITH_CONSTANT_LANES(lookup_sums, uint8_t)
 

@@ -78,6 +78,35 @@ l2_sum(const float *a, const float *b, int dims)
 }
 
 KERNEL float
+l1_sum(const float *a, const float *b, int dims)
+{
+	Octet sums[4] = {{0}};
+
+#define L1_STEP(s, x, y) (sums[s] += (Octet) ((OctetBits) ((x) - (y)) & 0x7fffffff))
+	FOR_EACH_OCTET(L1_STEP);
+	return add_up(sums);
+}
+
+KERNEL int
+differing_bits(const uint8_t *a, const uint8_t *b, int bytes)
+{
+	int sum = 0;
+	int i = 0;
+
+	for (; i + 8 <= bytes; i += 8)
+	{
+		uint64_t words[2];
+
+		memcpy(&words[0], a + i, 8);
+		memcpy(&words[1], b + i, 8);
+		sum += __builtin_popcountll(words[0] ^ words[1]);
+	}
+	for (; i < bytes; i++)
+		sum += __builtin_popcount(a[i] ^ b[i]);
+	return sum;
+}
+
+KERNEL float
 dot_sum(const float *a, const float *b, int dims)
 {
 	Octet sums[4] = {{0}};
@@ -332,7 +361,8 @@ count_below_each(const float *restrict values, int count, int32_t *restrict rank
 
 #define KERNEL_TABLE(isa)                                                                          \
 	{                                                                                              \
-		.name = (isa), .panel_sums = panel_sums, .lookup_sums = lookup_sums,                       \
+		.name = (isa), .l1_sum = l1_sum, .differing_bits = differing_bits,                         \
+		.popcount_sums = popcount_sums, .panel_sums = panel_sums, .lookup_sums = lookup_sums,      \
 		.score_sums = score_sums, .extremes = extremes, .positions_at_most = positions_at_most,    \
 		.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums,                          \
 		.all_finite = all_finite, .half_to_float = half_to_float,                                  \

@@ -40,6 +40,21 @@ lookup_sums(const uint8_t *codes, int pairs, const void *const *tables, int lane
 	}
 }
 
+static void
+popcount_sums(const uint64_t *panel, int words, const void *const *queries, int lanes,
+			  int32_t *sums)
+{
+	for (int lane = 0; lane < lanes; lane++, sums += KERNEL_ROWS)
+	{
+		const uint64_t *query = queries[lane];
+
+		memset(sums, 0, KERNEL_ROWS * sizeof(int32_t));
+		for (int w = 0; w < words; w++)
+			for (int row = 0; row < KERNEL_ROWS; row++)
+				sums[row] += __builtin_popcountll(panel[w * KERNEL_ROWS + row] ^ query[w]);
+	}
+}
+
 static uint32_t
 score_sums(const int32_t *sums, const RowTerms *terms, const Lane *lane, int lanes, float *scores,
 		   uint32_t *hits)

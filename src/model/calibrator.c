@@ -53,6 +53,8 @@ typedef struct SampleScan
 {
 	uint64 own_row;
 	const float *own_vector; /* transformed as a row; NULL if it can have no siblings */
+	const float *given;		 /* under a direct metric: the query before its transform */
+	KeyMap keys;
 	QueryTable table;
 	float limits[SAMPLES_OF_A_QUERY]; /* only a key below this is of interest */
 	const uint8 *grades;			  /* for FILTER_REGION */
@@ -79,6 +81,7 @@ struct Calibrator
 	MemoryContext tile_context;
 	int tile_rows;
 	float *tile; /* transformed */
+	const float *given;
 	const uint64 *ids;
 	const int32 *lists;
 	uint32 lots[TILE_ROWS]; /* a random number for each row */
@@ -189,13 +192,17 @@ add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int
 		SampleQuery *samples = samples_of(calibrator, calibrator->count);
 		SampleScan *scan = &calibrator->scans[calibrator->count];
 		float *query = calibrator->queries + (Size) calibrator->count * model->dims;
-		KeyMap unused;
+		KeyMap keys;
 
-		if (!pretransform_query(model->transform, vectors + (Size) i * model->dims, query, &unused))
+		if (!pretransform_query(model->transform, vectors + (Size) i * model->dims, query, &keys))
 			continue;
 		if (ids != NULL && is_repeated(calibrator, query))
 			continue;
-		*scan = (SampleScan){.own_row = ids ? ids[i] : NO_ROW, .limits = {INFINITY, INFINITY}};
+		*scan = (SampleScan){
+			.own_row = ids ? ids[i] : NO_ROW, .keys = keys, .limits = {INFINITY, INFINITY}};
+		if (metric_is_direct(model->metric))
+			scan->given = memcpy(palloc(sizeof(float) * model->dims),
+								 vectors + (Size) i * model->dims, sizeof(float) * model->dims);
 		if (ids != NULL)
 			scan->own_vector = own_vector_for(model, vectors + (Size) i * model->dims, query);
 		for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
@@ -297,7 +304,12 @@ true_key(const Calibrator *calibrator, int t, int row)
 	int dims = calibrator->model->dims;
 	const float *query = calibrator->queries + (Size) t * dims;
 	const float *vector = calibrator->tile + (Size) row * dims;
+	const SampleScan *scan = &calibrator->scans[t];
 
+	if (scan->given != NULL)
+		return (float) key_of(&scan->keys,
+							  distance_between(calibrator->model->metric, scan->given,
+											   calibrator->given + (Size) row * dims, dims));
 	if (pretransform_is_ip(calibrator->model->transform))
 		return -kernels()->dot_sum(query, vector, dims);
 	return kernels()->l2_sum(query, vector, dims);
@@ -340,6 +352,13 @@ passes_filter(const Calibrator *calibrator, int t, SampleFilter filter, int row)
 	return ((calibrator->lots[row] + t / KINDS_OF_FILTER) & ((1U << grade) - 1)) == 0;
 }
 
+/* The highest score that a row with this key can have.  L2 is never above L1. */
+static float
+highest_score(const Model *model, float key)
+{
+	return model->metric == METRIC_L1 ? key / model->transform->l1_ratio : key;
+}
+
 /*
  * Collect a sample's neighbours in the tile, given its query's int16 scores.  Their estimates
  * lack the list's score, and their errors hold only the row's scale, until complete_sample.
@@ -349,9 +368,10 @@ collect_for_sample(Calibrator *calibrator, int t, int s, const float *scores, in
 {
 	SampleQuery *sample = &samples_of(calibrator, t)[s];
 	const SampleScan *scan = &calibrator->scans[t];
-	float slack = ROUNDING_SLACK * (calibrator->points[t].square + fabsf(scan->limits[s]));
+	float limit = highest_score(calibrator->model, scan->limits[s]);
+	float slack = ROUNDING_SLACK * (calibrator->points[t].square + fabsf(limit));
 	int32 near[TILE_ROWS + SELECT_SLACK];
-	int found = kernels()->positions_at_most(scores, count, scan->limits[s] + slack, near);
+	int found = kernels()->positions_at_most(scores, count, limit + slack, near);
 	float estimates[BLOCK_ROWS];
 	int estimated = -1;
 
@@ -429,6 +449,7 @@ calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids, con
 	}
 	for (int first = 0; first < count; first += calibrator->tile_rows)
 	{
+		calibrator->given = rows + (Size) first * model->dims;
 		calibrator->ids = ids + first;
 		calibrator->lists = lists + first;
 		scan_tile(calibrator, rows + (Size) first * model->dims,

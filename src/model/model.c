@@ -53,6 +53,8 @@ model_save(const Model *model, Size *size)
 	if (model->trained)
 	{
 		blob_put(&blob, model->transform->center, sizeof(float) * model->dims);
+		if (model->metric == METRIC_L1)
+			blob_put(&blob, &model->transform->l1_ratio, sizeof(float));
 		coarse_save(model->coarse, &blob);
 	}
 	if (model->codec != NULL)
@@ -69,7 +71,7 @@ model_load(const char *bytes, Size size)
 
 	blob_get(&reader, &stored, sizeof(stored));
 	if (stored.version != MODEL_VERSION || stored.metric < METRIC_L2 ||
-		stored.metric > METRIC_MAXSIM || stored.lists < 0 || stored.lists > MAX_LISTS ||
+		stored.metric > LAST_METRIC || stored.lists < 0 || stored.lists > MAX_LISTS ||
 		stored.dims < (stored.lists > 0) || stored.dims > MAX_DIMENSIONS)
 		return NULL;
 	model = model_untrained(stored.metric, stored.dims);
@@ -81,6 +83,8 @@ model_load(const char *bytes, Size size)
 	model->transform = palloc(sizeof(PreTransform));
 	*model->transform = (PreTransform){stored.metric, stored.dims, stored.scale,
 									   blob_get_copy(&reader, sizeof(float) * stored.dims)};
+	if (stored.metric == METRIC_L1)
+		blob_get(&reader, &model->transform->l1_ratio, sizeof(float));
 	model->coarse = coarse_load(&reader, stored.lists, stored.dims);
 	if (stored.quantizer != QUANTIZER_FLAT)
 		model_set_codec(model, quantizer_load(&reader, stored.quantizer, stored.dims));

@@ -16,6 +16,9 @@
 /* A row this many times longer than the 90th percentile is left out of the fit. */
 #define OUTLIER_RATIO 1000
 
+#define L1_PAIRS 64
+#define L1_CANDIDATES 4096
+
 double
 normalize_vector(const float *vector, int dims, float *out)
 {
@@ -35,6 +38,34 @@ normalize_vector(const float *vector, int dims, float *out)
 	return length;
 }
 
+/* The median of the ratio, between each of a few rows and its nearest other among some more. */
+static float
+fit_l1_ratio(const float *rows, int count, int dims)
+{
+	float ratios[L1_PAIRS];
+	int pairs = 0;
+
+	for (Size i = 0; i < (Size) Min(count, L1_PAIRS); i++)
+	{
+		double nearest = INFINITY;
+
+		CHECK_FOR_INTERRUPTS();
+		for (Size j = 0; j < (Size) Min(count, L1_CANDIDATES); j++)
+		{
+			const float *other = rows + j * dims;
+			double l1 = distance_between(METRIC_L1, rows + i * dims, other, dims);
+
+			if (l1 == 0 || l1 >= nearest)
+				continue;
+			nearest = l1;
+			ratios[pairs] =
+				(float) pow(distance_between(METRIC_L2, rows + i * dims, other, dims) / l1, 2);
+		}
+		pairs += nearest < INFINITY;
+	}
+	return pairs > 0 ? select_nth(ratios, pairs, (pairs + 1) / 2) : 1;
+}
+
 PreTransform *
 pretransform_fit(Metric metric, int dims, const float *rows, int count)
 {
@@ -48,6 +79,9 @@ pretransform_fit(Metric metric, int dims, const float *rows, int count)
 
 	*transform =
 		(PreTransform){.metric = metric, .dims = dims, .center = palloc(dims * sizeof(float))};
+	if (metric == METRIC_L1)
+		transform->l1_ratio = fit_l1_ratio(rows, count, dims);
+	metric = metric_of_lists(metric);
 	for (Size i = 0; i < (Size) count; i++)
 		lengths[i] =
 			metric == METRIC_COSINE ? 1 : (float) sqrt(distance_norm2(rows + i * dims, dims));
@@ -92,7 +126,7 @@ pretransform_row(const PreTransform *transform, const float *row, float *out)
 {
 	int dims = transform->dims;
 
-	if (transform->metric == METRIC_COSINE)
+	if (metric_of_lists(transform->metric) == METRIC_COSINE)
 	{
 		normalize_vector(row, dims, out);
 		row = out;
@@ -122,7 +156,12 @@ pretransform_query(const PreTransform *transform, const float *query, float *out
 	}
 	if (transform->metric == METRIC_L2)
 		*map = (KeyMap){.square = true, .factor = scale * scale};
+	else if (transform->metric == METRIC_L1)
+		*map = (KeyMap){.square = true, .factor = scale * scale * transform->l1_ratio};
+	else if (transform->metric == METRIC_HAMMING)
+		*map = (KeyMap){.factor = scale * scale};
 	else
-		*map = (KeyMap){.factor = 2 * scale * scale};
+		*map =
+			(KeyMap){.jaccard = transform->metric == METRIC_JACCARD, .factor = 2 * scale * scale};
 	return pretransform_row(transform, query, out);
 }

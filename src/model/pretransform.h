@@ -3,7 +3,9 @@
  *	  The transform applied before any quantizer: rows are centred on their mean
  *	  and scaled to a length of about 1; under cosine, normalised first.
  *
- * Estimates are then accurate wherever the data lies, and cosine is L2.
+ * Estimates are then accurate wherever the data lies, and cosine is L2.  A direct
+ * metric is transformed as its metric_of_lists, and its distances are mapped to
+ * about what those would be.
  */
 #ifndef BATCHIVF_PRETRANSFORM_H
 #define BATCHIVF_PRETRANSFORM_H
@@ -18,12 +20,14 @@ typedef struct PreTransform
 	int dims;
 	float scale;
 	float *center;
+	float l1_ratio; /* under L1: the typical square of L2 over L1, between neighbours */
 } PreTransform;
 
 /* Turns a query's true distances into keys: distances after the transform, as scores are. */
 typedef struct KeyMap
 {
 	bool square;
+	bool jaccard; /* first made the cosine distance that it is between sets of one size */
 	double shift;
 	double factor;
 } KeyMap;
@@ -32,6 +36,8 @@ typedef struct KeyMap
 static inline double
 key_of(const KeyMap *map, double distance)
 {
+	if (map->jaccard && distance > 0 && distance < 1)
+		distance /= 2 - distance;
 	return (map->square ? distance * fabs(distance) : distance + map->shift) * map->factor;
 }
 

@@ -57,8 +57,9 @@ static const struct
 {
 	const char *name;
 	const char *symbol; /* of the operator */
-} distance_functions[] = {
-	{"l2_distance", "<->"}, {"cosine_distance", "<=>"}, {"inner_product", "<#>"}};
+} distance_functions[] = {{"l2_distance", "<->"},	   {"cosine_distance", "<=>"},
+						  {"inner_product", "<#>"},	   {"l1_distance", "<+>"},
+						  {"hamming_distance", "<~>"}, {"jaccard_distance", "<%>"}};
 
 /* One distance, on values of one table that have an index. */
 typedef struct Miss

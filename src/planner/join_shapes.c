@@ -32,7 +32,7 @@ static bool
 match_distance(Expr *expression, ScanPlan *plan)
 {
 	OpExpr *distance = (OpExpr *) expression;
-	Space *space = is_opclause(expression) ? space_for_operator(distance->opno) : NULL;
+	Space *space = is_opclause(expression) ? space_for_distance(distance) : NULL;
 	bool commuted;
 
 	if (space == NULL)

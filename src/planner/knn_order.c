@@ -135,7 +135,7 @@ knn_match_demand(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 {
 	Demand demand;
 	Formula *formula = sorting_formula(root, rel, &demand);
-	Space *space = formula != NULL ? space_for_operator(((OpExpr *) formula->input)->opno) : NULL;
+	Space *space = formula != NULL ? space_for_distance((OpExpr *) formula->input) : NULL;
 	bool joined = bms_membership(root->all_baserels) != BMS_SINGLETON;
 	OpExpr *distance;
 	bool commuted;

@@ -29,12 +29,14 @@ struct ExactSearch
 	const float **query_vectors;
 	int32 *owners;
 	int vector_count;
+	int visited; /* the vector whose bounds are being looked at */
 
 	/* The tile: row r has vectors starts[r] .. starts[r + 1] - 1. */
 	int dims; /* 0 before the first row */
 	LowerBounds *lower;
 	int capacity;
-	float *vectors;
+	Size vector_bytes;
+	char *vectors;
 	int row_count;
 	ItemPointerData *rows;
 	int32 *starts;
@@ -92,14 +94,14 @@ consider_between(ExactSearch *exact, int query, const float *bounds, const float
 	for (int i = 0; i < count; i++)
 	{
 		int r = exact->positions[i];
-		Vectors row = {exact->vectors + (Size) exact->starts[r] * exact->dims, exact->dims,
-					   exact->starts[r + 1] - exact->starts[r]};
 		Neighbor neighbor = {.row = exact->rows[r]};
 		MemoryContext outer;
 
 		if (bounds[r] > limit || (lowest != NULL && bounds[r] <= *lowest))
 			continue;
-		neighbor.distance = space_distance(request->space, &row, &request->queries[query]);
+		neighbor.distance = lower_bounds_distance(exact->lower, request->space, exact->starts[r],
+												  exact->starts[r + 1] - exact->starts[r],
+												  exact->visited, &request->queries[query]);
 		Assert(request->space->native != NULL ||
 			   bounds[r] <= float_above(key_of(&keys, neighbor.distance)));
 		request->stats->rows_reranked++;
@@ -140,6 +142,7 @@ visit_bounds(void *arg, int vector, const float *bounds)
 	int query = exact->owners[vector];
 	bool first = vector == 0 || exact->owners[vector - 1] != query;
 
+	exact->visited = vector;
 	if (exact->request->space->metric != METRIC_MAXSIM)
 	{
 		consider_rows(exact, query, bounds);
@@ -196,7 +199,8 @@ start_tiles(ExactSearch *exact, int dims)
 	exact->lower = lower_bounds_create(exact->request->space->metric, dims, exact->query_vectors,
 									   exact->vector_count);
 	exact->capacity = most;
-	exact->vectors = palloc(sizeof(float) * most * dims);
+	exact->vector_bytes = scanned_bytes(exact->request->space->metric, dims);
+	exact->vectors = palloc(most * exact->vector_bytes);
 	exact->rows = palloc(sizeof(ItemPointerData) * most);
 	exact->starts = palloc0(sizeof(int32) * (most + 1));
 	exact->sums = palloc(sizeof(double) * most);
@@ -222,11 +226,13 @@ exact_add(ExactSearch *exact, ItemPointer row, const Vectors *value)
 	if (value->count > exact->capacity)
 	{
 		exact->capacity = value->count;
-		exact->vectors = repalloc_huge(exact->vectors, sizeof(float) * value->count * exact->dims);
+		exact->vectors = repalloc_huge(exact->vectors, value->count * exact->vector_bytes);
 	}
+	Assert((value->bits != NULL) == metric_is_of_bits(exact->request->space->metric));
 	used = exact->starts[exact->row_count];
-	memcpy(exact->vectors + (Size) used * exact->dims, value->values,
-		   sizeof(float) * value->count * exact->dims);
+	memcpy(exact->vectors + used * exact->vector_bytes,
+		   value->bits != NULL ? (const void *) value->bits : value->values,
+		   value->count * exact->vector_bytes);
 	exact->rows[exact->row_count++] = *row;
 	exact->starts[exact->row_count] = used + value->count;
 }

@@ -57,7 +57,8 @@ cheapest_route(const GenerationView *view, const SearchOptions *options, const S
 	double total = Max(view->entries, keys->entries);
 	double share = keys->entries / total;
 	double probes = expected_probes(view, options, share);
-	double row = model->codec != NULL ? cost_of_scoring(model->codec) : FLAT_COST * model->dims;
+	double row = model->codec != NULL ? cost_of_scoring(model->codec)
+									  : FLAT_COST * scanned_floats(model->metric, model->dims);
 	double count = selection->key_count;
 	double in_list = keys->entries / model->lists;
 	double whole =

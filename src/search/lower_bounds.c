@@ -13,7 +13,8 @@
  */
 #include "postgres.h"
 
-#include "kernels/kernels.h"
+#include "miscadmin.h"
+
 #include "model/alloc.h"
 #include "model/products.h"
 #include "search/lower_bounds.h"
@@ -29,6 +30,10 @@
 
 /* While balls rule out too few queries, they are tried on ever fewer tiles, down to one in this. */
 #define LONGEST_PAUSE 16
+
+/* Under L1, so many floats of rows stay in the first-level cache while the queries pass. */
+#define L1_STRIP_FLOATS 4096
+#define L1_QUERIES 16
 
 /* Squared lengths outside this range may overflow or underflow in a product. */
 #define SMALLEST_SQUARE 1e-30f
@@ -60,6 +65,9 @@ struct LowerBounds
 	int32 *near; /* the members that the ball does not rule out */
 	int pause;	 /* tiles between balls */
 	int tiles_to_skip;
+
+	const void *tile;	 /* the rows, as they were given */
+	uint64 *bit_queries; /* under a metric of bits: packed, in whole words */
 };
 
 int
@@ -258,12 +266,92 @@ prune_members(LowerBounds *lower, int row_count, const int32 *members, int membe
 	return count;
 }
 
-int
-lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count, const int32 *members,
-					 int member_count, KeyLimit limit, BoundsVisitor visit, void *arg)
+static void
+bound_by_l1(LowerBounds *lower, int row_count, const int32 *members, int member_count,
+			BoundsVisitor visit, void *arg)
+{
+	float *bounds =
+		scratch_reserve(&lower->products, lower->context, sizeof(float) * row_count * L1_QUERIES);
+	int strip = Max(L1_STRIP_FLOATS / lower->dims, 1);
+	const float *rows = lower->tile;
+
+	for (int first = 0; first < member_count; first += L1_QUERIES)
+	{
+		int part = Min(L1_QUERIES, member_count - first);
+
+		CHECK_FOR_INTERRUPTS();
+		for (int start = 0; start < row_count; start += strip)
+			for (int i = 0; i < part; i++)
+			{
+				const float *query = lower->given[members ? members[first + i] : first + i];
+
+				for (int row = start; row < Min(start + strip, row_count); row++)
+				{
+					float sum =
+						kernels()->l1_sum(rows + (Size) row * lower->dims, query, lower->dims);
+
+					bounds[i * row_count + row] =
+						Min(sum, FLT_MAX) * (1 - lower->error) - SMALLEST_SQUARE;
+				}
+			}
+		for (int i = 0; i < part; i++)
+			visit(arg, members ? members[first + i] : first + i, bounds + (Size) i * row_count);
+	}
+}
+
+static uint8 *
+bit_query(const LowerBounds *lower, int query)
+{
+	return (uint8 *) (lower->bit_queries + (Size) query * bits_words(lower->dims));
+}
+
+static void
+pack_queries(LowerBounds *lower)
+{
+	lower->bit_queries = MemoryContextAllocExtended(
+		lower->context, sizeof(uint64) * bits_words(lower->dims) * lower->count,
+		MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
+	for (int q = 0; q < lower->count; q++)
+		bits_pack(lower->given[q], lower->dims, bit_query(lower, q));
+}
+
+static void
+bound_by_bits(LowerBounds *lower, int row_count, const int32 *members, int member_count,
+			  BoundsVisitor visit, void *arg)
+{
+	Size stride = TYPEALIGN(KERNEL_ROWS, row_count);
+	Size words = stride * bits_words(lower->dims);
+	BitTile tile = {lower->metric, lower->dims};
+	float *bounds;
+
+	if (lower->bit_queries == NULL)
+		pack_queries(lower);
+	tile.panels =
+		scratch_reserve(&lower->products, lower->context,
+						sizeof(uint64) * words + sizeof(float) * stride * (1 + KERNEL_LANES));
+	tile.weights = (int32 *) (tile.panels + words);
+	bounds = (float *) (tile.weights + stride);
+	bits_fill_tile(&tile, lower->tile, row_count);
+	for (int first = 0; first < member_count; first += KERNEL_LANES)
+	{
+		int lanes = Min(KERNEL_LANES, member_count - first);
+		const void *queries[KERNEL_LANES];
+
+		for (int l = 0; l < lanes; l++)
+			queries[l] = bit_query(lower, members ? members[first + l] : first + l);
+		bits_bound_tile(&tile, queries, lanes, stride, bounds);
+		for (int l = 0; l < lanes; l++)
+			visit(arg, members ? members[first + l] : first + l, bounds + l * stride);
+	}
+}
+
+static int
+bound_by_product(LowerBounds *lower, int row_count, const int32 *members, int member_count,
+				 KeyLimit limit, BoundsVisitor visit, void *arg)
 {
 	float *products = scratch_reserve(&lower->products, lower->context,
 									  sizeof(float) * row_count * Min(member_count, TILE_QUERIES));
+	const float *rows = lower->tile;
 
 	if (member_count < FEWEST_QUERIES)
 	{
@@ -301,4 +389,29 @@ lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count, const
 		}
 	}
 	return member_count;
+}
+
+int
+lower_bounds_compute(LowerBounds *lower, const void *rows, int row_count, const int32 *members,
+					 int member_count, KeyLimit limit, BoundsVisitor visit, void *arg)
+{
+	lower->tile = rows;
+	if (!metric_is_direct(lower->metric))
+		return bound_by_product(lower, row_count, members, member_count, limit, visit, arg);
+	if (lower->metric == METRIC_L1)
+		bound_by_l1(lower, row_count, members, member_count, visit, arg);
+	else
+		bound_by_bits(lower, row_count, members, member_count, visit, arg);
+	return member_count;
+}
+
+double
+lower_bounds_distance(const LowerBounds *lower, const Space *space, int at, int count, int query,
+					  const Vectors *value)
+{
+	const void *row = (const char *) lower->tile + at * scanned_bytes(lower->metric, lower->dims);
+
+	if (lower->bit_queries != NULL)
+		return bits_distance(lower->metric, row, bit_query(lower, query), lower->dims);
+	return space_distance(space, &(Vectors){row, lower->dims, count}, value);
 }

@@ -1,7 +1,8 @@
 /*
  * lower_bounds.h
  *	  Lower bounds on the distances between many queries and many rows, from
- *	  one matrix product, so that few true distances need be computed.
+ *	  one matrix product, so that few true distances need be computed.  Under a
+ *	  direct metric they come from its own kernel, and are all but exact.
  *
  * A bound is on a plain key: the distance, or its square under L2.
  */
@@ -10,7 +11,9 @@
 
 #include <float.h>
 
+#include "kernels/bits.h"
 #include "model/pretransform.h"
+#include "types/space.h"
 
 typedef struct LowerBounds LowerBounds;
 
@@ -49,12 +52,16 @@ extern LowerBounds *lower_bounds_create(Metric metric, int dims, const float *co
  * Call "visit" for each of the chosen queries, in order, with a bound for each
  * row.  Members ascend; with NULL, the first member_count are chosen.  If "limit"
  * is given, a query may be skipped when no row's key can be at or below what that
- * returns for it.  Returns how many queries were visited.
+ * returns for it.  Returns how many queries were visited.  A row takes scanned_bytes.
  */
 typedef void (*BoundsVisitor)(void *arg, int query, const float *bounds);
 typedef float (*KeyLimit)(void *arg, int query);
-extern int lower_bounds_compute(LowerBounds *lower, const float *rows, int row_count,
+extern int lower_bounds_compute(LowerBounds *lower, const void *rows, int row_count,
 								const int32 *members, int member_count, KeyLimit limit,
 								BoundsVisitor visit, void *arg);
+
+/* For a visitor: the true distance from its query, "value", to "count" of the rows from "at" on. */
+extern double lower_bounds_distance(const LowerBounds *lower, const Space *space, int at, int count,
+									int query, const Vectors *value);
 
 #endif

@@ -34,6 +34,9 @@
 /* Standard errors that a sum of rounding errors all but never exceeds. */
 #define ROUNDING_MARGIN 4.5f
 
+/* Fractions with denominators up to this differ by more than rounding to a float does. */
+#define DISTINCT_JACCARD_DIMS 2048
+
 typedef struct Reranker
 {
 	Batch *batch;
@@ -157,6 +160,28 @@ rerank_start_probe_set(Batch *batch, QueryState *query)
 						 score_limit(batch, query));
 }
 
+/*
+ * A flat score is the true key, rounded down, so a row with a higher one cannot win.  Nor can a
+ * later row with the same score, where distances are too far apart to share one.
+ */
+static bool
+window_holds_winners(const Batch *batch, const QueryState *query)
+{
+	SortKey end = query->candidates.window_end;
+	Metric metric = batch->request->space->metric;
+	const ResultRow *last;
+
+	if (!batch->params.flat || query->result_count < batch->request->options.k)
+		return false;
+	last = &query->results[query->result_count - 1];
+	if (float_below(last->key) != end.score)
+		return float_below(last->key) < end.score;
+	return end.row == PG_UINT64_MAX ||
+		   (row_number(&last->row) <= end.row &&
+			(metric == METRIC_HAMMING ||
+			 (metric == METRIC_JACCARD && query->value.dims <= DISTINCT_JACCARD_DIMS)));
+}
+
 bool
 rerank_needs_rescan(Batch *batch, QueryState *query)
 {
@@ -164,7 +189,7 @@ rerank_needs_rescan(Batch *batch, QueryState *query)
 	float limit = score_limit(batch, query);
 
 	if (!candidates->has_end || query->admitted < candidates->count || query->budget == 0 ||
-		candidates->window_end.score > limit)
+		candidates->window_end.score > limit || window_holds_winners(batch, query))
 		return false;
 	candidates_continue(candidates,
 						affordable_keep(batch, (int64) candidates->keep * WINDOW_GROWTH), limit);

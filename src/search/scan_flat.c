@@ -17,7 +17,8 @@ typedef struct FlatScan
 	LowerBounds *lower;
 	int capacity;
 	int count;
-	float *vectors;
+	Size row_bytes;
+	char *vectors;
 	Candidate *rows;
 	int32 *positions;
 } FlatScan;
@@ -34,7 +35,8 @@ flat_scan_create(const Batch *batch)
 	scan->lower =
 		lower_bounds_create(batch->request->space->metric, dims, queries, batch->query_count);
 	scan->capacity = lower_bounds_tile_rows(dims);
-	scan->vectors = palloc(sizeof(float) * scan->capacity * dims);
+	scan->row_bytes = scanned_bytes(batch->request->space->metric, dims);
+	scan->vectors = palloc(scan->capacity * scan->row_bytes);
 	scan->rows = palloc(sizeof(Candidate) * scan->capacity);
 	scan->positions = palloc(sizeof(int32) * (scan->capacity + SELECT_SLACK));
 	return scan;
@@ -56,15 +58,16 @@ visit_bounds(void *arg, int member, const float *bounds)
 	for (int i = 0; i < count; i++)
 	{
 		int at = scan->positions[i];
-		Vectors row = {scan->vectors + (Size) at * query->value.dims, query->value.dims, 1};
 		double distance;
 		float score;
 
 		if (bounds[at] > candidates->limit)
 			continue;
-		distance = space_distance(request->space, &row, &query->value);
+		distance = lower_bounds_distance(scan->lower, request->space, at, 1, member, &query->value);
 		score = float_below(key_of(&query->row_keys, distance));
-		if (!(distance >= nearest_wanted) || score > candidates->limit)
+		if (!(distance >= nearest_wanted) || score > candidates->limit ||
+			(candidates->has_end && score == candidates->window_end.score &&
+			 scan->rows[at].row > candidates->window_end.row))
 			continue;
 		candidates_add(candidates, score, score, scan->rows[at].vector, scan->rows[at].row);
 		candidates_make_room(candidates);
@@ -103,7 +106,7 @@ copy_run(const Scanner *scanner, int length)
 
 	if (length > 0)
 		reader_copy_vectors(reader, scan->rows[first].vector, length,
-							scan->vectors + (Size) first * reader->dims);
+							scan->vectors + first * scan->row_bytes);
 }
 
 static void

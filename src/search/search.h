@@ -155,7 +155,10 @@ typedef bool (*ExactAccept)(void *arg, int query, ItemPointer row);
 
 extern ExactSearch *exact_begin(const SearchRequest *request, ExactAccept accept, void *arg);
 
-/* Copies the value.  Skips one without a distance; another length than a query's is an error. */
+/*
+ * Copies the value, whose bits must be packed.  Skips one without a distance; another length than
+ * a query's is an error.
+ */
 extern void exact_add(ExactSearch *exact, ItemPointer row, const Vectors *value);
 
 /* An Answer per query, in the memory context of exact_begin.  Frees the rest. */

@@ -263,7 +263,8 @@ needs_unranked(const ShardSet *set)
 {
 	return set->ranking->trailing != 0 && set->options.max_probes == 0 &&
 		   (set->ranking->range.high == INFINITY ||
-			(set->options.recall >= 1 && set->space->metric != METRIC_L2));
+			(set->options.recall >= 1 && set->space->metric != METRIC_L2 &&
+			 !metric_is_direct(set->space->metric)));
 }
 
 static Answer *

@@ -20,7 +20,9 @@
 /* A library refuses an index that has a feature which it does not know. */
 #define FEATURE_KEYS 0x01
 #define FEATURE_INCLUDED 0x02
-#define KNOWN_FEATURES (FEATURE_KEYS | FEATURE_INCLUDED)
+#define FEATURE_BITS 0x100
+#define FEATURE_L1 0x200
+#define KNOWN_FEATURES (FEATURE_KEYS | FEATURE_INCLUDED | FEATURE_BITS | FEATURE_L1)
 
 #define META_BLOCK 0
 #define UNRANKED_BLOCK 1
@@ -148,7 +150,7 @@ typedef struct Meta
 	uint64 epoch; /* rises before any page that a reader may know of is reused */
 	BuildOptions options;
 	uint16 metric;
-	uint16 element_bytes; /* of a stored vector: 4, or 2 for half precision */
+	uint16 element_bytes; /* of a stored vector: 4; 2 for half precision; 0 for packed bits */
 	uint32 dims;		  /* 0 while no length is known */
 	BlockNumber free_head;
 	uint32 free_left; /* how many of the block numbers on that page are still free */
@@ -162,6 +164,12 @@ typedef struct Meta
 	ColumnSpec columns;
 	uint64 reserved[10];
 } Meta;
+
+static inline uint32
+meta_vector_bytes(const Meta *meta, uint32 dims)
+{
+	return meta->features & FEATURE_BITS ? (dims + 7) / 8 : dims * meta->element_bytes;
+}
 
 #define GENERATION_BYTES_V1 offsetof(GenerationData, buckets)
 #define META_BYTES_V1 (offsetof(Meta, generations) + MAX_GENERATIONS * GENERATION_BYTES_V1)

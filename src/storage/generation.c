@@ -4,7 +4,7 @@
  */
 #include "postgres.h"
 
-#include "kernels/kernels.h"
+#include "kernels/bits.h"
 #include "storage/generation.h"
 
 /* Until it is filled, a generation has a bucket for so many entries, up to a limit. */
@@ -55,7 +55,7 @@ generation_create(Store *store, const Model *model, double entries)
 	if (store_has_keys(store))
 		create_buckets(store, &data, entries);
 	if (meta->options.store_vectors || model->quantizer == QUANTIZER_FLAT)
-		data.vector_bytes = model->dims * meta->element_bytes;
+		data.vector_bytes = meta_vector_bytes(meta, model->dims);
 	return data;
 }
 
@@ -161,7 +161,10 @@ generation_narrow(const Generation *generation, const float *vector, void *scrat
 
 	if (meta->element_bytes == sizeof(float) || generation->data.vector_bytes == 0)
 		return vector;
-	float_to_half(vector, scratch, meta->dims);
+	if (meta->features & FEATURE_BITS)
+		bits_pack(vector, (int) meta->dims, scratch);
+	else
+		float_to_half(vector, scratch, meta->dims);
 	return scratch;
 }
 
@@ -172,6 +175,9 @@ generation_widen(const Generation *generation, const void *stored, float *scratc
 
 	if (meta->element_bytes == sizeof(float))
 		return stored;
-	kernels()->half_to_float(stored, scratch, meta->dims);
+	if (meta->features & FEATURE_BITS)
+		bits_unpack(stored, (int) meta->dims, scratch);
+	else
+		kernels()->half_to_float(stored, scratch, meta->dims);
 	return scratch;
 }

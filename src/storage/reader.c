@@ -335,13 +335,15 @@ reserve_scratch(ReaderState *state)
 }
 
 void
-reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out)
+reader_copy_vectors(Reader *reader, VectorRef first, int count, void *vectors)
 {
 	ReaderState *state = reader->state;
 	Store *store = &state->store;
 	Size dims = store->meta.dims;
-	Size bytes = dims * store->meta.element_bytes;
-	char *stored = (char *) (out + count * dims) - count * bytes;
+	Size bytes = meta_vector_bytes(&store->meta, dims);
+	float *out = vectors;
+	char *stored =
+		(char *) vectors + (store->meta.element_bytes == sizeof(uint16) ? count * bytes : 0);
 	Location from;
 
 	if (reader->stale || count == 0)
@@ -463,7 +465,7 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 {
 	ReaderState *state = reader->state;
 	Store *store = &state->store;
-	Size bytes = (Size) store->meta.dims * store->meta.element_bytes;
+	Size bytes = meta_vector_bytes(&store->meta, store->meta.dims);
 	Location ahead[2 * PREFETCH_BURST];
 	HeldPage held = {.buffer = InvalidBuffer};
 	const float *vector = NULL;

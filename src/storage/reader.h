@@ -88,8 +88,8 @@ extern void reader_queue_prefetch(Reader *reader, int generation, int list, Pref
 /* Turn a serial into a place.  False if the entry has left its list, so that its row is dead. */
 extern bool reader_resolve(Reader *reader, VectorRef *ref);
 
-/* Copy out the vectors of "count" consecutive entries of one chunk. */
-extern void reader_copy_vectors(Reader *reader, VectorRef first, int count, float *out);
+/* Copy out the vectors of "count" consecutive entries of one chunk: floats, or packed bits. */
+extern void reader_copy_vectors(Reader *reader, VectorRef first, int count, void *vectors);
 
 /*
  * Call "visit" with each of the vectors, in the order given, which is

@@ -21,6 +21,7 @@
 #include "utils/snapmgr.h"
 
 #include "compat.h"
+#include "kernels/bits.h"
 #include "maxsim/maxsim.h"
 #include "search/answer.h"
 #include "table/strategy.h"
@@ -114,7 +115,7 @@ strategy_workload(const TableSearch *search, const SearchOptions *options, int q
 		.index = &search->summary,
 		.options = options,
 		.queries = queries,
-		.dims = search->summary.dims,
+		.dims = scanned_floats(search->space->metric, search->summary.dims),
 		.table_rows = facts->table_rows,
 		.matches = facts->table_rows * facts->shared.selectivity,
 		.test_cost = facts->shared.test_cost,

@@ -351,7 +351,7 @@ rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value)
 
 	*value = (Vectors){0};
 	if (!isnull)
-		space_read_row(rows->space, datum, value);
+		space_read_packed(rows->space, datum, value);
 	return true;
 }
 

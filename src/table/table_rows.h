@@ -136,7 +136,7 @@ extern bool rows_pass_query(TableRows *rows, ItemPointer row);
 /* The needed columns of the current row, until the next fetch. */
 extern TupleTableSlot *rows_project(TableRows *rows);
 
-/* The row's vector, valid until the next call or a reset of the current memory context. */
+/* The row's vector, as from space_read_packed; valid until the next call or a context's reset. */
 extern bool rows_read_vector(TableRows *rows, ItemPointer row, Vectors *value);
 
 /* Visit the visible ones among this many positions from all over the table. */

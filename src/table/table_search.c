@@ -18,6 +18,7 @@
 #include "optimizer/cost.h"
 #include "utils/lsyscache.h"
 
+#include "kernels/bits.h"
 #include "maxsim/maxsim.h"
 #include "search/answer.h"
 #include "table/strategy.h"
@@ -148,7 +149,7 @@ table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count)
 	SearchOptions options = strategy_options(search, &(MicroBatch){.k = k});
 	Workload work = strategy_workload(search, &options, count);
 
-	work.dims = query->dims * query->count;
+	work.dims = scanned_floats(search->space->metric, query->dims) * query->count;
 	if (search->index == NULL || options.recall >= 1 || search->strategy == STRATEGY_EXACT)
 		return cost_of_table_scan(&work);
 	if (search->index_quals != NULL)
@@ -219,7 +220,7 @@ table_search_depth_pays(TableSearch *search, const Vectors *query, int64 k, int 
 		return true;
 	if (search->plan->query_quals != NIL)
 		work.matches = Min(work.matches, work.table_rows * search->facts->own.selectivity);
-	work.dims = query->dims * query->count;
+	work.dims = scanned_floats(search->space->metric, query->dims) * query->count;
 	searching = table_search_cost(search, query, k, count) + cost_of_answers(&work);
 	work.queries = 1;
 	return searching <= INDEX_SHARE * count * cost_of_table_scan(&work);

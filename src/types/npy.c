@@ -18,9 +18,9 @@
 #define MAGIC_SIZE (sizeof(MAGIC) - 1)
 
 #if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
-#define NATIVE_ORDER '>'
+#define FOREIGN_ORDER '<'
 #else
-#define NATIVE_ORDER '<'
+#define FOREIGN_ORDER '>'
 #endif
 
 static const char *const malformed = "Its header is malformed.";
@@ -49,9 +49,10 @@ take(Cursor *cursor, const char *token)
 static const char *
 read_type(Cursor *cursor, NpyArray *out)
 {
-	static const char *const types[] = {"f2'", "f4'", "f8'", "i1'", "i2'", "i4'", "i8'", "u1'"};
+	static const char *const types[] = {"f2'", "f4'", "f8'", "i1'", "i2'",
+										"i4'", "i8'", "u1'", "b1'"};
 	static const char *const unsupported =
-		"Its elements must be float16, float32, float64, uint8 or signed integers.";
+		"Its elements must be float16, float32, float64, bool, uint8 or signed integers.";
 	char order;
 
 	if (!take(cursor, "'") || cursor->next == cursor->end)
@@ -61,10 +62,9 @@ read_type(Cursor *cursor, NpyArray *out)
 	{
 		if (!take(cursor, types[i]))
 			continue;
-		out->kind = types[i][0];
+		out->kind = (char) (types[i][0] == 'b' ? 'u' : types[i][0]);
 		out->width = types[i][1] - '0';
-		if (out->width > 1 && order != NATIVE_ORDER)
-			return "Its byte order is not the server's.";
+		out->swapped = out->width > 1 && order == FOREIGN_ORDER;
 		return NULL;
 	}
 	return unsupported;
@@ -99,11 +99,10 @@ read_shape(Cursor *cursor, NpyArray *out)
 }
 
 static const char *
-read_order(Cursor *cursor)
+read_order(Cursor *cursor, NpyArray *out)
 {
-	if (take(cursor, "True"))
-		return "It is in Fortran order, not C order.";
-	return take(cursor, "False") ? NULL : malformed;
+	out->fortran_order = take(cursor, "True");
+	return out->fortran_order || take(cursor, "False") ? NULL : malformed;
 }
 
 static const char *
@@ -118,7 +117,7 @@ read_header(Cursor *cursor, NpyArray *out)
 		if (take(cursor, "'descr':"))
 			problem = read_type(cursor, out);
 		else if (take(cursor, "'fortran_order':"))
-			problem = read_order(cursor);
+			problem = read_order(cursor, out);
 		else if (take(cursor, "'shape':"))
 			problem = read_shape(cursor, out);
 		if (problem != NULL)
@@ -150,7 +149,7 @@ npy_parse(const char *file, size_t size, NpyArray *out)
 	if (header_size > size - prefix)
 		return "Its header is cut short.";
 
-	*out = (NpyArray){.data = file + prefix + header_size};
+	*out = (NpyArray){.data = file + prefix + header_size, .size = size - prefix - header_size};
 	problem = read_header(&(Cursor){file + prefix, out->data}, out);
 	if (problem != NULL)
 		return problem;
@@ -159,7 +158,48 @@ npy_parse(const char *file, size_t size, NpyArray *out)
 	data_size = out->width;
 	for (int i = 0; i < out->axes; i++)
 		data_size *= out->shape[i];
-	if (data_size != (double) (size - prefix - header_size))
+	if (data_size != (double) out->size)
 		return "Its length does not match its shape.";
 	return NULL;
+}
+
+/* The width is a constant in each call, so that an element moves in one instruction. */
+static inline void
+copy_elements(const NpyArray *array, const size_t width, char *out)
+{
+	size_t lengths[NPY_MAX_AXES] = {1, 1, 1};
+	size_t steps[NPY_MAX_AXES] = {0};
+	size_t step = width;
+
+	for (int i = 0; i < array->axes; i++)
+	{
+		int axis = array->fortran_order ? i : array->axes - 1 - i;
+
+		lengths[axis] = array->shape[axis];
+		steps[axis] = step;
+		step *= lengths[axis];
+	}
+	for (size_t i = 0; i < lengths[0]; i++)
+		for (size_t j = 0; j < lengths[1]; j++)
+			for (size_t k = 0; k < lengths[2]; k++, out += width)
+			{
+				const char *element = array->data + i * steps[0] + j * steps[1] + k * steps[2];
+
+				memcpy(out, element, width);
+				for (size_t byte = 0; array->swapped && byte < width; byte++)
+					out[byte] = element[width - 1 - byte];
+			}
+}
+
+void
+npy_copy(const NpyArray *array, char *out)
+{
+	if (array->size == 0)
+		return;
+	if (!array->fortran_order && !array->swapped)
+		memcpy(out, array->data, array->size);
+	else if (array->width == sizeof(float))
+		copy_elements(array, sizeof(float), out);
+	else
+		copy_elements(array, array->width, out);
 }

@@ -16,7 +16,8 @@ typedef struct QueryBatch
 /*
  * Read a non-NULL batch into the current memory context, copying no elements
  * that are already floats.  Errors give the query_index.  Under maxsim, the
- * zero vectors that pad a query are dropped.
+ * zero vectors that pad a query are dropped.  Under cosine, zero queries raise
+ * one NOTICE.
  */
 extern void queries_read(const Space *space, Datum value, Oid type, QueryBatch *out);
 

@@ -12,27 +12,33 @@
 #include "catalog/pg_operator.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
 #include "utils/catcache.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "kernels/bits.h"
 #include "types/pgvector.h"
 #include "types/space.h"
 #include "types/symbol.h"
 
-#define METRIC_SLOTS (METRIC_MAXSIM + 1)
+#define METRIC_SLOTS (LAST_METRIC + 1)
 
-static const char *const metric_names[METRIC_SLOTS] = {NULL, "l2", "cosine", "ip", "maxsim"};
-static const char *const operator_names[METRIC_SLOTS] = {NULL, "<->", "<=>", "<#>", "<@#>"};
+static const char *const metric_names[METRIC_SLOTS] = {NULL,	 "l2", "cosine",  "ip",
+													   "maxsim", "l1", "hamming", "jaccard"};
+static const char *const operator_names[METRIC_SLOTS] = {NULL,	 "<->", "<=>", "<#>",
+														 "<@#>", "<+>", "<~>", "<%>"};
 
 /* The C function behind each operator. */
 static const char *const symbols[][METRIC_SLOTS] = {
 	[KIND_REAL_ARRAY] = {NULL, "batchivf_l2_distance", "batchivf_cosine_distance",
 						 "batchivf_ip_distance", "batchivf_maxsim_distance"},
-	[KIND_VECTOR] = {NULL, "l2_distance", "cosine_distance", "vector_negative_inner_product"},
+	[KIND_VECTOR] = {NULL, "l2_distance", "cosine_distance",
+					 "vector_negative_inner_product", [METRIC_L1] = "l1_distance"},
 	[KIND_HALFVEC] = {NULL, "halfvec_l2_distance", "halfvec_cosine_distance",
-					  "halfvec_negative_inner_product"},
+					  "halfvec_negative_inner_product", [METRIC_L1] = "halfvec_l1_distance"},
 	[KIND_VECTOR_ARRAY] = {[METRIC_MAXSIM] = "batchivf_vector_maxsim_distance"},
+	[KIND_BIT] = {[METRIC_HAMMING] = "hamming_distance", [METRIC_JACCARD] = "jaccard_distance"},
 };
 
 const char *
@@ -44,17 +50,18 @@ metric_name(Metric metric)
 Metric
 metric_from_name(const char *name)
 {
-	for (Metric metric = METRIC_L2; metric <= METRIC_MAXSIM; metric++)
+	for (Metric metric = METRIC_L2; metric <= LAST_METRIC; metric++)
 		if (pg_strcasecmp(name, metric_names[metric]) == 0)
 			return metric;
 	ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("unknown metric \"%s\"", name),
-			errhint("The metrics are \"l2\", \"cosine\", \"ip\" and \"maxsim\"."));
+			errhint("The metrics are \"l2\", \"cosine\", \"ip\", \"maxsim\", \"l1\", "
+					"\"hamming\" and \"jaccard\"."));
 }
 
 Metric
 metric_from_operator_name(const char *name)
 {
-	for (Metric metric = METRIC_L2; metric <= METRIC_MAXSIM; metric++)
+	for (Metric metric = METRIC_L2; metric <= LAST_METRIC; metric++)
 		if (strcmp(name, operator_names[metric]) == 0)
 			return metric;
 	return 0;
@@ -65,8 +72,8 @@ space_kind_of_type(Oid type, VectorKind *kind)
 {
 	Oid element;
 
-	*kind = KIND_REAL_ARRAY;
-	if (type == FLOAT4ARRAYOID || pgvector_kind(type, kind))
+	*kind = type == FLOAT4ARRAYOID ? KIND_REAL_ARRAY : KIND_BIT;
+	if (type == FLOAT4ARRAYOID || type == BITOID || type == VARBITOID || pgvector_kind(type, kind))
 		return true;
 	if (type < FirstNormalObjectId)
 		return false;
@@ -81,7 +88,7 @@ space_kind_of_type(Oid type, VectorKind *kind)
 static Metric
 metric_of_function(Oid function, VectorKind kind)
 {
-	for (Metric metric = METRIC_L2; metric <= METRIC_MAXSIM; metric++)
+	for (Metric metric = METRIC_L2; metric <= LAST_METRIC; metric++)
 		if (symbols[kind][metric] != NULL && function_has_symbol(function, symbols[kind][metric]))
 			return metric;
 	return 0;
@@ -115,7 +122,7 @@ make_space(Oid type, VectorKind kind, Metric metric, Oid opno)
 	*space = (Space){.metric = metric, .kind = kind, .type = type, .distance_op = opno};
 	if (kind == KIND_VECTOR_ARRAY)
 		opno = find_operator(get_element_type(type), KIND_VECTOR, METRIC_IP);
-	if (kind != KIND_REAL_ARRAY)
+	if (kind != KIND_REAL_ARRAY && kind != KIND_BIT)
 	{
 		space->native = palloc(sizeof(FmgrInfo));
 		fmgr_info(get_opcode(opno), space->native);
@@ -133,17 +140,25 @@ space_for_type(Oid type, Metric metric)
 	if (!space_kind_of_type(base, &kind))
 		ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
 				errmsg("batchivf cannot search a column of type %s", format_type_be(type)),
-				errhint("The types are real[], and pgvector's vector, halfvec and vector[]."));
+				errhint("The types are real[], and with pgvector, vector, halfvec, vector[] and "
+						"bit."));
 	if (symbols[kind][metric] == NULL)
 		ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
 				errmsg("metric \"%s\" does not apply to type %s", metric_name(metric),
-					   format_type_be(type)));
+					   format_type_be(type)),
+				metric_is_of_bits(metric)
+					? errhint("To search an expression of type bit, give it a column in a view.")
+					: 0);
 
+	if (kind == KIND_BIT)
+		base = BITOID;
 	opno = find_operator(base, kind, metric);
 	if (!OidIsValid(opno))
 		ereport(ERROR, errcode(ERRCODE_UNDEFINED_FUNCTION),
 				errmsg("type %s has no operator %s", format_type_be(type), operator_names[metric]),
-				kind == KIND_VECTOR_ARRAY ? errhint("Run CREATE EXTENSION batchivf_pgvector.") : 0);
+				kind == KIND_VECTOR_ARRAY || kind == KIND_BIT
+					? errhint("Run CREATE EXTENSION batchivf_pgvector CASCADE.")
+					: 0);
 	return make_space(base, kind, metric, opno);
 }
 
@@ -164,13 +179,15 @@ space_for_index(Relation index)
 {
 	int column = space_column(index);
 	Oid type = index->rd_opcintype[column];
+	Form_pg_attribute attribute = TupleDescAttr(RelationGetDescr(index), column);
 	VectorKind kind;
 	Metric metric = 0;
+	Space *space;
 
 	if (!space_names_metric(index, column))
 		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
 				errmsg("column \"%s\" is the index's last, but names no metric",
-					   NameStr(TupleDescAttr(RelationGetDescr(index), column)->attname)),
+					   NameStr(attribute->attname)),
 				errhint("The vector comes after any keys, with an operator class such as "
 						"array_cosine_ops or vector_cosine_ops."));
 	if (space_kind_of_type(type, &kind))
@@ -179,7 +196,9 @@ space_for_index(Relation index)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("the operator class of index \"%s\" has no distance that batchivf knows",
 					   RelationGetRelationName(index)));
-	return space_for_type(type, metric);
+	space = space_for_type(type, metric);
+	space->dims = space_declared_dims(attribute->atttypid, attribute->atttypmod);
+	return space;
 }
 
 Space *
@@ -199,11 +218,30 @@ space_for_operator(Oid opno)
 	return metric == 0 ? NULL : make_space(left, kind, metric, opno);
 }
 
-/* The modifier of vector(n)[] is that of its elements. */
-int
-space_declared_dims(const Space *space, int32 typmod)
+static bool
+is_too_long(const Node *operand)
 {
-	return space->kind != KIND_REAL_ARRAY && typmod > 0 ? typmod : 0;
+	return space_declared_dims(exprType(operand), exprTypmod(operand)) > MAX_DIMENSIONS;
+}
+
+Space *
+space_for_distance(const OpExpr *distance)
+{
+	Space *space = space_for_operator(distance->opno);
+
+	if (space != NULL && space->kind == KIND_BIT &&
+		(is_too_long(linitial(distance->args)) || is_too_long(lsecond(distance->args))))
+		return NULL;
+	return space;
+}
+
+/* The modifier of vector(n)[] is that of its elements.  That of varbit(n) is only a limit. */
+int
+space_declared_dims(Oid type, int32 typmod)
+{
+	if (type >= FirstNormalObjectId)
+		type = getBaseTypeAndTypmod(type, &typmod);
+	return type != VARBITOID && typmod > 0 ? typmod : 0;
 }
 
 bool
@@ -229,10 +267,21 @@ maxsim(const Vectors *row, const Vectors *query)
 	return sum;
 }
 
+static pg_noinline double
+distance_to_packed(Metric metric, const Vectors *row, const Vectors *query)
+{
+	uint8 packed[MAX_DIMENSIONS / 8];
+
+	bits_pack(query->values, query->dims, packed);
+	return bits_distance(metric, row->bits, packed, row->dims);
+}
+
 double
 space_distance(const Space *space, const Vectors *row, const Vectors *query)
 {
 	Assert(row->dims == query->dims);
+	if (row->bits != NULL)
+		return distance_to_packed(space->metric, row, query);
 	if (space->native != NULL)
 		return pgvector_distance(space->native, space->kind, row, query);
 	if (space->metric == METRIC_MAXSIM)

@@ -7,6 +7,7 @@
 #define BATCHIVF_SPACE_H
 
 #include "fmgr.h"
+#include "nodes/primnodes.h"
 #include "utils/relcache.h"
 
 #include "kernels/distance.h"
@@ -18,7 +19,8 @@ typedef struct Space
 	VectorKind kind;
 	Oid type;		  /* the column's base type */
 	Oid distance_op;  /* type against type */
-	FmgrInfo *native; /* how to call pgvector's function; NULL for real[] */
+	FmgrInfo *native; /* how to call pgvector's function; NULL for real[] and bit */
+	int dims;		  /* the length that the column declares, where that is known; or 0 */
 } Space;
 
 static inline bool
@@ -43,14 +45,17 @@ extern Space *space_for_index(Relation index);
 extern Space *space_for_type(Oid type, Metric metric); /* an error if there is none */
 extern Space *space_for_operator(Oid opno);			   /* NULL if it is no distance of ours */
 
+/* The same for an expression; NULL too if its operands are declared too long to search. */
+extern Space *space_for_distance(const OpExpr *distance);
+
 /* Which of an index's columns, from 0, is the vector: the last before INCLUDE. */
 extern int space_column(Relation index);
 
 /* Has the column an operator class with a distance, and not the one for keys? */
 extern bool space_names_metric(Relation index, int column);
 
-/* The length that a type modifier declares, or 0. */
-extern int space_declared_dims(const Space *space, int32 typmod);
+/* The length that a column's type and its modifier declare, or 0. */
+extern int space_declared_dims(Oid type, int32 typmod);
 
 /*
  * Read a non-NULL column value, or raise an error that says what is wrong with
@@ -59,7 +64,11 @@ extern int space_declared_dims(const Space *space, int32 typmod);
  */
 extern void space_read_row(const Space *space, Datum value, Vectors *out);
 
-/* The same for an operator's right side, of the given type, rounded as the operator rounds it. */
+/* The same, but bits are left packed.  Such a row is only for space_distance and the exact scan. */
+extern void space_read_packed(const Space *space, Datum value, Vectors *out);
+
+/* As space_read_row, for an operator's right side, of the given type, rounded as the operator
+ * rounds it. */
 extern void space_read_query(const Space *space, Datum value, Oid type, Vectors *out);
 
 /* False for NULL, and for a zero vector under cosine. */
@@ -69,7 +78,7 @@ extern bool space_has_distance(const Space *space, const Vectors *value);
 static inline bool
 space_pair_may_be_nan(const Space *space)
 {
-	return space->metric != METRIC_L2 &&
+	return space->metric != METRIC_L2 && space->metric != METRIC_L1 &&
 		   (space->kind == KIND_VECTOR || space->kind == KIND_VECTOR_ARRAY);
 }
 

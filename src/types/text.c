@@ -5,6 +5,7 @@
  * One grammar covers every spelling.  A list is items between {} or [].  An
  * item is a list, a number or NULL, and may stand in double quotes, as the
  * vectors of a vector[] do.  Array bounds before the outer list are ignored.
+ * For a column of bits, a vector may also be a string of them.
  */
 #include "types/text.h"
 
@@ -16,6 +17,7 @@
 #include <strings.h>
 
 #define SPACES " \t\n\r\v\f"
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 #define MAX_MANTISSA_DIGITS 19 /* fit 64 bits */
 #define MAX_EXACT_POWER 22	   /* of ten, in a double */
 
@@ -196,6 +198,22 @@ count_vector(TextReader *reader, Tally *tally, int dims)
 	return true;
 }
 
+static bool
+read_bit_string(TextReader *reader, Tally *tally)
+{
+	size_t length = strspn(reader->next, "01");
+
+	if (length == 0)
+		return fail_syntax(reader, "a string of 0 and 1");
+	if (length > MAX_DIMENSIONS)
+		return fail(reader, FAULT_TOO_LONG);
+	for (size_t i = 0; i < length; i++)
+		tally->values[tally->numbers + i] = (float) (reader->next[i] - '0');
+	tally->numbers += length;
+	reader->next += length;
+	return count_vector(reader, tally, (int) length);
+}
+
 static bool read_item(TextReader *reader, int depth, Tally *tally);
 
 /* NOLINTBEGIN(misc-no-recursion): at most two lists deep */
@@ -231,16 +249,18 @@ read_item(TextReader *reader, int depth, Tally *tally)
 		reader->next += 4;
 		tally->has_null = true;
 	}
-	else if (!(depth == 0 ? read_number(reader, tally) : read_list(reader, depth, tally)))
+	else if (!(reader->bit_strings ? read_bit_string(reader, tally)
+			   : depth == 0		   ? read_number(reader, tally)
+								   : read_list(reader, depth, tally)))
 		return false;
 
 	return !quoted || take(reader, '"') || fail_syntax(reader, "a closing quote");
 }
 /* NOLINTEND(misc-no-recursion) */
 
-/* How many lists enclose the first number; if there is none, the deepest nesting. */
-static int
-measure_depth(const char *p)
+/* Find the first number, and how many lists enclose it; if there is none, the deepest nesting. */
+static const char *
+find_first_number(const char *p, int *enclosing)
 {
 	int depth = 0;
 	int deepest = 0;
@@ -254,11 +274,12 @@ measure_depth(const char *p)
 		else if (at_null(p))
 			p += 3;
 		else if (strchr(SPACES ",\"", *p) == NULL)
-			return depth;
+			break;
 		if (depth > deepest)
 			deepest = depth;
 	}
-	return deepest;
+	*enclosing = *p != '\0' ? depth : deepest;
+	return p;
 }
 
 /* Skip a prefix such as "[0:1][1:3]=". */
@@ -277,25 +298,28 @@ finish(TextReader *reader)
 	return take(reader, '\0') || fail_syntax(reader, "the end of the text");
 }
 
+/* A number and what parts it from the next take at least two characters. */
 size_t
-text_max_numbers(const char *text)
+text_max_numbers(const TextReader *reader)
 {
-	size_t commas = 0;
-
-	for (; *text != '\0'; text++)
-		commas += *text == ',';
-	return commas + 1;
+	return strlen(reader->next) / (reader->bit_strings ? 1 : 2) + 1;
 }
 
-void
-text_open(TextReader *reader, const char *text, bool multivector)
+/* Returns the first number. */
+static const char *
+start_text(TextReader *reader, const char *text)
+{
+	if (strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+		text += strlen(BYTE_ORDER_MARK);
+	*reader = (TextReader){.next = skip_bounds(text), .query_depth = 1};
+	return find_first_number(reader->next, &reader->depth);
+}
+
+static void
+enter_batch(TextReader *reader)
 {
 	TextReader probe;
 	char closer;
-
-	*reader = (TextReader){.next = skip_bounds(text)};
-	reader->depth = measure_depth(reader->next);
-	reader->query_depth = multivector && reader->depth > 1 ? 2 : 1;
 
 	/* An empty outer list is a batch of no queries, not a vector of no elements. */
 	probe = *reader;
@@ -307,6 +331,28 @@ text_open(TextReader *reader, const char *text, bool multivector)
 	}
 	else if (reader->depth > reader->query_depth)
 		reader->closer = take_opener(reader);
+}
+
+void
+text_open(TextReader *reader, const char *text, bool multivector)
+{
+	start_text(reader, text);
+	reader->query_depth += multivector && reader->depth > 1;
+	enter_batch(reader);
+}
+
+/* In a list, "1" and "101" are numbers, a bit and a byte, unless the column has that many bits. */
+void
+text_open_bits(TextReader *reader, const char *text, int dims)
+{
+	const char *first = start_text(reader, text);
+	size_t length = strspn(first, "01");
+
+	reader->bit_strings =
+		reader->depth == 0 || (reader->depth == 1 && length > 0 &&
+							   (length == (size_t) dims || length > (dims > 0 ? 3 : 1)));
+	reader->depth += reader->bit_strings;
+	enter_batch(reader);
 }
 
 bool

@@ -20,6 +20,7 @@ typedef struct TextReader
 	int depth;			  /* how many lists enclose the first number */
 	int query_depth;	  /* how many of those belong to a query */
 	char closer;		  /* the bracket that ends the batch; 0 for a lone query */
+	bool bit_strings;	  /* a vector is written as its bits, with no brackets */
 	bool done;
 } TextReader;
 
@@ -29,11 +30,14 @@ typedef struct TextQuery
 	int dims;
 } TextQuery;
 
-/* An upper bound on how many numbers the text holds. */
-extern size_t text_max_numbers(const char *text);
-
 /* A query is one vector, or several if "multivector" is set. */
 extern void text_open(TextReader *reader, const char *text, bool multivector);
+
+/* The same for a column of bits, whose length is 0 if it is not known. */
+extern void text_open_bits(TextReader *reader, const char *text, int dims);
+
+/* An upper bound on how many numbers are left to read. */
+extern size_t text_max_numbers(const TextReader *reader);
 
 /* Read a query's finite elements into "values".  False at the end, or on a fault. */
 extern bool text_next(TextReader *reader, float *values, TextQuery *query);

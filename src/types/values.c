@@ -13,6 +13,7 @@
 #include "utils/lsyscache.h"
 
 #include "kernels/kernels.h"
+#include "types/bit_values.h"
 #include "types/pgvector.h"
 #include "types/text.h"
 #include "types/values.h"
@@ -118,6 +119,12 @@ grid_open(Grid *grid, Datum value, Oid type)
 }
 
 void
+grid_open_booleans(Grid *grid, Datum value)
+{
+	open_array(grid, value, ELEMENT_UINT1);
+}
+
+void
 grid_open_npy(Grid *grid, const NpyArray *npy)
 {
 	ElementType type = npy->kind == 'f'	  ? ELEMENT_FLOAT2
@@ -128,14 +135,14 @@ grid_open_npy(Grid *grid, const NpyArray *npy)
 		type++;
 	*grid = (Grid){.type = type, .axes = npy->axes, .shape = npy->shape, .data = npy->data};
 
-	/* NumPy pads its header so that this is never needed, but other writers may not. */
-	if ((uintptr_t) npy->data % Min(npy->width, sizeof(float)) != 0)
+	/* NumPy pads its header to align the elements, but other writers may not. */
+	if (npy->fortran_order || npy->swapped ||
+		(uintptr_t) npy->data % Min(npy->width, sizeof(float)) != 0)
 	{
-		Size size = npy->width;
+		char *copy = palloc(npy->size);
 
-		for (int i = 0; i < npy->axes; i++)
-			size *= npy->shape[i];
-		grid->data = memcpy(palloc(size), npy->data, size);
+		npy_copy(npy, copy);
+		grid->data = copy;
 	}
 }
 
@@ -368,10 +375,15 @@ read_whole(const Space *space, Grid *grid, Vectors *out)
 }
 
 void
-space_read_row(const Space *space, Datum value, Vectors *out)
+space_read_packed(const Space *space, Datum value, Vectors *out)
 {
 	Grid grid;
 
+	if (space->kind == KIND_BIT)
+	{
+		bit_values_read(value, 0, out);
+		return;
+	}
 	if (space->kind == KIND_REAL_ARRAY)
 		open_array(&grid, value, ELEMENT_FLOAT4);
 	else if (space->kind == KIND_VECTOR_ARRAY)
@@ -379,6 +391,14 @@ space_read_row(const Space *space, Datum value, Vectors *out)
 	else
 		open_vector(&grid, value, space->kind == KIND_VECTOR ? ELEMENT_VECTOR : ELEMENT_HALFVEC);
 	read_whole(space, &grid, out);
+}
+
+void
+space_read_row(const Space *space, Datum value, Vectors *out)
+{
+	space_read_packed(space, value, out);
+	if (out->bits != NULL)
+		bit_values_unpack(out);
 }
 
 void

@@ -41,6 +41,7 @@ typedef struct Grid
 
 /* False if the type is no array of numbers or vectors, nor a vector. */
 extern bool grid_open(Grid *grid, Datum value, Oid type);
+extern void grid_open_booleans(Grid *grid, Datum value);
 extern void grid_open_npy(Grid *grid, const NpyArray *npy);
 
 /* How many levels of lists its text would have: 1 for a vector. */

@@ -6,12 +6,16 @@
 #ifndef BATCHIVF_VECTORS_H
 #define BATCHIVF_VECTORS_H
 
-/* One value: a vector, or several under maxsim.  count is 0 for NULL. */
+#include <stdint.h>
+
+/* One value: a vector, or several under maxsim.  count is 0 for NULL.  Bits are 0 and 1. */
 typedef struct Vectors
 {
 	const float *values; /* count * dims finite elements */
 	int dims;
 	int count;
+	const uint8_t
+		*bits; /* in place of the values, where a function says that it leaves bits packed */
 } Vectors;
 
 typedef enum VectorKind
@@ -19,7 +23,8 @@ typedef enum VectorKind
 	KIND_REAL_ARRAY,
 	KIND_VECTOR,
 	KIND_HALFVEC,
-	KIND_VECTOR_ARRAY
+	KIND_VECTOR_ARRAY,
+	KIND_BIT
 } VectorKind;
 
 /* The parsers return these, and values.c turns them into errors. */

@@ -14,14 +14,18 @@
 
 /* The buffer has exactly the promised size, so that AddressSanitizer sees any overrun. */
 static void
-check_text(const char *text, bool multivector)
+check_text(const char *text, bool multivector, bool bits)
 {
-	float *values = malloc(text_max_numbers(text) * sizeof(float));
-	float *next = values;
+	float *values;
+	float *next;
 	TextReader reader;
 	TextQuery query;
 
-	text_open(&reader, text, multivector);
+	if (bits)
+		text_open_bits(&reader, text, (int) strlen(text) % 4);
+	else
+		text_open(&reader, text, multivector);
+	next = values = malloc(text_max_numbers(&reader) * sizeof(float));
 	while (text_next(&reader, next, &query))
 	{
 		assert(query.count == 0 || (query.dims >= 1 && query.dims <= MAX_DIMENSIONS));
@@ -66,6 +70,7 @@ check_npy(const char *file, size_t size)
 {
 	NpyArray array;
 	size_t bytes;
+	char *copy;
 
 	if (npy_parse(file, size, &array) != NULL)
 		return;
@@ -74,6 +79,9 @@ check_npy(const char *file, size_t size)
 	for (int i = 0; i < array.axes; i++)
 		bytes *= array.shape[i];
 	assert(array.data > file && array.data + bytes == file + size);
+	copy = malloc(bytes);
+	npy_copy(&array, copy);
+	free(copy);
 }
 
 int
@@ -81,8 +89,9 @@ LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	char *text = strndup((const char *) data, size);
 
-	check_text(text, false);
-	check_text(text, true);
+	check_text(text, false, false);
+	check_text(text, true, false);
+	check_text(text, false, true);
 	check_number(text);
 	if (size > sizeof(float))
 		check_midpoint(data);

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/distance.h"
+#include "kernels/bits.h"
 #include "kernels/kernels.h"
 #include "kernels/select.h"
 
@@ -66,6 +66,7 @@ test_sums(void)
 	float sums[2][3];
 
 	CHECK(tested->l2_sum(a, b, size) == reference->l2_sum(a, b, size));
+	CHECK(tested->l1_sum(a, b, size) == reference->l1_sum(a, b, size));
 	CHECK(tested->dot_sum(a, b, size) == reference->dot_sum(a, b, size));
 	tested->cosine_sums(a, b, size, sums[0]);
 	reference->cosine_sums(a, b, size, sums[1]);
@@ -95,7 +96,7 @@ test_distances(void)
 	{
 		float *a = random_floats(size);
 		float *b = random_floats(size);
-		double ab = 0, aa = 0, bb = 0, gap = 0;
+		double ab = 0, aa = 0, bb = 0, gap = 0, walk = 0;
 
 		for (int i = 0; i < size; i++)
 		{
@@ -106,7 +107,9 @@ test_distances(void)
 			aa += x * x;
 			bb += y * y;
 			gap += (x - y) * (x - y);
+			walk += fabs(x - y);
 		}
+		CHECK(fabs(distance_between(METRIC_L1, a, b, size) / walk - 1) < 1e-5);
 		CHECK(fabs(distance_between(METRIC_L2, a, b, size) / sqrt(gap) - 1) < 1e-5);
 		CHECK(fabs(distance_between(METRIC_IP, a, b, size) + ab) < 1e-5 * sqrt(aa * bb));
 		CHECK(fabs(distance_between(METRIC_COSINE, a, b, size) - 1 + ab / sqrt(aa * bb)) < 1e-5);
@@ -265,11 +268,90 @@ test_halves(void)
 	CHECK(back == 0x7c00);
 }
 
+/* Vector 0 has no bit set and vector 1 has all, which fills every counter. */
+static float *
+random_bits(size_t count)
+{
+	float *values = zeros(count * size, sizeof(float));
+
+	for (size_t i = size; i < count * size; i++)
+		values[i] = i / size == 1 || draw() % (2 + i / size % 3) == 0;
+	return values;
+}
+
+static double
+plain_bit_distance(Metric metric, const float *a, const float *b)
+{
+	int both = 0;
+	int either = 0;
+
+	for (int i = 0; i < size; i++)
+	{
+		both += a[i] == 1 && b[i] == 1;
+		either += a[i] == 1 || b[i] == 1;
+	}
+	if (metric == METRIC_HAMMING)
+		return either - both;
+	return either == 0 ? 1 : 1 - (double) both / either;
+}
+
+static void
+check_bit_tile(Metric metric, const float *values, const uint8_t *rows, int count)
+{
+	const size_t stride = (size_t) 2 * KERNEL_ROWS;
+	size_t bytes = bits_bytes(size);
+	BitTile tile = {metric, size, 0, zeros(stride * bits_words(size), 8), zeros(stride, 4)};
+	float *bounds = zeros(stride * KERNEL_LANES, sizeof(float));
+	const void *queries[KERNEL_LANES];
+
+	bits_fill_tile(&tile, rows, count);
+	for (int lanes = 1; lanes <= KERNEL_LANES; lanes++)
+	{
+		queries[lanes - 1] = memcpy(zeros(bits_words(size), 8), rows + (lanes - 1) * bytes, bytes);
+		bits_bound_tile(&tile, queries, lanes, stride, bounds);
+		for (size_t pair = 0; pair < (size_t) lanes * count; pair++)
+		{
+			size_t l = pair / count;
+			size_t row = pair % count;
+			double plain = plain_bit_distance(metric, values + row * size, values + l * size);
+			float bound = bounds[l * stride + row];
+
+			CHECK(bits_distance(metric, rows + row * bytes, queries[l], size) == plain);
+			CHECK(distance_between(metric, values + row * size, values + l * size, size) == plain);
+			CHECK(bound < plain * (1 - 3e-7));
+			CHECK(bound > plain * (1 - 2e-6) - 1e-20 || (metric == METRIC_JACCARD && plain == 1));
+		}
+	}
+}
+
+static void
+test_bits(void)
+{
+	const int count = KERNEL_ROWS + 5;
+	size_t bytes = bits_bytes(size);
+	float *values = random_bits(count);
+	float *back = zeros(size, sizeof(float));
+	uint8_t *rows = zeros(count, bytes);
+
+	for (size_t row = 0; row < (size_t) count; row++)
+	{
+		bits_pack(values + row * size, size, rows + row * bytes);
+		bits_unpack(rows + row * bytes, size, back);
+		CHECK(SAME(back, values + row * size, size));
+		for (size_t i = 0; i < bytes * 8; i++)
+			CHECK((rows[row * bytes + i / 8] >> (7 - i % 8) & 1) ==
+				  (i < (size_t) size && back[i] == 1));
+	}
+	check_bit_tile(METRIC_HAMMING, values, rows, count);
+	check_bit_tile(METRIC_JACCARD, values, rows, count);
+}
+
 static void
 run_tests(void)
 {
 	static void (*const tests[])(void) = {test_sums,	  test_distances, test_scans,
-										  test_codebooks, test_selection, test_halves};
+										  test_codebooks, test_selection, test_halves,
+										  test_bits};
 
 	for (size_t t = 0; t < sizeof(tests) / sizeof(tests[0]); t++)
 	{

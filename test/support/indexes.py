@@ -7,6 +7,7 @@ from psycopg.rows import namedtuple_row
 from support.sql import debug_messages, scalar
 
 OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>", "maxsim": "<@#>"}
+OPERATORS |= {"l1": "<+>", "hamming": "<~>", "jaccard": "<%%>"}  # as psycopg needs it
 METRICS = ["l2", "cosine", "ip"]
 QUANTIZERS = ["flat", "sq8", "pq4", "pq8", "rabitq"]
 

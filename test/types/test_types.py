@@ -34,6 +34,11 @@ def test_npy_equals_real_array(search, rng, dtype):
     assert len(expected) == 21
     for version in [(1, 0), (2, 0), (3, 0)]:
         assert search(npy(queries, version)) == expected
+    swapped = queries.astype(queries.dtype.newbyteorder())
+    for array in (np.asfortranarray(queries), swapped, np.asfortranarray(swapped)):
+        assert search(npy(array)) == expected
+    triples = np.stack([queries, queries[::-1], queries // 2], axis=1)
+    assert search(npy(np.asfortranarray(triples)), "maxsim") == search(npy(triples), "maxsim")
     assert search(npy(queries[0])) == expected[:3]
     assert search(npy(queries[:0])) == []
     assert search(npy(queries[None]), "maxsim") == search(queries.astype("f4"), "maxsim")
@@ -49,8 +54,6 @@ def test_npy_with_unaligned_elements(search):
 
 GOOD = np.ones((2, 5), "f4")
 BAD_FILES = {
-    "Fortran order": (npy(np.asfortranarray(GOOD)), "22P03"),
-    "byte order": (npy(GOOD.astype(GOOD.dtype.newbyteorder())), "22P03"),
     "elements must be": (npy(GOOD.astype(complex)), "22P03"),
     "does not match its shape": (npy(GOOD)[:-1], "22P03"),
     "cut short": (npy(GOOD)[:40], "22P03"),
@@ -69,6 +72,60 @@ def test_bad_npy(search):
         with pytest.raises(psycopg.Error, match=message) as caught:
             search(file)
         assert caught.value.sqlstate == state
+
+
+def test_text_with_a_byte_order_mark(search):
+    for text in (json.dumps(GOOD.tolist()), "[0:0][1:5]={{1,2,3,4,5}}", "[1,2,3,4,5]", "[]"):
+        assert search("\ufeff" + text) == search(text)
+
+
+def test_other_forms_get_a_hint(search, rng):
+    queries = rng.standard_normal((2, 5))
+    lines = "\n".join(map(json.dumps, queries.tolist()))
+    archive, csv = io.BytesIO(), io.StringIO()
+    np.savez(archive, queries=queries)
+    np.savetxt(csv, queries, delimiter=",")
+    forms = {
+        "CSV": [csv.getvalue(), "\ufeffa;b\r\n1;2", '"1","2"', "1\t2\n3\t4", "1,2"],
+        "JSON lines": [lines, lines.replace("\n", "\r\n") + "\r\n"],
+        "JSON objects": ['{"v": [1, 2]}\n{"v": [3, 4]}', '[{"embedding": [1, 2]}]'],
+        "NumPy prints": [repr(queries), str(queries), str(GOOD), str(np.ones((9, 200))), "[1 2]"],
+        ".npz": [archive.getvalue()],
+        "type text": [lines.encode()],
+    }
+    for hint, examples in forms.items():
+        for example in examples:
+            with pytest.raises(psycopg.DataError) as caught:
+                search(example)
+            assert hint in caught.value.diag.message_hint, example
+    with pytest.raises(psycopg.DataError) as caught:
+        search("[[1,2],[3,x]]")
+    assert caught.value.diag.message_hint is None
+
+
+def test_placeholders_in_a_filter_get_a_hint(conn, search):
+    def hint(condition):
+        with pytest.raises(psycopg.ProgrammingError) as caught:
+            conn.execute(SEARCH.replace("k => 3", "filter => %s"), [GOOD, condition, "l2"])
+        return "$1" in (caught.value.diag.message_hint or "")
+
+    for condition in ("id=%s", "id = %s", "id IN %s", "id = %(id)s", "id = ?", "id > :id AND true"):
+        assert hint(condition), condition
+    for condition in ("name LIKE '%s'", "id %size = 0", "tags ? 'a'", "tag::int = 1", '"=?" = 1'):
+        assert not hint(condition), condition
+
+
+def test_zero_queries_under_cosine_raise_one_notice(conn, search):
+    notices = []
+    conn.add_notice_handler(lambda n: notices.append(f"{n.message_primary} {n.message_detail}"))
+    queries = "[[1,1,1,1,1], null, [0,0,0,0,0], [0,0,0,0,-0.0]]"
+    assert len(search(queries)) == 9
+    assert len(search(GOOD, "cosine")) == 6
+    assert notices == []
+    assert {row[0] for row in search(queries, "cosine")} == {1}
+    [notice] = notices
+    assert notice.startswith("2 query vectors are zero")
+    assert notice.endswith("query_index is 3.")
 
 
 def test_text_rounds_as_real_does(conn, rng):

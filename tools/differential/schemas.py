@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>", "maxsim": "<@#>"}
+DIRECT_OPERATORS = {"l1": "<+>", "hamming": "<~>", "jaccard": "<%>"}
 QUANTIZERS = ["auto", "flat", "sq8", "pq4", "pq8", "rabitq"]
 STATISTICS = ["fresh", "stale", "absent"]
 QUERIES, USERS, TENANTS = 40, 200, 6
@@ -50,7 +51,7 @@ class Schema:
 
     @property
     def operator(self) -> str:
-        return OPERATORS[self.metric]
+        return (OPERATORS | DIRECT_OPERATORS)[self.metric]
 
     def indexed(self, vector: str) -> str:
         return self.expression.format(vector)
@@ -77,6 +78,14 @@ def draw_schema(
             other = "vector" if column_type.startswith("halfvec") else "halfvec"
             indexed_type = f"{other}({dimensions})"
             expression = f"({{}})::{indexed_type}"
+    if column_type != "real[]" and rng.random() < 0.4:
+        metric = rng.choice(list(DIRECT_OPERATORS))
+        if metric != "l1":
+            dimensions = rng.choice([9, 33, 64])
+            column_type, indexed_type = f"vector({dimensions})", f"bit({dimensions})"
+            expression = f"binary_quantize({{}})::{indexed_type}"
+            if rng.random() < 0.7:
+                column_type, expression = indexed_type, "{}"
     schema = Schema(
         rows or min(parts * rng.randrange(720, 900), 3600),
         metric,
@@ -112,7 +121,10 @@ def make_functions(rng: Random, schema: Schema) -> list[str]:
     vector = series.format(element, 1, schema.dimensions)
     if schema.metric == "maxsim":
         vector = f"ARRAY[{vector}, {series.format(element, 21, 20 + schema.dimensions)}]"
-    vector += f"::real[]::{schema.column_type}"
+    if schema.column_type.startswith("bit"):
+        vector = f"binary_quantize({vector}::vector)::{schema.column_type}"
+    else:
+        vector += f"::real[]::{schema.column_type}"
     if rng.random() < 0.5:
         vector = f"CASE WHEN i % {rng.choice([19, 97])} <> 9 THEN {vector} END"
     tenant = rng.choice([f"i % {TENANTS}", "i % 2", f"least(i % 17, {TENANTS - 1})"])
@@ -197,7 +209,8 @@ def make_history(rng: Random, schema: Schema, layout: str, leaves: list[str]) ->
         ]
 
     def index(table: str) -> str:
-        options = [f"quantizer = {rng.choice(QUANTIZERS)}"]
+        quantizers = QUANTIZERS[:2] if schema.metric in DIRECT_OPERATORS else QUANTIZERS
+        options = [f"quantizer = {rng.choice(quantizers)}"]
         if rng.random() < 0.6:
             options.append(f"lists = {rng.choice([1, 4, 16, 40]) * (1 + schema.rows // 20000)}")
         if rng.random() < 0.2 and "flat" not in options[0]:
