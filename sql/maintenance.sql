@@ -60,8 +60,6 @@ CREATE INDEX scratch_idx ON scratch USING batchivf (spread(i) array_ip_ops)
 INSERT INTO scratch SELECT generate_series(1201, 3000);
 VACUUM scratch;
 SELECT * FROM state('scratch_idx');
-SELECT batchivf_optimize('scratch_idx');
-SELECT * FROM state('scratch_idx');
 
 -- With few rows left an index goes back to being exact, and with none it forgets its model.
 DELETE FROM items WHERE id > 100;

@@ -124,6 +124,8 @@ add_contents(StringInfo json, const IndexReport *report, const IndexDetails *det
 	add_field(json, "pages", json_integer(details->pages));
 	add_field(json, "pages_in_use", json_integer(details->pages_in_use));
 	add_field(json, "pages_free", json_integer(details->pages - details->pages_in_use));
+	add_field(json, "pages_unfilled", json_integer(details->pages_unfilled));
+	add_field(json, "scattered_lists", json_integer(details->addressed_lists));
 	add_field(json, "key_buckets", json_integer(details->buckets));
 	add_field(json, "key_pages", json_integer(details->bucket_pages));
 	add_field(json, "advice", json_text(report->advice));

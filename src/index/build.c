@@ -158,7 +158,7 @@ write_unranked(Build *build, Store *store)
 	for (int list = 0; list < UNRANKED_LISTS; list++)
 	{
 		Spool *spool = &build->unranked[list];
-		Packer *packer = pack_begin(&generation, NULL, spool->count);
+		Packer *packer = pack_begin(&generation, NULL, spool->count, false);
 
 		spool_scan(spool, pack_row_id, packer);
 		pack_attach(packer, list);

@@ -125,7 +125,7 @@ check_list(Check *check, Generation *generation, int list, EntryVisitor visit)
 	check->list = list;
 	check->live[0] = check->live[1] = 0;
 	if (listview_open(generation, list, &view) &&
-		listview_visit(&view, check->model, true, visit, check) &&
+		listview_visit(&view, check->model, WITH_VECTORS, visit, check) &&
 		(check->live[0] + entry->packed_dead > entry->packed_count ||
 		 check->live[1] + entry->pending_dead > entry->pending.count))
 		store_damaged(check->store.index, "%s %d counts live entries as dead.",

@@ -14,12 +14,17 @@
 #include "postgres.h"
 
 #include "access/multixact.h"
+#include "access/table.h"
 #include "access/xact.h"
+#include "commands/defrem.h"
 #include "commands/vacuum.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
+#include "tcop/pquery.h"
+#include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 
 #include "compat.h"
 #include "index/am.h"
@@ -36,6 +41,7 @@ typedef struct Cleanup
 	NameData name;
 	IndexVacuumInfo info; /* its relations may have been closed */
 	IndexBulkDeleteResult *stats;
+	bool verbose;
 } Cleanup;
 
 /* The jobs that wait for this transaction's commit, in its memory. */
@@ -48,13 +54,30 @@ maintain(void *arg)
 	const Cleanup *cleanup = arg;
 	IndexBulkDeleteResult *stats = cleanup->stats;
 	Relation index = index_open(cleanup->index_id, NoLock);
-	Maintenance maintenance = {
-		.index = index, .strategy = cleanup->info.strategy, .message_level = DEBUG1};
+	Maintenance maintenance = {.index = index,
+							   .table = table_open(index->rd_index->indrelid, NoLock),
+							   .in_vacuum = true,
+							   .strategy = cleanup->info.strategy,
+							   .message_level = cleanup->verbose ? INFO : DEBUG1};
+	int nesting = NewGUCNestLevel();
 	IndexSummary summary;
 	bool counts_rows;
+	Oid user;
+	int security;
 
+	/* It may run the index's expression.  If it was postponed, the command has undone all this. */
+	GetUserIdAndSecContext(&user, &security);
+	SetUserIdAndSecContext(maintenance.table->rd_rel->relowner,
+						   security | SECURITY_RESTRICTED_OPERATION);
+	RESTRICT_SEARCH_PATH();
+	PushActiveSnapshot(GetTransactionSnapshot());
 	maintain_index(&maintenance);
+	PopActiveSnapshot();
+	AtEOXact_GUC(false, nesting);
+	SetUserIdAndSecContext(user, security);
+
 	describe_index(index, &summary);
+	table_close(maintenance.table, NoLock);
 	index_close(index, NoLock);
 
 	counts_rows = summary.metric != METRIC_MAXSIM;
@@ -145,12 +168,31 @@ is_time_to_maintain(const IndexVacuumInfo *info)
 								   RelationGetNumberOfBlocks(info->index) <= MAX_ANALYZE_PAGES);
 }
 
+/* VACUUM does not tell an index whether it is VERBOSE, but its statement does. */
+static bool
+is_verbose(void)
+{
+	const PlannedStmt *running = ActivePortal != NULL ? PortalGetPrimaryStmt(ActivePortal) : NULL;
+	bool verbose = false;
+	ListCell *cell;
+
+	if (running == NULL || running->utilityStmt == NULL || !IsA(running->utilityStmt, VacuumStmt))
+		return false;
+	foreach (cell, castNode(VacuumStmt, running->utilityStmt)->options)
+	{
+		if (strcmp(lfirst_node(DefElem, cell)->defname, "verbose") == 0)
+			verbose = defGetBoolean(lfirst(cell));
+	}
+	return verbose;
+}
+
 IndexBulkDeleteResult *
 cleanup_index(IndexVacuumInfo *info, IndexBulkDeleteResult *stats)
 {
 	Cleanup cleanup = {.index_id = RelationGetRelid(info->index),
 					   .name = info->index->rd_rel->relname,
-					   .info = *info};
+					   .info = *info,
+					   .verbose = is_verbose()};
 
 	if (!is_time_to_maintain(info))
 		return stats;

@@ -63,23 +63,53 @@ describe_health(Relation index, IndexReport *report)
 	report->advice = health_advice(&store.meta, &health);
 }
 
+/* The pages that addresses name. */
+typedef struct AddressedPages
+{
+	uint8 *bitmap;
+	BlockNumber end;
+	int64 count;
+} AddressedPages;
+
+static void
+count_once(void *arg, BlockNumber block)
+{
+	AddressedPages *pages = arg;
+	uint8 bit = 1 << (block % BITS_PER_BYTE);
+
+	if (block >= pages->end || (pages->bitmap[block / BITS_PER_BYTE] & bit))
+		return;
+	pages->bitmap[block / BITS_PER_BYTE] |= bit;
+	pages->count++;
+}
+
 static int64
-pages_of_lists(Generation *generation)
+pages_of_lists(Generation *generation, IndexDetails *details)
 {
 	int64 pages = run_pages(&generation->data.directory);
+	AddressedPages addressed = {.end = RelationGetNumberOfBlocks(generation->store->index)};
+	double bytes = 0;
 
+	addressed.bitmap = palloc0(addressed.end / BITS_PER_BYTE + 1);
 	for (int list = 0; list < (int) generation->data.lists; list++)
 	{
-		ListEntry entry;
+		ListView view;
 
-		if (!generation_read_lists(generation, list, 1, &entry))
+		if (!listview_open(generation, list, &view) ||
+			!listview_visit_addressed_pages(&view, count_once, &addressed))
 			break;
-		pages += (int64) (run_pages(&entry.packed) +
-						  stream_pages_for(entry.pending.count * generation->record_bytes) +
-						  stream_pages_for((uint64) entry.pending.count *
-										   generation->data.vector_bytes));
+		pages += (int64) view.packed.pages + view.records.pages + view.vectors.pages;
+		if (list_is_addressed(&view.entry))
+		{
+			details->addressed_lists++;
+			bytes += (double) (view.entry.packed_count - view.entry.packed_dead) *
+					 generation->data.vector_bytes;
+		}
+		listview_close(&view);
 	}
-	return pages;
+	pfree(addressed.bitmap);
+	details->pages_unfilled += Max(addressed.count - (int64) stream_pages_for((uint64) bytes), 0);
+	return pages + addressed.count;
 }
 
 static void
@@ -93,10 +123,11 @@ count_pages(Store *store, IndexDetails *details)
 
 		if (!generation_open(store, number, &generation))
 			return;
-		details->pages_in_use += pages_of_lists(&generation) + run_pages(&generation.data.model) +
+		details->pages_in_use += pages_of_lists(&generation, details) +
+								 run_pages(&generation.data.model) +
 								 run_pages(&generation.data.calibration);
 		if (generation.data.bucket_count > 0 && generation_open_buckets(&generation, &buckets))
-			details->bucket_pages += pages_of_lists(&buckets);
+			details->bucket_pages += pages_of_lists(&buckets, details);
 	}
 	details->pages_in_use += details->bucket_pages;
 	details->pages = RelationGetNumberOfBlocks(store->index);

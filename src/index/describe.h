@@ -50,7 +50,9 @@ typedef struct IndexDetails
 	int code_bytes;
 	int64 pages;
 	int64 pages_in_use;
-	int64 bucket_pages; /* of those */
+	int64 bucket_pages;	  /* of those */
+	int64 pages_unfilled; /* the room between vectors that have stayed where they were written */
+	int64 addressed_lists;
 	int64 buckets;
 	int64 dead_entries;
 	int64 null_rows;
@@ -58,7 +60,7 @@ typedef struct IndexDetails
 	double drift;
 } IndexDetails;
 
-/* Reads the directories.  Waits for nobody. */
+/* Reads the directories, and the addresses of vectors.  Waits for nobody. */
 extern void describe_details(Relation index, IndexDetails *details);
 
 /* Load the pages into shared buffers and the models into the cache; returns the page count. */

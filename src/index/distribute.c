@@ -173,7 +173,7 @@ write_list(Distributor *distributor, int list, LogicalTape *tape, Record *const 
 {
 	Generation *generation = distributor->generation;
 	uint64 count = distributor->counts[list];
-	Packer *packer = pack_begin(generation, distributor->model, count);
+	Packer *packer = pack_begin(generation, distributor->model, count, false);
 
 	for (uint64 i = 0; i < count; i++)
 	{

@@ -185,8 +185,8 @@ health_count_rows(Store *store, const Health *health, bool only_unpacked)
 		Generation generation;
 
 		if (generation_open(store, (int) i, &generation))
-			listview_visit_all(&generation, false,
-							   only_unpacked ? add_if_unpacked : rowkeys_add_entry, keys);
+			listview_visit_all(&generation, 0, only_unpacked ? add_if_unpacked : rowkeys_add_entry,
+							   keys);
 	}
 	return (double) rowkeys_count_rows(keys) + unranked;
 }
@@ -207,11 +207,6 @@ health_advice(const Meta *meta, const Health *health)
 
 	if (reason == NULL && health->miscalibrated)
 		reason = "many rows have changed since calibration";
-	if (reason != NULL && meta->generations[0].vector_bytes == 0)
-		return psprintf("%s: run batchivf_optimize, since VACUUM cannot do this with "
-						"store_vectors = off",
-						reason);
-
 	if (reason == NULL && generation_is_trained(&meta->generations[0]) &&
 		health->unpacked + health->dead > ADVISE_REPACK_SHARE * total)
 		reason = "many rows are unpacked or dead";

@@ -60,11 +60,11 @@ require_no_rows(Store *store, Relation table, int wanted)
 	for (uint32 i = 0; i < store->meta.generation_count; i++)
 	{
 		if (generation_open(store, (int) i, &generation))
-			listview_visit_all(&generation, false, refuse_if_alive, &claim);
+			listview_visit_all(&generation, 0, refuse_if_alive, &claim);
 	}
 	if (generation_open(store, UNRANKED_GENERATION, &generation) &&
 		listview_open(&generation, UNRANKED_ZEROS, &zeros))
-		listview_visit(&zeros, NULL, false, refuse_if_alive, &claim);
+		listview_visit(&zeros, NULL, 0, refuse_if_alive, &claim);
 }
 
 /* Drop a learned length that no row has.  A first check without locks refuses a bad row at once. */

@@ -1,6 +1,6 @@
 /*
  * maintain.c
- *	  The order of maintenance: reclaim, retrain, repack, recalibrate.
+ *	  The order of maintenance: reclaim, retrain, repack, compact, recalibrate.
  *
  * Each step commits by itself, so an interrupted run loses only the step it
  * was in, and the next run finds its pages.
@@ -8,7 +8,9 @@
 #include "postgres.h"
 
 #include "access/xlog.h"
+#include "executor/instrument.h"
 #include "utils/memutils.h"
+#include "utils/pg_rusage.h"
 #include "utils/rel.h"
 
 #include "index/health.h"
@@ -25,6 +27,9 @@
 #define REPACK_STAGES 16
 #define MIN_STAGE_PAGES 16
 
+/* Vectors are moved together once the holes between them take this share of their own size. */
+#define MOST_UNFILLED 0.4
+
 /* At most so many buckets are sorted together. */
 #define BUCKETS_AT_ONCE 64
 
@@ -35,19 +40,29 @@ typedef struct Job
 	Health health;
 	PageCensus census;
 	MemoryContext caller;
+	bool own_progress;
+	int64 wal_bytes; /* this backend's count at the last report */
+	PGRUsage usage;
 } Job;
 
+/* Say what was done since the last report, and what that took. */
 static void
-report(const Job *job, const char *action)
+report(Job *job, const char *action)
 {
 	ereport(job->request->message_level,
-			(errmsg("index \"%s\": %s", RelationGetRelationName(job->store.index), action)));
+			(errmsg("index \"%s\": %s", RelationGetRelationName(job->store.index), action),
+			 errdetail_internal("WAL: " INT64_FORMAT " bytes, %s.",
+								(int64) pgWalUsage.wal_bytes - job->wal_bytes,
+								pg_rusage_show(&job->usage))));
+	job->wal_bytes = (int64) pgWalUsage.wal_bytes;
+	pg_rusage_init(&job->usage);
 }
 
 /* Free the pages that the last step orphaned, and measure the index again. */
 static void
 take_stock(Job *job)
 {
+	progress_phase(job->store.index, PHASE_RECLAIM, 0);
 	job->census = sweep_pages(&job->store, true);
 	health_measure(&job->store, &job->health);
 }
@@ -56,6 +71,9 @@ static void
 begin_job(Job *job, const Maintenance *request)
 {
 	job->request = request;
+	job->own_progress = progress_begin(request->table);
+	job->wal_bytes = (int64) pgWalUsage.wal_bytes;
+	pg_rusage_init(&job->usage);
 	job->caller = MemoryContextSwitchTo(AllocSetContextCreate(
 		CurrentMemoryContext, "batchivf maintenance", ALLOCSET_DEFAULT_SIZES));
 	locks_acquire(request->index, MAINTENANCE_LOCK);
@@ -70,19 +88,11 @@ begin_job(Job *job, const Maintenance *request)
 static void
 end_job(Job *job)
 {
-	if (job->request->table != NULL && XactLastRecEnd != InvalidXLogRecPtr)
+	if (!job->request->in_vacuum && XactLastRecEnd != InvalidXLogRecPtr)
 		XLogFlush(XactLastRecEnd);
 	locks_release(job->store.index, MAINTENANCE_LOCK);
+	progress_end(job->own_progress);
 	MemoryContextDelete(MemoryContextSwitchTo(job->caller));
-}
-
-static bool
-can_read_vectors(const Job *job)
-{
-	const Meta *meta = &job->store.meta;
-
-	return meta->generation_count > 0 &&
-		   (meta->generations[0].vector_bytes > 0 || job->request->table != NULL);
 }
 
 static Training
@@ -92,11 +102,12 @@ plan_training(Job *job)
 	Training training = {
 		.source = {.store = &job->store,
 				   .table = job->store.meta.generations[0].vector_bytes == 0 ? table : NULL,
+				   .in_vacuum = job->request->in_vacuum,
 				   .budget = options_maintenance_memory(),
 				   .entries = job->health.entries},
 		.rows = health_count_rows(&job->store, &job->health, false)};
 
-	if (table != NULL)
+	if (!job->request->in_vacuum)
 		training.workers = train_plan_workers(&training.source, table);
 	return training;
 }
@@ -106,7 +117,7 @@ resume_retraining(Job *job)
 {
 	Training training;
 
-	if (job->health.retraining != RETRAIN_INTERRUPTED || !can_read_vectors(job))
+	if (job->health.retraining != RETRAIN_INTERRUPTED)
 		return;
 	training = plan_training(job);
 	train_resume(&training);
@@ -149,7 +160,7 @@ retrain(Job *job)
 	bool wanted = job->health.retraining != RETRAIN_NOT || job->request->retrain;
 	Training training;
 
-	if (!wanted || !can_read_vectors(job))
+	if (!wanted || job->store.meta.generation_count == 0)
 		return;
 	training = plan_training(job);
 	if (train_generation(&training))
@@ -160,8 +171,8 @@ retrain(Job *job)
 static bool
 wants_repacking(const Job *job, const ListEntry *entry)
 {
-	if (job->request->table != NULL)
-		return entry->pending.count > 0 || entry->packed_dead > 0;
+	if (!job->request->in_vacuum)
+		return entry->pending.count > 0 || entry->packed_dead > 0 || list_is_addressed(entry);
 	return health_worth_repacking(entry);
 }
 
@@ -184,27 +195,37 @@ stage_pages(const Job *job)
 	return Max(job->census.total / REPACK_STAGES, MIN_STAGE_PAGES);
 }
 
-/* Returns the number of lists that it rewrote. */
+/*
+ * Rewrite the lists that have changed.  VACUUM leaves their vectors where they are, unless it is
+ * "compacting": then it rewrites, with their vectors, the lists that have left them.  Returns the
+ * number of lists.
+ */
 static int
-repack_generation(Job *job, int number)
+repack_generation(Job *job, int number, bool compacting)
 {
 	Generation generation;
 	const Model *model = NULL;
 	uint64 orphans = 0;
 	double changed = 0;
 	int repacked = 0;
+	bool addressed;
 
 	generation_open(&job->store, number, &generation);
+	addressed = job->request->in_vacuum && !compacting &&
+				generation_may_leave_vectors(&generation, job->health.entries);
+	progress_phase(job->store.index, compacting ? PHASE_COMPACT : PHASE_REPACK,
+				   generation.data.lists);
 	for (int list = 0; list < (int) generation.data.lists; list++)
 	{
 		ListEntry entry;
 
 		generation_read_lists(&generation, list, 1, &entry);
-		if (!wants_repacking(job, &entry))
+		if (compacting ? !list_is_addressed(&entry) : !wants_repacking(job, &entry))
 			continue;
+		progress_done(list);
 		if (model == NULL && generation.data.code_bytes > 0)
 			model = model_cache_get(&job->store, &generation.data);
-		orphans += pack_rewrite_list(&generation, model, list);
+		orphans += pack_rewrite_list(&generation, model, list, addressed);
 		changed += Max(entry.pending.count - entry.pending_dead, entry.packed_dead);
 		repacked++;
 		if (orphans >= stage_pages(job))
@@ -284,16 +305,28 @@ repack_some_buckets(Job *job, uint32 *left)
 static void
 repack(Job *job)
 {
-	int repacked = repack_generation(job, UNRANKED_GENERATION);
+	int repacked = repack_generation(job, UNRANKED_GENERATION, false);
 	uint32 buckets_left = job->store.meta.generations[0].bucket_count;
 
 	if (job->store.meta.generation_count > 0)
-		repacked += repack_generation(job, 0);
+		repacked += repack_generation(job, 0, false);
 	while (buckets_left > 0)
 		repacked += repack_some_buckets(job, &buckets_left);
 	if (repacked == 0)
 		return;
 	report(job, psprintf("repacked %d lists", repacked));
+	take_stock(job);
+}
+
+static void
+compact(Job *job)
+{
+	double vector_pages =
+		job->health.entries * job->store.meta.generations[0].vector_bytes / PAYLOAD_BYTES;
+
+	if (job->census.unfilled <= MOST_UNFILLED * vector_pages)
+		return;
+	report(job, psprintf("compacted the vectors of %d lists", repack_generation(job, 0, true)));
 	take_stock(job);
 }
 
@@ -315,7 +348,7 @@ recalibrate(Job *job)
 {
 	Training training;
 
-	if (!generation_is_trained(&job->store.meta.generations[0]) || !can_read_vectors(job))
+	if (!generation_is_trained(&job->store.meta.generations[0]))
 		return;
 	training = plan_training(job);
 	train_calibrate(&training);
@@ -345,6 +378,7 @@ maintain_index(Maintenance *maintenance)
 	resume_retraining(&job);
 	retrain(&job);
 	repack(&job);
+	compact(&job);
 	if (job.health.miscalibrated || has_outdated_calibration(&job))
 		recalibrate(&job);
 	correct_estimate(&job);

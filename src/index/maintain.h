@@ -17,7 +17,8 @@
 typedef struct Maintenance
 {
 	Relation index;
-	Relation table; /* NULL in VACUUM, which may not read it and repacks only what is worth it */
+	Relation table;
+	bool in_vacuum; /* which does only what is worth it, and has no snapshot that others respect */
 	bool retrain;	/* retrain even if nothing calls for it */
 	BufferAccessStrategy strategy;
 	int message_level;

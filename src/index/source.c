@@ -63,7 +63,7 @@ scan_index(const Source *source, EntrySink sink, void *arg)
 
 	pass.scratch = palloc(source->store->meta.dims * sizeof(float));
 	generation_open(source->store, 0, &pass.generation);
-	listview_visit_all(&pass.generation, true, pass_entry, &pass);
+	listview_visit_all(&pass.generation, WITH_VECTORS, pass_entry, &pass);
 	pfree(pass.scratch);
 }
 
@@ -114,7 +114,7 @@ copy_out_of_toast(void *arg)
  * The last version of a row that is not dead, in a form that stays readable
  * until the executor's per-tuple memory is reset; or NULL.
  *
- * Our snapshot keeps the TOAST data of the versions that it sees.  Any other can
+ * Outside VACUUM, our snapshot keeps the TOAST data of the versions that it sees.  Any other can
  * die at any moment, when its inserter aborts or the last snapshot that sees it
  * ends, and anyone may then prune that data.  So it is copied first.  If some is
  * missing, that is damage only if the version is still alive afterwards.
@@ -132,7 +132,9 @@ fetch_readable_version(TablePass *pass, ItemPointer row)
 
 		if (error != NULL && ItemPointerEquals(&failed, &pass->slot->tts_tid))
 			ReThrowError(error);
-		if (table_tuple_satisfies_snapshot(table, pass->slot, GetActiveSnapshot()))
+		if (!HeapTupleHasExternal(ExecFetchSlotHeapTuple(pass->slot, false, NULL)) ||
+			(!pass->source->in_vacuum &&
+			 table_tuple_satisfies_snapshot(table, pass->slot, GetActiveSnapshot())))
 			return pass->slot;
 
 		caller = MemoryContextSwitchTo(GetPerTupleMemoryContext(pass->estate));
@@ -197,6 +199,7 @@ pass_row(TablePass *pass, ItemPointer row, const char *attributes)
 	else if (XLogStandbyInfoActive() && fetch_last_version(pass, *row, SnapshotAny))
 		pass->sink(pass->arg, row, attributes, NULL);
 	ResetPerTupleExprContext(pass->estate);
+	store_pause(pass->source->store);
 }
 
 static Bitmapset *
@@ -238,7 +241,7 @@ pass_rows(TablePass *pass)
 	pass->entries =
 		record_sort_begin(sizeof(uint64) + source->store->fields.bytes, source->budget / 8);
 	generation_open(source->store, 0, &generation);
-	listview_visit_all(&generation, false, sort_entry, pass);
+	listview_visit_all(&generation, 0, sort_entry, pass);
 	while ((record = record_sort_next(pass->entries)) != NULL)
 	{
 		uint64 number;

@@ -13,6 +13,7 @@ typedef struct Source
 	Spool *spool; /* if NULL, the entries are those of the store's first generation */
 	Store *store;
 	Relation table; /* has their vectors if that generation does not; else NULL */
+	bool in_vacuum; /* whose snapshot keeps no row from being pruned */
 	Size budget;
 	double entries; /* an estimate */
 } Source;

@@ -70,12 +70,7 @@ train_plan_workers(const Source *source, Relation table)
 static void
 report_phase(const Training *training, Phase phase)
 {
-	const int parameters[] = {PROGRESS_CREATEIDX_SUBPHASE, PROGRESS_CREATEIDX_TUPLES_TOTAL,
-							  PROGRESS_CREATEIDX_TUPLES_DONE};
-	const int64 values[] = {phase, (int64) training->source.entries, 0};
-
-	if (training->report_progress)
-		pgstat_progress_update_multi_param(lengthof(parameters), parameters, values);
+	progress_phase(training->source.store->index, phase, (int64) training->source.entries);
 }
 
 /* The rows that a training at this size would hold out. */
@@ -136,8 +131,7 @@ take_batch(void *arg, const EncodedBatch *batch)
 	}
 
 	pass->entries += batch->count;
-	if (pass->training->report_progress)
-		pgstat_progress_update_param(PROGRESS_CREATEIDX_TUPLES_DONE, (int64) pass->entries);
+	progress_done((int64) pass->entries);
 }
 
 /* A row whose value cannot be read keeps an entry somewhere, until VACUUM removes it. */

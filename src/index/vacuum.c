@@ -61,7 +61,7 @@ delete_from_list(Deletion *deletion, Generation *generation, int list)
 
 	listview_open(generation, list, &deletion->view);
 	deletion->packed_live = deletion->pending_live = 0;
-	listview_visit(&deletion->view, NULL, false, judge_entry, deletion);
+	listview_visit(&deletion->view, NULL, 0, judge_entry, deletion);
 	kill_doomed(deletion);
 	if (!generation->of_buckets)
 		deletion->stats->num_index_tuples +=

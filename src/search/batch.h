@@ -210,6 +210,6 @@ extern void row_filter_fetch_each(const Batch *batch, TaskList *list, ValueVisit
 								  void *arg);
 
 /* Call this before each task, to prefetch the table rows of the tasks a little way ahead. */
-extern void row_filter_prefetch(const Batch *batch, const TaskList *list, int at);
+extern void row_filter_prefetch(const Batch *batch, TaskList *list, int at);
 
 #endif

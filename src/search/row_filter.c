@@ -37,26 +37,27 @@ row_filter_next_round(const Batch *batch, int unfinished)
 	return go_on;
 }
 
-static void
-announce(const RowFilter *filter, const TaskList *list, int first, bool late)
+static bool
+announce(const RowFilter *filter, const TaskList *list, int at, bool late)
 {
-	for (int i = first; i < Min(first + PREFETCH_BURST, list->count); i++)
-	{
-		ItemPointerData row = row_from_number(list->tasks[i].key);
+	ItemPointerData row = row_from_number(list->tasks[at].key);
 
-		filter->prefetch(filter->arg, &row, late);
-	}
+	return filter->prefetch(filter->arg, &row, late);
 }
 
 void
-row_filter_prefetch(const Batch *batch, const TaskList *list, int at)
+row_filter_prefetch(const Batch *batch, TaskList *list, int at)
 {
+	bool further = false;
+
 	if (batch->filter->prefetch == NULL || at % PREFETCH_BURST != 0)
 		return;
 	if (at == 0)
-		announce(batch->filter, list, 0, false);
-	announce(batch->filter, list, at + PREFETCH_BURST, false);
-	announce(batch->filter, list, at, true);
+		list->announced = 0;
+	while (list->announced < list->count && (further || list->announced < at + 2 * PREFETCH_BURST))
+		further = announce(batch->filter, list, list->announced++, false);
+	for (int i = at; i < Min(at + PREFETCH_BURST, list->count); i++)
+		announce(batch->filter, list, i, true);
 }
 
 void

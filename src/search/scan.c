@@ -6,7 +6,7 @@
 
 #include "search/scanner.h"
 
-/* How many lists ahead the reader is told what is coming. */
+/* How many lists ahead the reader is told what is coming, unless it asks for more. */
 #define LISTS_AHEAD 8
 
 static void
@@ -105,7 +105,10 @@ scan_probed_lists(Scanner *scanner)
 	for (int at = 0; at < probes->count && !batch->reader->stale;
 		 at += scanner->member_count, lead--)
 	{
-		for (; lead <= LISTS_AHEAD && announced < probes->count; lead++)
+		for (; announced < probes->count &&
+			   (lead <= LISTS_AHEAD ||
+				(batch->params.route == ROUTE_LISTS && reader_wants_notice(batch->reader)));
+			 lead++)
 		{
 			if (batch->params.route == ROUTE_LISTS)
 				selector_prefetch_list(batch->selector, batch->generation,

@@ -82,8 +82,11 @@ typedef struct RowFilter
 	 */
 	bool (*next_round)(void *arg, struct RowFilter *filter, int unfinished_queries);
 
-	/* Optional: "accept" or "fetch" will be called for this row.  Said twice: early, then late. */
-	void (*prefetch)(void *arg, ItemPointer row, bool late);
+	/*
+	 * Optional: "accept" or "fetch" will be called for this row.  Said twice: early, then late.
+	 * Returns true while it is reading from disk, and would like to hear of rows further ahead.
+	 */
+	bool (*prefetch)(void *arg, ItemPointer row, bool late);
 } RowFilter;
 
 typedef struct Neighbor

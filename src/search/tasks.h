@@ -26,6 +26,7 @@ typedef struct TaskList
 	Task *tasks;
 	int count;
 	int capacity;
+	int announced; /* to the filter, by row_filter_prefetch */
 } TaskList;
 
 extern void tasks_grow(TaskList *list);

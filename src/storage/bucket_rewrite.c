@@ -163,7 +163,7 @@ pack_sorted_entries(BucketRewrite *rewrite, EntryKey first_fence)
 	{
 		uint64 parts = left < BUCKET_ENTRIES ? 1 : (left + BUCKET_ENTRIES / 2) / BUCKET_ENTRIES;
 		uint64 count = Min(TYPEALIGN64(BLOCK_ROWS, (left + parts - 1) / parts), left);
-		Packer *packer = pack_begin(&rewrite->buckets, rewrite->model, count);
+		Packer *packer = pack_begin(&rewrite->buckets, rewrite->model, count, false);
 
 		for (uint64 i = 0; i < count; i++)
 		{
@@ -196,7 +196,7 @@ rewrite_replace(BucketRewrite *rewrite, BucketRange range)
 		ListView view;
 
 		listview_open(&rewrite->buckets, (int) bucket, &view);
-		listview_visit(&view, rewrite->model, false, add_entry, rewrite);
+		listview_visit(&view, rewrite->model, 0, add_entry, rewrite);
 		rewrite->old[bucket] = view.entry;
 		pages += (uint64) view.packed.pages + view.records.pages;
 		listview_close(&view);

@@ -62,11 +62,27 @@ typedef struct RunRef
 {
 	uint64 stamp;
 	BlockNumber first;
-	uint32 extent; /* the number of pages, 0 for no run, plus RUN_SCATTERED */
+	uint32 extent; /* the number of pages, 0 for no run, plus the flags below */
 } RunRef;
 
 /* Without this flag the pages are consecutive, and their numbers need not be read. */
 #define RUN_SCATTERED 0x80000000U
+
+/* Since version 2: a list's run has a VectorAddress in place of each vector. */
+#define RUN_ADDRESSED 0x40000000U
+
+#define MAX_RUN_PAGES (RUN_ADDRESSED - 1)
+
+/* Where a vector has stayed since it was written, in a run or pending list that is otherwise gone.
+ */
+typedef struct VectorAddress
+{
+	uint64 stamp;
+	uint32 sequence; /* of its first page */
+	uint16 offset;	 /* in that page's payload */
+	uint16 kind;
+	BlockNumber blocks[FLEXIBLE_ARRAY_MEMBER]; /* as in a PendingRecord, padded to 8 bytes */
+} VectorAddress;
 
 /* The entries added to a list since it was packed: a stream of records and one of vectors. */
 typedef struct PendingList
@@ -186,6 +202,7 @@ typedef struct FreeList
 
 StaticAssertDecl(sizeof(PageHead) == PAYLOAD_ALIGN, "PageHead is on disk");
 StaticAssertDecl(sizeof(RunRef) == 16, "RunRef is on disk");
+StaticAssertDecl(sizeof(VectorAddress) == 16, "VectorAddress is on disk");
 StaticAssertDecl(sizeof(PendingList) == 24, "PendingList is on disk");
 StaticAssertDecl(sizeof(PendingRecord) == 8, "PendingRecord is on disk");
 StaticAssertDecl(sizeof(ListEntry) == PAYLOAD_ALIGN, "a ListEntry must not span pages");

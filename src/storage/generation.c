@@ -86,6 +86,8 @@ open_directory(Store *store, Generation *generation, int first_field)
 	generation->record_bytes = sizeof(PendingRecord) +
 							   generation->vector_span * sizeof(BlockNumber) + data->code_bytes +
 							   store->fields.bytes;
+	generation->address_bytes =
+		TYPEALIGN(8, sizeof(VectorAddress) + generation->vector_span * sizeof(BlockNumber));
 	return stream_open_run(store, &data->directory, PAGE_DIRECTORY, &generation->directory);
 }
 

@@ -22,6 +22,7 @@ typedef struct Generation
 	Size block_stride;
 	int vector_span; /* the block numbers in a PendingRecord */
 	Size record_bytes;
+	Size address_bytes; /* of a VectorAddress */
 } Generation;
 
 /*
@@ -59,6 +60,27 @@ static inline bool
 generation_is_trained(const GenerationData *data)
 {
 	return run_pages(&data->model) > 0;
+}
+
+/*
+ * May new runs, for so many entries in all, name their vectors by address and leave them where
+ * they are?  Not if the vectors are what a scan reads, or hardly longer than their addresses; nor
+ * if lists are so short that the unfilled page of each pending list would count.
+ */
+static inline bool
+generation_may_leave_vectors(const Generation *generation, double entries)
+{
+	const GenerationData *data = &generation->data;
+
+	return generation->store->meta.version > 1 && data->code_bytes > 0 &&
+		   data->vector_bytes >= 6 * generation->address_bytes &&
+		   entries * data->vector_bytes >= 7.0 * PAYLOAD_BYTES * data->lists;
+}
+
+static inline bool
+list_is_addressed(const ListEntry *entry)
+{
+	return (entry->packed.extent & RUN_ADDRESSED) != 0;
 }
 
 /* An inserted entry's serial is this, plus the number inserted into its list before it. */

@@ -329,27 +329,133 @@ gather_attributes(ListCursor *cursor, int entry, char *attributes)
 	return true;
 }
 
-/* Before each block of a visit: let a vacuum sleep, then read the block's vectors, if any. */
 static bool
-read_vectors(const ListView *view, uint64 place, Size bytes, char *out)
+read_addresses(const ListView *view, uint64 place, int count, char *out)
 {
+	const Generation *generation = view->generation;
+	Size bytes = generation->data.vector_bytes;
 	uint64 position;
 	const Stream *stream = listview_find_vector(view, place, &position);
 
-	store_pause(view->generation->store);
-	return stream_read(view->generation->store, stream, position, bytes, out);
+	if (listview_is_addressed(view, place))
+		return stream_read(generation->store, stream, position, count * generation->address_bytes,
+						   out);
+
+	memset(out, 0, count * generation->address_bytes);
+	for (Size i = 0; i < (Size) count; i++, position += bytes)
+	{
+		VectorSpot spot = spot_in_stream(generation->store, stream, position, bytes);
+		VectorAddress *address = (VectorAddress *) (out + i * generation->address_bytes);
+
+		address->stamp = stream->stamp;
+		address->sequence = spot.start.page.sequence;
+		address->offset = (uint16) spot.start.offset;
+		address->kind = (uint16) stream->kind;
+		for (Size page = 0; page < stream_pages_for(spot.start.offset + bytes); page++)
+			address->blocks[page] = stream_block(stream, address->sequence + (uint32) page);
+	}
+	return true;
+}
+
+/* Call "visit" with each page that some addresses name. */
+static void
+visit_pages(const ListView *view, const char *addresses, int count,
+			void (*visit)(void *arg, BlockNumber block), void *arg)
+{
+	const Generation *generation = view->generation;
+
+	for (Size i = 0; i < (Size) count; i++)
+	{
+		VectorSpot spot = spot_of_address(
+			generation->store, (const VectorAddress *) (addresses + i * generation->address_bytes));
+		Size pages = stream_pages_for(spot.start.offset + generation->data.vector_bytes);
+
+		for (Size page = 0; page < pages; page++)
+			visit(arg, spot.blocks[page]);
+	}
+}
+
+static void
+announce_page(void *store, BlockNumber block)
+{
+	store_read_ahead(store, block);
+}
+
+static void
+read_by_address(Store *store, const VectorAddress *address, Size bytes, char *out)
+{
+	VectorSpot spot = spot_of_address(store, address);
+
+	for (Size done = 0; done < bytes;)
+	{
+		PageOffset at = spot_advance(&spot, done);
+		Size piece = Min(bytes - done, PAYLOAD_BYTES - at.offset);
+		Buffer buffer = store_read(store, &at.page, at.offset + piece);
+
+		if (buffer == InvalidBuffer)
+			return;
+		memcpy(out + done, page_payload(BufferGetPage(buffer)) + at.offset, piece);
+		UnlockReleaseBuffer(buffer);
+		done += piece;
+	}
+}
+
+bool
+listview_read_vectors(const ListView *view, uint64 place, int count, char *out)
+{
+	const Generation *generation = view->generation;
+	Store *store = generation->store;
+	Size bytes = generation->data.vector_bytes;
+	uint64 position;
+	const Stream *stream = listview_find_vector(view, place, &position);
+	char *addresses;
+
+	if (!listview_is_addressed(view, place))
+		return stream_read(store, stream, position, count * bytes, out);
+
+	addresses = palloc(count * generation->address_bytes);
+	if (read_addresses(view, place, count, addresses) && store->recent.cold > 0)
+		visit_pages(view, addresses, count, announce_page, store);
+	for (Size i = 0; i < (Size) count && !store->stale; i++)
+		read_by_address(store, (const VectorAddress *) (addresses + i * generation->address_bytes),
+						bytes, out + i * bytes);
+	pfree(addresses);
+	return !store->stale;
+}
+
+bool
+listview_visit_addressed_pages(const ListView *view, void (*visit)(void *arg, BlockNumber block),
+							   void *arg)
+{
+	uint32 count = list_is_addressed(&view->entry) ? view->entry.packed_count : 0;
+	uint32 step = CHUNK_BYTES / view->generation->address_bytes;
+	char *addresses = palloc(Min(count, step) * view->generation->address_bytes);
+
+	for (uint64 first = 0; first < count; first += step)
+	{
+		int part = (int) Min(step, count - first);
+
+		store_pause(view->generation->store);
+		if (!read_addresses(view, first, part, addresses))
+			break;
+		visit_pages(view, addresses, part, visit, arg);
+	}
+	pfree(addresses);
+	return !view->generation->store->stale;
 }
 
 /* Visit the live entries from the cursor's place on, but none before "first". */
 static bool
-visit_entries(ListCursor *cursor, uint64 first, bool with_vectors, EntryVisitor visit, void *arg)
+visit_entries(ListCursor *cursor, uint64 first, int with, EntryVisitor visit, void *arg)
 {
 	const ListView *view = cursor->view;
 	const Model *model = cursor->model;
 	Store *store = view->generation->store;
 	Size code_bytes = model != NULL ? view->generation->data.code_bytes : 0;
-	Size vector_bytes = with_vectors ? view->generation->data.vector_bytes : 0;
-	char *vectors = palloc(BLOCK_ROWS * vector_bytes + code_bytes);
+	Size vector_bytes = (with & WITH_VECTORS) ? view->generation->data.vector_bytes : 0;
+	Size address_bytes = (with & WITH_ADDRESSES) ? view->generation->address_bytes : 0;
+	char *addresses = palloc(BLOCK_ROWS * (address_bytes + vector_bytes) + code_bytes);
+	char *vectors = addresses + BLOCK_ROWS * address_bytes;
 	uint8 *code = code_bytes > 0 ? (uint8 *) vectors + BLOCK_ROWS * vector_bytes : NULL;
 	char *attributes = palloc0(store->fields.bytes);
 	Chunk chunk;
@@ -359,35 +465,40 @@ visit_entries(ListCursor *cursor, uint64 first, bool with_vectors, EntryVisitor 
 		for (int i = 0; i < chunk.count; i++)
 		{
 			int slot = i % BLOCK_ROWS;
+			int left = Min(BLOCK_ROWS, chunk.count - i);
 			Entry entry = {chunk.first_vector + i, *chunk_row_id(&chunk, i), code,
 						   vector_bytes > 0 ? vectors + slot * vector_bytes : NULL, attributes};
 
-			if (slot == 0 &&
-				!read_vectors(view, entry.place, Min(BLOCK_ROWS, chunk.count - i) * vector_bytes,
-							  vectors))
-				break;
+			if (slot == 0)
+				store_pause(store);
+			if (slot == 0 && vector_bytes > 0)
+				listview_read_vectors(view, entry.place, left, vectors);
+			if (slot == 0 && address_bytes > 0)
+				read_addresses(view, entry.place, left, addresses);
 			if (!ItemPointerIsValid(&entry.row) || entry.place < first)
 				continue;
-			if (!gather_attributes(cursor, i, attributes))
+			if (store->stale || !gather_attributes(cursor, i, attributes))
 				break;
 			if (code != NULL)
 				model_unpack(model, chunk.blocks + i / BLOCK_ROWS * chunk.block_stride, slot, code);
+			if (address_bytes > 0)
+				entry.address = (const VectorAddress *) (addresses + slot * address_bytes);
 			visit(arg, &entry);
 		}
 	}
 	listview_end(cursor);
 	pfree(attributes);
-	pfree(vectors);
+	pfree(addresses);
 	return !store->stale;
 }
 
 bool
-listview_visit(ListView *view, const Model *model, bool with_vectors, EntryVisitor visit, void *arg)
+listview_visit(ListView *view, const Model *model, int with, EntryVisitor visit, void *arg)
 {
 	ListCursor cursor = {0};
 
 	listview_start(&cursor, view, model);
-	return visit_entries(&cursor, 0, with_vectors, visit, arg);
+	return visit_entries(&cursor, 0, with, visit, arg);
 }
 
 bool
@@ -400,18 +511,18 @@ listview_visit_pending(ListView *view, const Model *model, uint32 seen, EntryVis
 		return true;
 	listview_start(&cursor, view, model);
 	listview_narrow(&cursor, 0, 0);
-	return visit_entries(&cursor, PLACE_PENDING + seen, true, visit, arg);
+	return visit_entries(&cursor, PLACE_PENDING + seen, WITH_VECTORS, visit, arg);
 }
 
 bool
-listview_visit_all(Generation *generation, bool with_vectors, EntryVisitor visit, void *arg)
+listview_visit_all(Generation *generation, int with, EntryVisitor visit, void *arg)
 {
 	for (int list = 0; list < (int) generation->data.lists && !generation->store->stale; list++)
 	{
 		ListView view;
 
 		if (listview_open(generation, list, &view))
-			listview_visit(&view, NULL, with_vectors, visit, arg);
+			listview_visit(&view, NULL, with, visit, arg);
 		listview_close(&view);
 	}
 	return !generation->store->stale;

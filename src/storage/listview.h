@@ -93,7 +93,12 @@ typedef struct Entry
 	const uint8 *code;
 	const void *vector; /* in the stored form */
 	const char *attributes;
+	const VectorAddress *address;
 } Entry;
+
+/* What a visit reads of each entry, besides its row id and attributes. */
+#define WITH_VECTORS 1
+#define WITH_ADDRESSES 2
 
 typedef void (*EntryVisitor)(void *arg, const Entry *entry);
 
@@ -126,30 +131,89 @@ extern uint32 listview_search(const ListView *view, int field, uint32 from, uint
  */
 extern bool listview_find_serial(ListView *view, uint32 serial, ListCursor *spare, uint64 *place);
 
-/* Visit the live entries, with no page locked.  Codes need the model; vectors must be asked for. */
-extern bool listview_visit(ListView *view, const Model *model, bool with_vectors,
-						   EntryVisitor visit, void *arg);
+/* Visit the live entries, with no page locked.  Codes need the model; "with" asks for more. */
+extern bool listview_visit(ListView *view, const Model *model, int with, EntryVisitor visit,
+						   void *arg);
 
 /* The same, for the pending entries after the first "seen". */
 extern bool listview_visit_pending(ListView *view, const Model *model, uint32 seen,
 								   EntryVisitor visit, void *arg);
 
 /* The same, without codes, for all lists of a generation. */
-extern bool listview_visit_all(Generation *generation, bool with_vectors, EntryVisitor visit,
-							   void *arg);
+extern bool listview_visit_all(Generation *generation, int with, EntryVisitor visit, void *arg);
 
 /* Mark entries dead, given their places in ascending order.  Needs the maintenance lock. */
 extern void listview_kill(ListView *view, const uint64 *places, int count);
 
-/* The stream that holds an entry's vector, and its position there. */
+/* Copy out the vectors of consecutive entries, whose chunk has been read. */
+extern bool listview_read_vectors(const ListView *view, uint64 place, int count, char *out);
+
+/* Call "visit" with each page that the run's addresses name, perhaps several times. */
+extern bool listview_visit_addressed_pages(const ListView *view,
+										   void (*visit)(void *arg, BlockNumber block), void *arg);
+
+static inline bool
+listview_is_addressed(const ListView *view, uint64 place)
+{
+	return list_is_addressed(&view->entry) && !(place & PLACE_PENDING);
+}
+
+/* The stream that holds an entry's vector, or its address if it has one, and the position there. */
 static inline const Stream *
 listview_find_vector(const ListView *view, uint64 place, uint64 *position)
 {
-	*position = (uint64) (uint32) place * view->generation->data.vector_bytes;
+	const Generation *generation = view->generation;
+
+	*position = (uint64) (uint32) place * (listview_is_addressed(view, place)
+											   ? generation->address_bytes
+											   : generation->data.vector_bytes);
 	if (place & PLACE_PENDING)
 		return &view->vectors;
 	*position += view->vectors_start;
 	return &view->packed;
+}
+
+/* Where a vector starts, and the pages that it goes on to. */
+typedef struct VectorSpot
+{
+	PageOffset start;
+	const BlockNumber *blocks; /* from its first page on; NULL if they are consecutive */
+} VectorSpot;
+
+static inline VectorSpot
+spot_in_stream(const Store *store, const Stream *stream, uint64 position, Size bytes)
+{
+	PageOffset start = stream_locate(store, stream, position);
+
+	if (start.offset + bytes > PAYLOAD_BYTES)
+		stream_locate(store, stream, position + bytes - 1);
+	return (VectorSpot){start,
+						stream->blocks != NULL ? stream->blocks + start.page.sequence : NULL};
+}
+
+static inline VectorSpot
+spot_of_address(const Store *store, const VectorAddress *address)
+{
+	if (unlikely(address->offset >= PAYLOAD_BYTES))
+		store_damaged(store->index, "The address of a vector in block %u is out of range.",
+					  address->blocks[0]);
+	return (VectorSpot){
+		{{address->blocks[0], (PageKind) address->kind, address->stamp, address->sequence},
+		 address->offset},
+		address->blocks};
+}
+
+/* The place of a vector's byte. */
+static inline PageOffset
+spot_advance(const VectorSpot *spot, Size bytes)
+{
+	PageOffset at = spot->start;
+	uint32 page = (uint32) ((at.offset + bytes) / PAYLOAD_BYTES);
+
+	at.page.block = spot->blocks != NULL ? spot->blocks[page] : at.page.block + page;
+	at.page.sequence += page;
+	at.offset = (at.offset + bytes) % PAYLOAD_BYTES;
+	return at;
 }
 
 #endif

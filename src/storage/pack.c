@@ -21,6 +21,7 @@ struct Packer
 	RunWriter *writer; /* NULL if there are no entries */
 	uint32 count;
 	uint32 added;
+	bool addressed;
 	Chunk block;
 };
 
@@ -32,7 +33,7 @@ typedef struct LateEntries
 } LateEntries;
 
 static RunWriter *
-begin_run(const Generation *generation, uint64 count)
+begin_run(const Generation *generation, uint64 count, bool addressed)
 {
 	const FieldLayout *layout = &generation->store->fields;
 	uint64 parts[MAX_FIELDS + 3] = {generation_blocks_bytes(generation, count)};
@@ -42,7 +43,8 @@ begin_run(const Generation *generation, uint64 count)
 		parts[PART_FIELD(field)] = TYPEALIGN64(8, count) * field_bytes(layout, field);
 	parts[PART_PADDING(layout)] = generation_vectors_start(generation, count) -
 								  generation_field_start(generation, count, layout->count);
-	parts[PART_VECTORS(layout)] = count * generation->data.vector_bytes;
+	parts[PART_VECTORS(layout)] =
+		count * (addressed ? generation->address_bytes : generation->data.vector_bytes);
 	writer = run_begin(generation->store, PAGE_PACKED, parts, PART_VECTORS(layout) + 1);
 	run_put(writer, PART_PADDING(layout), NULL, parts[PART_PADDING(layout)]);
 	return writer;
@@ -64,7 +66,7 @@ put_attributes(const Packer *packer, const char *attributes)
 }
 
 Packer *
-pack_begin(Generation *generation, const Model *model, uint64 count)
+pack_begin(Generation *generation, const Model *model, uint64 count, bool addressed)
 {
 	Packer *packer = palloc0(sizeof(Packer));
 
@@ -72,10 +74,11 @@ pack_begin(Generation *generation, const Model *model, uint64 count)
 	packer->generation = generation;
 	packer->model = model;
 	packer->count = (uint32) count;
+	packer->addressed = addressed;
 	packer->block.block_stride = generation->block_stride;
 	packer->block.blocks = palloc0(generation->block_stride);
 	if (count > 0)
-		packer->writer = begin_run(generation, count);
+		packer->writer = begin_run(generation, count, addressed);
 	return packer;
 }
 
@@ -93,7 +96,10 @@ pack_add(Packer *packer, const Entry *entry)
 		model_pack(packer->model, entry->code, block->blocks, slot);
 	if (layout->bytes > 0)
 		put_attributes(packer, entry->attributes);
-	if (data->vector_bytes > 0)
+	if (packer->addressed)
+		run_put(packer->writer, PART_VECTORS(layout), entry->address,
+				packer->generation->address_bytes);
+	else if (data->vector_bytes > 0)
 		run_put(packer->writer, PART_VECTORS(layout), entry->vector, data->vector_bytes);
 
 	if (slot == BLOCK_ROWS - 1 || packer->added == packer->count)
@@ -109,7 +115,10 @@ pack_finish(Packer *packer)
 	RunRef run = {0};
 
 	if (packer->writer != NULL)
+	{
 		run = run_finish(packer->writer);
+		run.extent |= packer->addressed ? RUN_ADDRESSED : 0;
+	}
 	pfree(packer->block.blocks);
 	pfree(packer);
 	return run;
@@ -175,7 +184,7 @@ copy_late_entries(Generation *generation, const Model *model, int list, uint32 s
  * ones.
  */
 uint64
-pack_rewrite_list(Generation *generation, const Model *model, int list)
+pack_rewrite_list(Generation *generation, const Model *model, int list, bool addressed)
 {
 	Store *store = generation->store;
 	uint64 live[2] = {0, 0};
@@ -187,9 +196,9 @@ pack_rewrite_list(Generation *generation, const Model *model, int list)
 
 	Assert(locks_held(store->index, MAINTENANCE_LOCK));
 	listview_open(generation, list, &view);
-	listview_visit(&view, NULL, false, count_entry, live);
-	packer = pack_begin(generation, model, live[0] + live[1]);
-	listview_visit(&view, model, true, copy_entry, packer);
+	listview_visit(&view, NULL, 0, count_entry, live);
+	packer = pack_begin(generation, model, live[0] + live[1], addressed);
+	listview_visit(&view, model, addressed ? WITH_ADDRESSES : WITH_VECTORS, copy_entry, packer);
 	fresh.packed_count = packer->count;
 	fresh.packed = pack_finish(packer);
 	fresh.packed_drift = (float4) (((double) live[0] * view.entry.packed_drift +
@@ -205,7 +214,9 @@ pack_rewrite_list(Generation *generation, const Model *model, int list)
 	store_finish_edit(store, &edit);
 	locks_release(store->index, LIST_LOCK(list));
 
-	pages = (uint64) view.packed.pages + view.records.pages + view.vectors.pages;
+	pages = (uint64) run_pages(&fresh.packed) + view.records.pages;
+	if (!addressed && !list_is_addressed(&view.entry))
+		pages = (uint64) view.packed.pages + view.records.pages + view.vectors.pages;
 	listview_close(&view);
 	return pages;
 }

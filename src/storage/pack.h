@@ -9,8 +9,11 @@
 
 typedef struct Packer Packer;
 
-/* The model may be NULL if there are no codes.  Exactly "count" entries must follow. */
-extern Packer *pack_begin(Generation *generation, const Model *model, uint64 count);
+/*
+ * The model may be NULL if there are no codes.  Exactly "count" entries must follow, with their
+ * vectors or, if "addressed", with their addresses.
+ */
+extern Packer *pack_begin(Generation *generation, const Model *model, uint64 count, bool addressed);
 extern void pack_add(Packer *packer, const Entry *entry);
 
 /* Finish the run.  Nothing refers to it yet. */
@@ -21,8 +24,10 @@ extern void pack_attach(Packer *packer, int list);
 
 /*
  * Replace a list's run and pending entries by one run of the live ones, while inserts and
- * searches go on.  Returns about how many pages that orphans.
+ * searches go on.  If "addressed", the vectors stay where they are.  Returns about how many pages
+ * that orphans.
  */
-extern uint64 pack_rewrite_list(Generation *generation, const Model *model, int list);
+extern uint64 pack_rewrite_list(Generation *generation, const Model *model, int list,
+								bool addressed);
 
 #endif

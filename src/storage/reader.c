@@ -33,6 +33,7 @@ typedef struct ReaderState
 	ListView ***bucket_groups[MAX_GENERATIONS];
 	Generation unranked;
 	ListView unranked_list;
+	bool any_addressed; /* of the lists that are open */
 	ListCursor cursor;
 	VectorRef cursor_list;
 	ListCursor spare; /* for reader_resolve, which may be called in the middle of a list */
@@ -40,13 +41,17 @@ typedef struct ReaderState
 	float *widened;	  /* room for one that is stored in half precision */
 } ReaderState;
 
-/* Where a vector starts. */
-typedef struct Location
+/* A pass over the vectors of some entries, or over their addresses. */
+typedef struct Visit
 {
-	const Stream *stream;
-	uint64 position;
-	PageOffset spot;
-} Location;
+	const VectorRef *refs;
+	int count;
+	Size bytes; /* of each */
+	Size address_bytes;
+	char *addresses; /* room for each entry's; NULL unless one has an address */
+	VectorVisitor visit;
+	void *arg;
+} Visit;
 
 /* The page that reader_visit_vectors has locked. */
 typedef struct HeldPage
@@ -118,6 +123,7 @@ open_once(Reader *reader, Generation *generation, ListView ***groups, uint32 lis
 	{
 		*view = MemoryContextAlloc(context, sizeof(ListView));
 		reader->stale |= !listview_open(generation, (int) list, *view);
+		reader->state->any_addressed |= list_is_addressed(&(*view)->entry);
 	}
 	return *view;
 }
@@ -272,6 +278,12 @@ reader_prefetch_list(Reader *reader, int generation, int list)
 		store_read_ahead(store, view->entry.pending.head);
 }
 
+bool
+reader_wants_notice(const Reader *reader)
+{
+	return store_wants_notice(&reader->state->store);
+}
+
 void
 reader_queue_prefetch(Reader *reader, int generation, int list, PrefetchQueue *queue)
 {
@@ -310,17 +322,29 @@ reader_resolve(Reader *reader, VectorRef *ref)
 	return true;
 }
 
-static inline Location
-locate(const ReaderState *state, VectorRef ref)
+static inline const ListView *
+view_of(const ReaderState *state, VectorRef ref)
 {
 	uint32 generation = (uint32) (ref >> (PLACE_BITS + LIST_BITS));
 	uint32 list = (uint32) (ref >> PLACE_BITS) % (1U << LIST_BITS);
-	const ListView *view = state->groups[generation][list / LIST_GROUP][list % LIST_GROUP];
-	Location location;
 
-	location.stream = listview_find_vector(view, ref, &location.position);
-	location.spot = stream_locate(&state->store, location.stream, location.position);
-	return location;
+	return state->groups[generation][list / LIST_GROUP][list % LIST_GROUP];
+}
+
+/* Where a pass finds what it reads for one entry. */
+static inline VectorSpot
+locate(const ReaderState *state, const Visit *pass, int at)
+{
+	VectorRef ref = pass->refs[at];
+	const ListView *view = view_of(state, ref);
+	const Stream *stream;
+	uint64 position;
+
+	if (pass->addresses != NULL && listview_is_addressed(view, ref))
+		return spot_of_address(
+			&state->store, (const VectorAddress *) (pass->addresses + at * pass->address_bytes));
+	stream = listview_find_vector(view, ref, &position);
+	return spot_in_stream(&state->store, stream, position, pass->bytes);
 }
 
 static void
@@ -344,12 +368,11 @@ reader_copy_vectors(Reader *reader, VectorRef first, int count, void *vectors)
 	float *out = vectors;
 	char *stored =
 		(char *) vectors + (store->meta.element_bytes == sizeof(uint16) ? count * bytes : 0);
-	Location from;
 
 	if (reader->stale || count == 0)
 		return;
-	from = locate(state, first);
-	reader->stale |= !stream_read(store, from.stream, from.position, count * bytes, stored);
+	reader->stale |= !listview_read_vectors(view_of(state, first),
+											first % (UINT64CONST(1) << PLACE_BITS), count, stored);
 	if (reader->stale || stored == (char *) out)
 		return;
 
@@ -390,20 +413,20 @@ hold(Store *store, HeldPage *held, const PageOffset *spot, Size size)
 	return page_payload(BufferGetPage(held->buffer)) + spot->offset;
 }
 
-/* A vector in its stored form: in its page, unless it spans several. */
+/* A vector in its stored form, or an address: in its page, unless it spans several. */
 static inline const char *
-fetch_vector(ReaderState *state, HeldPage *held, const Location *location, Size bytes)
+fetch_item(ReaderState *state, HeldPage *held, const VectorSpot *spot, Size bytes)
 {
 	Store *store = &state->store;
 
-	if (location->spot.offset + bytes <= PAYLOAD_BYTES)
-		return hold(store, held, &location->spot, bytes);
+	if (spot->start.offset + bytes <= PAYLOAD_BYTES)
+		return hold(store, held, &spot->start, bytes);
 
 	for (Size done = 0; done < bytes;)
 	{
-		PageOffset spot = stream_locate(store, location->stream, location->position + done);
-		Size piece = Min(bytes - done, PAYLOAD_BYTES - spot.offset);
-		const char *from = hold(store, held, &spot, piece);
+		PageOffset at = spot_advance(spot, done);
+		Size piece = Min(bytes - done, PAYLOAD_BYTES - at.offset);
+		const char *from = hold(store, held, &at, piece);
 
 		if (from == NULL)
 			return NULL;
@@ -413,50 +436,128 @@ fetch_vector(ReaderState *state, HeldPage *held, const Location *location, Size 
 	return state->stored;
 }
 
-/* The page after a vector's first, if the vector reaches it, or InvalidBlockNumber. */
-static inline BlockNumber
-second_block(const Location *location, Size bytes)
+static inline void
+announce_item(Store *store, const VectorSpot *spot, Size bytes)
 {
-	uint32 next = location->spot.page.sequence + 1;
-
-	if (location->spot.offset + bytes <= PAYLOAD_BYTES || next >= location->stream->pages)
-		return InvalidBlockNumber;
-	return stream_block(location->stream, next);
+	store_read_ahead(store, spot->start.page.block);
+	for (Size done = PAYLOAD_BYTES - spot->start.offset; done < bytes; done += PAYLOAD_BYTES)
+		store_read_ahead(store, spot_advance(spot, done).page.block);
 }
 
 static inline void
-read_vector_ahead(Store *store, const Location *location, Size bytes)
+prefetch_item(const Store *store, const VectorSpot *spot, Size bytes, Size most)
 {
-	BlockNumber second = second_block(location, bytes);
+	Size here = Min(bytes, PAYLOAD_BYTES - spot->start.offset);
 
-	store_read_ahead(store, location->spot.page.block);
-	if (second != InvalidBlockNumber)
-		store_read_ahead(store, second);
-}
-
-static inline void
-prefetch_vector(const Store *store, const Location *location, Size bytes, Size most)
-{
-	const PageOffset *spot = &location->spot;
-	Size here = Min(bytes, PAYLOAD_BYTES - spot->offset);
-	BlockNumber second = second_block(location, bytes);
-
-	recent_prefetch(&store->recent, spot->page.block, sizeof(PageHead) + spot->offset,
+	recent_prefetch(&store->recent, spot->start.page.block, sizeof(PageHead) + spot->start.offset,
 					Min(here, most));
-	if (second != InvalidBlockNumber)
-		recent_prefetch(&store->recent, second, sizeof(PageHead), Min(bytes - here, most));
+	if (here < bytes)
+		recent_prefetch(&store->recent, spot_advance(spot, here).page.block, sizeof(PageHead),
+						Min(bytes - here, most));
 }
 
-/* Locate a burst of vectors, and ask the disk and then the memory for their pages. */
-static void
-look_ahead(ReaderState *state, const VectorRef *refs, int count, Size bytes, Location *locations)
+/*
+ * Locate a burst of items, and ask the disk and then the memory for their pages.  While pages are
+ * being missed, the disk is told of many more.  Returns how many items it has been told of.
+ */
+static int
+look_ahead(ReaderState *state, const Visit *pass, int first, int announced, VectorSpot *spots)
 {
+	Store *store = &state->store;
+	int count = Min(PREFETCH_BURST, pass->count - first);
+
 	for (int i = 0; i < count; i++)
-		locations[i] = locate(state, refs[i]);
+		spots[i] = locate(state, pass, first + i);
+	for (; announced < first + count; announced++)
+		announce_item(store, &spots[announced - first], pass->bytes);
+	for (; announced < pass->count && store_wants_notice(store); announced++)
+	{
+		VectorSpot spot = locate(state, pass, announced);
+
+		announce_item(store, &spot, pass->bytes);
+	}
 	for (int i = 0; i < count; i++)
-		read_vector_ahead(&state->store, &locations[i], bytes);
-	for (int i = 0; i < count; i++)
-		prefetch_vector(&state->store, &locations[i], bytes, 1);
+		prefetch_item(store, &spots[i], pass->bytes, 1);
+	return announced;
+}
+
+static void
+visit_items(ReaderState *state, const Visit *pass, bool widen)
+{
+	Store *store = &state->store;
+	const VectorRef *refs = pass->refs;
+	VectorSpot ahead[2 * PREFETCH_BURST];
+	HeldPage held = {.buffer = InvalidBuffer};
+	const float *item = NULL;
+	int located = 0;
+	int announced = 0;
+	int prefetched = 0;
+
+	for (int i = 0; i < pass->count && !store->stale; i++)
+	{
+		for (; located < pass->count && located - i <= PREFETCH_BURST; located += PREFETCH_BURST)
+			announced =
+				look_ahead(state, pass, located, announced, &ahead[located % lengthof(ahead)]);
+		for (; prefetched < pass->count && prefetched - i <= 3; prefetched++)
+		{
+			if (prefetched == 0 || refs[prefetched] != refs[prefetched - 1])
+				prefetch_item(store, &ahead[prefetched % lengthof(ahead)], pass->bytes,
+							  PREFETCH_BYTES);
+		}
+
+		Assert(i == 0 || refs[i] >= refs[i - 1]);
+		if (i == 0 || refs[i] != refs[i - 1])
+		{
+			const void *stored = fetch_item(state, &held, &ahead[i % lengthof(ahead)], pass->bytes);
+
+			if (stored == NULL)
+				break;
+			item =
+				widen ? generation_widen(&state->generations[0], stored, state->widened) : stored;
+		}
+		pass->visit(pass->arg, i, item);
+	}
+	let_go(&held);
+}
+
+/* Copies addresses into a pass over vectors. */
+typedef struct AddressCopy
+{
+	const Visit *vectors;
+	int32 *positions; /* of each address's entry, there */
+} AddressCopy;
+
+static void
+copy_address(void *arg, int at, const float *address)
+{
+	const AddressCopy *copy = arg;
+	Size bytes = copy->vectors->address_bytes;
+
+	memcpy(copy->vectors->addresses + copy->positions[at] * bytes, address, bytes);
+}
+
+static void
+read_addresses(ReaderState *state, Visit *vectors)
+{
+	VectorRef *refs = palloc_huge(vectors->count * (sizeof(VectorRef) + sizeof(int32)));
+	AddressCopy copy = {vectors, (int32 *) (refs + vectors->count)};
+	Visit pass = {.refs = refs, .visit = copy_address, .arg = &copy};
+
+	for (int i = 0; i < vectors->count; i++)
+	{
+		const ListView *view = view_of(state, vectors->refs[i]);
+
+		if (!listview_is_addressed(view, vectors->refs[i]))
+			continue;
+		pass.bytes = view->generation->address_bytes;
+		refs[pass.count] = vectors->refs[i];
+		copy.positions[pass.count++] = i;
+	}
+	vectors->address_bytes = pass.bytes;
+	if (pass.count > 0)
+		vectors->addresses = palloc_huge(vectors->count * pass.bytes);
+	visit_items(state, &pass, false);
+	pfree(refs);
 }
 
 void
@@ -465,39 +566,16 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 {
 	ReaderState *state = reader->state;
 	Store *store = &state->store;
-	Size bytes = meta_vector_bytes(&store->meta, store->meta.dims);
-	Location ahead[2 * PREFETCH_BURST];
-	HeldPage held = {.buffer = InvalidBuffer};
-	const float *vector = NULL;
-	int located = 0;
-	int prefetched = 0;
+	Visit pass = {.refs = refs, .count = count, .visit = visit, .arg = arg};
 
-	if (reader->stale)
+	if (reader->stale || count == 0)
 		return;
+	pass.bytes = view_of(state, refs[0])->generation->data.vector_bytes;
 	reserve_scratch(state);
-
-	for (int i = 0; i < count; i++)
-	{
-		for (; located < count && located - i <= PREFETCH_BURST; located += PREFETCH_BURST)
-			look_ahead(state, refs + located, Min(PREFETCH_BURST, count - located), bytes,
-					   &ahead[located % lengthof(ahead)]);
-		for (; prefetched < count && prefetched - i <= 3; prefetched++)
-		{
-			if (prefetched == 0 || refs[prefetched] != refs[prefetched - 1])
-				prefetch_vector(store, &ahead[prefetched % lengthof(ahead)], bytes, PREFETCH_BYTES);
-		}
-
-		Assert(i == 0 || refs[i] >= refs[i - 1]);
-		if (i == 0 || refs[i] != refs[i - 1])
-		{
-			const char *stored = fetch_vector(state, &held, &ahead[i % lengthof(ahead)], bytes);
-
-			if (stored == NULL)
-				break;
-			vector = generation_widen(&state->generations[0], stored, state->widened);
-		}
-		visit(arg, i, vector);
-	}
-	let_go(&held);
+	if (state->any_addressed)
+		read_addresses(state, &pass);
+	visit_items(state, &pass, true);
+	if (pass.addresses != NULL)
+		pfree(pass.addresses);
 	reader->stale |= store->stale;
 }

@@ -79,7 +79,10 @@ extern void reader_start_unranked(Reader *reader, int list);
 /* Announce that a list will be walked soon, so that the system can read ahead. */
 extern void reader_prefetch_list(Reader *reader, int generation, int list);
 
-/* The same, if only one field of its attributes may be needed. */
+/* Is it reading from disk, and would it like to hear of more lists? */
+extern bool reader_wants_notice(const Reader *reader);
+
+/* The same as reader_prefetch_list, if only one field of its attributes may be needed. */
 extern void reader_prefetch_field(Reader *reader, int generation, int list, int field);
 
 /* Fill a queue with where the first of a list's codes probably lie in shared buffers. */

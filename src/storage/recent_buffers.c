@@ -206,24 +206,25 @@ recent_may_be_missing(const RecentBuffers *recent, BlockNumber block)
 	return recent->cold > 0 || remembered_buffer(recent, block) == InvalidBuffer;
 }
 
-void
+bool
 recent_read_ahead(RecentBuffers *recent, BlockNumber block)
 {
 	Buffer found;
 
 	if (!recent_may_be_missing(recent, block))
-		return;
+		return false;
 
 	found = PrefetchBuffer(recent->relation, MAIN_FORKNUM, block).recent_buffer;
 	if (found == InvalidBuffer)
 	{
 		recent->cold = COLD_PAGES;
-		return;
+		return true;
 	}
 	if (recent->cold > 0)
 		recent->cold--;
 	if (found != remembered_buffer(recent, block))
 		recent_remember(recent, block, found, false);
+	return false;
 }
 
 const char *

@@ -41,8 +41,8 @@ extern void recent_remember(RecentBuffers *recent, BlockNumber block, Buffer buf
 extern void recent_export(Relation relation, int most, StringInfo out);
 extern const int32 *recent_import(Relation relation, const int32 *exported);
 
-/* Well before a page is used: start reading it from disk, if it may be missing.  It must exist. */
-extern void recent_read_ahead(RecentBuffers *recent, BlockNumber block);
+/* Well before a page is used: if it is missing, tell the kernel and return true.  It must exist. */
+extern bool recent_read_ahead(RecentBuffers *recent, BlockNumber block);
 
 /* Would recent_read_ahead have anything to do? */
 extern bool recent_may_be_missing(const RecentBuffers *recent, BlockNumber block);

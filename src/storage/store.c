@@ -245,6 +245,7 @@ lock_page(Store *store, const PageId *id, Size needed, int mode)
 	if (buffer == InvalidBuffer)
 	{
 		require_block(store, id->block);
+		read_queue_need(&store->reads, store->index, store->strategy, id->block);
 		buffer =
 			ReadBufferExtended(store->index, MAIN_FORKNUM, id->block, RBM_NORMAL, store->strategy);
 	}
@@ -274,7 +275,8 @@ store_read_ahead(Store *store, BlockNumber block)
 	if (!recent_may_be_missing(&store->recent, block))
 		return;
 	require_block(store, block);
-	recent_read_ahead(&store->recent, block);
+	if (recent_read_ahead(&store->recent, block))
+		read_queue_add(&store->reads, store->context, block);
 }
 
 BlockNumber

@@ -13,6 +13,7 @@
 
 #include "storage/format.h"
 #include "storage/recent_buffers.h"
+#include "work/read_queue.h"
 
 typedef struct Store
 {
@@ -21,6 +22,7 @@ typedef struct Store
 	Meta meta;			   /* as last read or written */
 	FieldLayout fields;	   /* of an entry's attributes */
 	RecentBuffers recent;
+	ReadQueue reads;
 	BlockNumber known_blocks;
 
 	/* Set by a caller whose locks do not keep pages from being reused. */
@@ -74,8 +76,15 @@ extern void store_refresh(Store *store);
  */
 extern Buffer store_read(Store *store, const PageId *id, Size needed);
 
-/* Start reading a page from disk if it may be missing. */
+/* Announce a page that will be read soon, so that it can come from disk together with others. */
 extern void store_read_ahead(Store *store, BlockNumber block);
+
+/* Are pages being missed, so that it pays to announce more of them to store_read_ahead? */
+static inline bool
+store_wants_notice(const Store *store)
+{
+	return store->recent.cold > 0 && read_queue_has_room(&store->reads);
+}
 
 /* Read every page into shared buffers, and return their number. */
 extern BlockNumber store_prewarm(Store *store);

@@ -97,7 +97,7 @@ look_ahead(Store *store, const Stream *stream, uint32 sequence, Size bytes)
 					4 * (Size) PAYLOAD_ALIGN);
 	if (store->recent.cold == 0)
 		return;
-	for (uint32 i = sequence + 1; i <= Min(last, sequence + READ_AHEAD_PAGES); i++)
+	for (uint32 i = sequence; i <= Min(last, sequence + READ_AHEAD_PAGES); i++)
 		store_read_ahead(store, stream_block(stream, i));
 }
 
@@ -245,10 +245,10 @@ run_begin(Store *store, PageKind kind, const uint64 *part_bytes, int part_count)
 	pages = stream_pages_for(bytes);
 	while (stream_pages_for(page_table_bytes(pages) + bytes) > pages)
 		pages = stream_pages_for(page_table_bytes(pages) + bytes);
-	if (pages >= RUN_SCATTERED)
+	if (pages > MAX_RUN_PAGES)
 		ereport(ERROR,
 				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-				 errmsg("a list of a batchivf index cannot exceed %u blocks", RUN_SCATTERED - 1)));
+				 errmsg("a list of a batchivf index cannot exceed %u blocks", MAX_RUN_PAGES)));
 
 	*stream = (Stream){.kind = kind,
 					   .pages = (uint32) pages,

@@ -29,7 +29,7 @@ typedef struct PageOffset
 static inline uint32
 run_pages(const RunRef *run)
 {
-	return run->extent & ~RUN_SCATTERED;
+	return run->extent & MAX_RUN_PAGES;
 }
 
 static inline uint64

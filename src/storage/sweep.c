@@ -19,6 +19,8 @@ typedef struct Sweep
 	PageCensus census;
 	uint8 *free;
 	uint8 *used;
+	uint8 *addressed;	/* of those; any number of lists may have vectors in such a page */
+	double spare_bytes; /* in them */
 } Sweep;
 
 static inline bool
@@ -61,6 +63,18 @@ mark_stream(const Sweep *sweep, const Stream *stream)
 }
 
 static void
+mark_addressed(void *arg, BlockNumber block)
+{
+	Sweep *sweep = arg;
+
+	if (block < sweep->census.total && is_marked(sweep->addressed, block))
+		return;
+	mark(sweep, sweep->used, block);
+	sweep->addressed[block / BITS_PER_BYTE] |= 1 << (block % BITS_PER_BYTE);
+	sweep->spare_bytes += PAYLOAD_BYTES;
+}
+
+static void
 mark_blob(const Sweep *sweep, const RunRef *run)
 {
 	Stream stream;
@@ -71,7 +85,7 @@ mark_blob(const Sweep *sweep, const RunRef *run)
 }
 
 static void
-mark_lists(const Sweep *sweep, Generation *generation)
+mark_lists(Sweep *sweep, Generation *generation)
 {
 	ListCursor cursor = {0};
 
@@ -89,6 +103,12 @@ mark_lists(const Sweep *sweep, Generation *generation)
 		mark_stream(sweep, &view.packed);
 		mark_stream(sweep, &view.records);
 		mark_stream(sweep, &view.vectors);
+		if (list_is_addressed(&view.entry))
+		{
+			listview_visit_addressed_pages(&view, mark_addressed, sweep);
+			sweep->spare_bytes -= (double) (view.entry.packed_count - view.entry.packed_dead) *
+								  generation->data.vector_bytes;
+		}
 		listview_close(&view);
 	}
 	listview_end(&cursor);
@@ -100,7 +120,7 @@ mark_lists(const Sweep *sweep, Generation *generation)
  * unmarked: building it again replaces every one of them unread.
  */
 static void
-mark_generation(const Sweep *sweep, int number)
+mark_generation(Sweep *sweep, int number)
 {
 	Generation generation;
 	Generation buckets;
@@ -154,6 +174,7 @@ sweep_pages(Store *store, bool reclaim)
 	sweep.census.total = RelationGetNumberOfBlocks(store->index);
 	sweep.free = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
 	sweep.used = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
+	sweep.addressed = palloc0(sweep.census.total / BITS_PER_BYTE + 1);
 	freelist_visit(store, mark_free, &sweep);
 	locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
 
@@ -169,5 +190,7 @@ sweep_pages(Store *store, bool reclaim)
 		free_orphans(&sweep);
 	pfree(sweep.free);
 	pfree(sweep.used);
+	pfree(sweep.addressed);
+	sweep.census.unfilled = (BlockNumber) (Max(sweep.spare_bytes, 0) / PAYLOAD_BYTES);
 	return sweep.census;
 }

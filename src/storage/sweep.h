@@ -15,6 +15,7 @@ typedef struct PageCensus
 	BlockNumber total;
 	BlockNumber free;
 	BlockNumber orphaned; /* neither free nor in use */
+	BlockNumber unfilled; /* room in the pages that addresses name, which no entry uses */
 } PageCensus;
 
 /* Count the pages, and free the orphans if "reclaim" is set.  A page with two uses is damage. */

@@ -249,10 +249,10 @@ fetch_vector(void *arg, ItemPointer row, Vectors *value)
 	return rows_read_vector(((Attempt *) arg)->rows, row, value);
 }
 
-static void
+static bool
 prefetch_row(void *arg, ItemPointer row, bool late)
 {
-	rows_prefetch(((Attempt *) arg)->rows, row, late);
+	return rows_prefetch(((Attempt *) arg)->rows, row, late);
 }
 
 /*

@@ -181,7 +181,7 @@ rows_switch_group(TableRows *rows, const char *key, int key_length)
 	rows->params_changed = true;
 }
 
-void
+bool
 rows_prefetch(TableRows *rows, ItemPointer row, bool late)
 {
 	BlockNumber block = ItemPointerGetBlockNumber(row);
@@ -191,9 +191,11 @@ rows_prefetch(TableRows *rows, ItemPointer row, bool late)
 		recent_prefetch_item(&rows->recent, block, item);
 	else
 	{
-		recent_read_ahead(&rows->recent, block);
+		if (recent_read_ahead(&rows->recent, block))
+			read_queue_add(&rows->reads, GetMemoryChunkContext(rows), block);
 		recent_prefetch(&rows->recent, block, item, 1);
 	}
+	return rows->recent.cold > 0 && read_queue_has_room(&rows->reads);
 }
 
 static void
@@ -204,6 +206,7 @@ pin_page(TableRows *rows, BlockNumber block)
 	rows->buffer = recent_pin(&rows->recent, block);
 	if (BufferIsValid(rows->buffer))
 		return;
+	read_queue_need(&rows->reads, rows->table, NULL, block);
 	rows->buffer = ReadBuffer(rows->table, block);
 	recent_remember(&rows->recent, block, rows->buffer, false);
 	heap_page_prune_opt(rows->table, rows->buffer);

@@ -16,6 +16,7 @@
 #include "table/budget.h"
 #include "table/scan_plan.h"
 #include "types/space.h"
+#include "work/read_queue.h"
 
 /*
  * What is known of the shared conditions, for one set of values of the
@@ -75,6 +76,7 @@ typedef struct TableRows
 	HeapTupleData row_tuple; /* what those two point to */
 	HeapTupleData vector_tuple;
 	RecentBuffers recent;
+	ReadQueue reads;
 	Buffer visibility_map;
 
 	Plan *plan;
@@ -116,7 +118,7 @@ extern void rows_switch_query(TableRows *rows, Bitmapset *params);
 extern void rows_forget(TableRows *rows);
 
 /* Says that the row will soon be fetched; see RowFilter. */
-extern void rows_prefetch(TableRows *rows, ItemPointer row, bool late);
+extern bool rows_prefetch(TableRows *rows, ItemPointer row, bool late);
 
 /* Make the row's visible version the current row; false if it has none. */
 extern bool rows_fetch(TableRows *rows, ItemPointer row);

@@ -3,7 +3,7 @@
 import numpy as np
 import psycopg
 import pytest
-from support.indexes import QUANTIZERS, check, index_bytes, info
+from support.indexes import QUANTIZERS, check, index_bytes, info, stats
 from support.searches import EVERYTHING, be_thorough, counters, index_work, search
 from support.sql import scalar
 from support.tables import curved, load
@@ -20,10 +20,6 @@ def assert_right(conn, queries, metric="l2"):
         expected = plain_sql(conn, queries, metric, where=where)
         for settings in (EVERYTHING, {"recall": 1}):
             assert search(conn, queries, filter=where, **settings) == expected, where
-
-
-def stats(conn):
-    return scalar(conn, "SELECT batchivf_stats('items_idx')")
 
 
 @pytest.mark.parametrize(

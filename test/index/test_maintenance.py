@@ -76,11 +76,6 @@ def test_retraining(conn, rng, change, store_vectors):
     load(conn, vectors)
 
     messages = debug_messages(conn, "VACUUM items")
-    if store_vectors == "off":
-        assert "trained" not in messages
-        assert change in info(conn).advice
-        assert "run batchivf_optimize" in info(conn).advice
-        messages = debug_messages(conn, "SELECT batchivf_optimize('items_idx')")
     assert f"trained on {len(vectors)} entries" in messages
     assert not info(conn).needs_optimize
     assert_as_good_as_new(conn, queries, vectors)

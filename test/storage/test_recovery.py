@@ -203,6 +203,7 @@ def test_an_index_in_the_middle_of_retraining(make_cluster, rng, ending, keys):
                 PERFORM pg_advisory_xact_lock(1) FROM public.batchivf_info('public.items_idx')
                 WHERE advice LIKE 'retraining is under way%';
             END IF;
+            ASSERT current_setting('test.fail', true) IS DISTINCT FROM 'on';
             RETURN v;
         END $$;
         CREATE VIEW shown AS SELECT id, pausing(id, v) AS v FROM items""")
@@ -237,8 +238,10 @@ def test_an_index_in_the_middle_of_retraining(make_cluster, rng, ending, keys):
             conn = cluster.start().connect()
         assert (retraining.exception() is None) == (ending == "finish")
 
-    # VACUUM must reach both generations.
+    # VACUUM must reach both generations, even if it cannot finish the retraining.
+    conn.execute("SET test.fail = on")
     conn.execute(VACUUM)
+    conn.execute("RESET test.fail")
     load(conn, vectors[2_300:], 2_300)
     assert info(conn).rows == scalar(conn, "SELECT count(*) FROM items")
     assert ("interrupted" in (info(conn).advice or "")) == (ending != "finish")

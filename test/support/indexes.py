@@ -27,6 +27,10 @@ def info(conn):
     return cursor.execute("SELECT * FROM batchivf_info('items_idx')").fetchone()
 
 
+def stats(conn):
+    return scalar(conn, "SELECT batchivf_stats('items_idx')")
+
+
 def index_bytes(conn):
     return scalar(conn, "SELECT pg_relation_size('items_idx')")
 
