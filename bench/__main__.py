@@ -25,6 +25,7 @@ SECTIONS = {
     "scale": "ten times the SIFT set",
     "shards": "two shards on two cores against two partitions on one",
     "stream": "a million queries through the Python package",
+    "frameworks": "a batch in LangChain and LlamaIndex against their own loops over hnsw",
 }
 PEERS = ("faiss", "scann", "lance", "hnsw", "ivfflat")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LANCE_CPU_THREADS")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 from llama_index.core.async_utils import run_jobs
 from llama_index.core.retrievers import VectorIndexRetriever
-from llama_index.core.schema import NodeWithScore, QueryBundle
+from llama_index.core.schema import NodeWithScore, ObjectType, QueryBundle
 from llama_index.core.vector_stores.types import (
     FilterOperator,
     MetadataFilter,
@@ -215,6 +215,13 @@ class BatchIvfRetriever(VectorIndexRetriever):
         results = await self._vector_store.aquery_batch(self._store_queries(bundles, own_filters))
         answered = self._with(_vector_store=Answers(results))
         return [await answered.aretrieve(bundle) for bundle in bundles]
+
+    def _determine_nodes_to_fetch(self, query_result: VectorStoreQueryResult) -> list[str]:
+        """LlamaIndex hashes each node to learn its type, which a batch would notice."""
+        nodes = query_result.nodes
+        if nodes and all(node.get_type() == ObjectType.TEXT for node in nodes):
+            return []
+        return list(super()._determine_nodes_to_fetch(query_result))
 
     def _read(
         self, queries: Iterable[str | QueryBundle], filters: Any

@@ -1,0 +1,1 @@
+"""Adapters with which public benchmark harnesses can measure batchivf."""

@@ -1,0 +1,1 @@
+"""To be copied into ann-benchmarks, as ann_benchmarks/algorithms/batchivf."""
