@@ -45,6 +45,15 @@ def test_ann_benchmarks(cluster, database, conn, rng, monkeypatch, metric):
     algorithm.done()
 
 
+def test_hamming(pgvector, cluster, database):
+    table = Table(cluster.dsn(database), "hamming")
+    table.create()
+    rows = np.tri(11, dtype=bool)
+    table.insert(range(11), rows)
+    table.index({})
+    assert table.search(rows[[0, 10]], 3) == [[0, 1, 2], [10, 9, 8]]
+
+
 def test_filters(cluster, database):
     table = Table(cluster.dsn(database), "l2")
     table.create()

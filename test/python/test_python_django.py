@@ -308,3 +308,34 @@ def test_table_is_the_one_that_the_orm_names(create, kind):
 def test_the_nearest_groups(shop):
     found = search(Item, "embedding", shop.queries[:1], k=5, distinct_on="maker")
     assert sorted(item.maker.name for item in found) == ["a", "b"]
+
+
+class Code(models.Model):
+    bits = pgvector.django.BitField(length=8)
+    half = pgvector.django.HalfVectorField(dimensions=2)
+
+    class Meta:
+        indexes = (
+            BatchIvfIndex(name="by_hamming", fields=["bits"], metric="hamming"),
+            BatchIvfIndex(name="by_jaccard", fields=["bits"], metric="Jaccard"),
+            BatchIvfIndex(name="by_l1", fields=["half"], metric="l1"),
+        )
+
+
+@pytest.mark.usefixtures("pgvector")
+def test_bits_and_l1(create):
+    create(Code)
+    for n, (bits, half) in enumerate([("00000000", [2, 2]), ("11111100", [0, 3])]):
+        Code.objects.create(id=n, bits=bits, half=half)
+    for field, metric, queries, expected in [
+        ("bits", "hamming", ["11000000", b"\xc0", [True] * 2 + [False] * 6], [(0, 2), (1, 4)]),
+        ("bits", "jaccard", ["11100000"], [(1, 0.5), (0, 1)]),
+        ("half", "l1", [np.zeros(2), "[0,0]"], [(1, 3), (0, 4)]),
+    ]:
+        for query in queries:
+            found = search(Code, field, query, metric=metric)
+            assert list(found.values_list("id", "distance")) == expected
+            found = Code.objects.annotate(d=Distance(field, query, metric=metric)).order_by("d")[:2]
+            assert list(found.values_list("id", "d")) == expected
+    with pytest.raises(ValueError, match="zeros and ones"):
+        Distance("bits", [192], metric="hamming")

@@ -13,7 +13,7 @@ import pandas as pd
 import psycopg
 import pyarrow as pa
 import pytest
-from pgvector import Vector
+from pgvector import Bit, Vector
 from psycopg.rows import dict_row
 from psycopg.types.enum import EnumInfo, register_enum
 from psycopg.types.json import Jsonb
@@ -114,6 +114,51 @@ def test_containers(search, data):
         found = search(spelling)
         assert pairs(found) == [pair for pair in expected if pair[0] in (2, 4)], spelling
         assert found.queries == range(1, 5)
+
+
+@pytest.mark.parametrize("metric", ["hamming", "jaccard"])
+def test_bits(cluster, database, conn, pgvector, search, rng, metric):
+    rows, queries = np.split(rng.random((65, 21)) < 0.5, [60])
+    conn.execute("CREATE TABLE items (id int PRIMARY KEY, embedding bit(21))")
+    for n, row in enumerate(rows):
+        conn.execute("INSERT INTO items VALUES (%s, %s)", [n, Bit(row).to_text()])
+    conn.execute(f"CREATE INDEX ON items USING batchivf (embedding bit_{metric}_ops)")
+    true = (queries[:, None] != rows).sum(axis=2)
+    true = true / (queries[:, None] | rows).sum(axis=2) if metric == "jaccard" else true
+    nearest_ids = np.argsort(true.round(9), kind="stable")[:, :3].tolist()
+
+    packed, texts = np.packbits(queries, axis=1), [Bit(query).to_text() for query in queries]
+    for spelling in [
+        queries,
+        queries.tolist(),
+        queries.astype(float),
+        [Bit(query) for query in queries],
+        texts,
+        pd.Series(texts),
+        packed,
+        [*map(bytes, packed)],
+        pa.array(map(bytes, packed), pa.binary(3)),
+    ]:
+        distances, ids = search(spelling, k=3).to_matrices()
+        assert ids.tolist() == nearest_ids
+        np.testing.assert_allclose(distances, np.sort(true)[:, :3], rtol=1e-6)
+    for one in [texts[1], bytes(packed[1]), queries[1]]:
+        assert search(one, k=3)["id"].tolist() == nearest_ids[1]
+        assert search([None, one], k=3).to_matrices()[1].tolist() == [[-1] * 3, nearest_ids[1]]
+    assert search(rows[7], k=1, columns="embedding")["embedding"][0] == Bit(rows[7]).to_text()
+    with batchivf.open_search(cluster.dsn(database), "items", "embedding", k=3) as session:
+        [found] = session.map_batches([texts[0], queries[1:3], queries[3:].astype(float)])
+    assert found.to_matrices()[1].tolist() == nearest_ids
+
+
+def test_null_beside_fewer_bits_than_a_byte(conn, pgvector, search):
+    conn.execute("CREATE TABLE items AS SELECT 1 AS id, B'101'::bit(3) AS embedding")
+    assert pairs(search([None, b"\xa0"], metric="hamming")) == [(2, 1)]
+
+
+def test_bytes_and_floats_in_one_batch(search, data):
+    whole, fraction = np.arange(8, dtype=np.uint8), np.full(8, -0.5)
+    assert pairs(search([whole, fraction])) == pairs(search(np.array([whole, fraction])))
 
 
 def test_matrices(search, data):

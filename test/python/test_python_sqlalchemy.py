@@ -17,7 +17,7 @@ from alembic.migration import MigrationContext
 from alembic.operations import Operations
 from batchivf import each
 from batchivf.sqlalchemy import index, search
-from pgvector.sqlalchemy import HALFVEC, VECTOR
+from pgvector.sqlalchemy import BIT, HALFVEC, VECTOR
 from sqlalchemy import orm
 from sqlalchemy.dialects.postgresql import ARRAY, INT4RANGE, JSONB, Range
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
@@ -342,3 +342,40 @@ def test_the_nearest_groups(engine, shop):
         for keys in [Item.color, ["color"]]:
             found = session.execute(search(Item.embedding, shop.queries[:1], distinct_on=keys))
             assert sorted(repr(row.Item.color) for row in found) == sorted(map(repr, colors))
+
+
+def test_bits_and_l1(pgvector, conn, engine):
+    class Other(orm.DeclarativeBase):
+        pass
+
+    class Code(Other):
+        __tablename__ = "codes"
+        __table_args__ = (index("a", "bits", metric="hamming"), index("b", "v", metric="l1"))
+        id = sa.Column(sa.Integer, primary_key=True)
+        bits = sa.Column(BIT(4))
+        v = sa.Column(VECTOR(2))
+
+    Other.metadata.create_all(engine)
+    conn.execute("INSERT INTO codes VALUES (0, '0000', '[2,2]'), (1, '1111', '[0,3]')")
+    with orm.Session(engine) as session:
+        for column, query, expected in [
+            (Code.bits, ["0100"], [(0, 1), (1, 3)]),
+            (Code.v, [0, 0], [(1, 3), (0, 4)]),
+        ]:
+            rows = session.execute(search(column, query))
+            assert [(row.Code.id, row.distance) for row in rows] == expected
+    for column, metric in [(Code.bits, "l2"), (Code.v, "jaccard"), (Item.embedding, "l1")]:
+        copy = sa.Table("t", sa.MetaData(), sa.Column("c", column.type))
+        with pytest.raises(ValueError, match=f"has no {metric} distance"):
+            index("c", copy.c.c, metric=metric)
+
+
+def test_options_that_are_words():
+    for given, written in [(True, "on"), (False, "off"), ("AUTO", "auto")]:
+        made = index("i", "v", metric="l2", graph=given, include_bytes=64)
+        assert made.dialect_options["postgresql"]["with"] == {
+            "graph": written,
+            "include_bytes": "64",
+        }
+    with pytest.raises(ValueError, match="unknown graph"):
+        index("i", "v", metric="l2", graph="on) --")

@@ -6,7 +6,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates curl gnupg postgresql-common \
     && /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y \
     && apt-get install -y --no-install-recommends \
-        gcc libc6-dev libopenblas0 make postgresql-18 postgresql-server-dev-18 \
+        gcc libc6-dev libopenblas0 make postgresql-18 postgresql-18-pgvector postgresql-server-dev-18 \
     && pip install 'psycopg[binary]>=3.2'
 
 ADD ann_benchmarks/algorithms/batchivf/batchivf-*.tar.gz /usr/src/

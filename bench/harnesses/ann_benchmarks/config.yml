@@ -1,5 +1,5 @@
 float:
-  any:
+  any: &batchivf
   - name: batchivf
     module: ann_benchmarks.algorithms.batchivf
     constructor: BatchIvf
@@ -11,3 +11,5 @@ float:
         args: {}
         arg_groups: [{quantizer: auto}]
         query_args: [[0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999]]
+bit:
+  hamming: *batchivf

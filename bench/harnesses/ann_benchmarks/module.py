@@ -8,7 +8,7 @@ from ann_benchmarks.algorithms.base.module import BaseANN
 
 from .table import Table
 
-METRICS = {"angular": "cosine", "euclidean": "l2"}
+METRICS = {"angular": "cosine", "euclidean": "l2", "hamming": "hamming"}
 
 
 class BatchIvf(BaseANN):

@@ -20,21 +20,27 @@ def real_array(vector: Any) -> bytes:
     return struct.pack(">5i", 1, 0, FLOAT4_OID, len(vector), 1) + cells.tobytes()
 
 
+def bit_string(vector: Any) -> bytes:
+    return struct.pack(">i", len(vector)) + np.packbits(np.asarray(vector, bool)).tobytes()
+
+
 class Table:
     """One connection, and the table harness_items in its database."""
 
     def __init__(self, dsn: str, metric: str) -> None:
         self.conn = psycopg.connect(dsn, autocommit=True, prepare_threshold=0)
         self.metric = metric
+        self.bits = metric == "hamming"
         self.condition: sql.Composable = sql.SQL("")
         self.statements: dict[int, bytes] = {}
 
     def create(self) -> None:
         """Replace the table with an empty one."""
-        self.conn.execute("CREATE EXTENSION IF NOT EXISTS batchivf")
+        extension, kind = ("batchivf_pgvector", "varbit") if self.bits else ("batchivf", "real[]")
+        self.conn.execute(f"CREATE EXTENSION IF NOT EXISTS {extension} CASCADE")
         self.conn.execute("DROP TABLE IF EXISTS harness_items")
         self.conn.execute(
-            "CREATE TABLE harness_items (id bigint PRIMARY KEY, label text, embedding real[])"
+            f"CREATE TABLE harness_items (id bigint PRIMARY KEY, label text, embedding {kind})"
         )
         # ANALYZE would spend minutes counting the array's most common elements.
         self.conn.execute("ALTER TABLE harness_items ALTER embedding SET STATISTICS 0")
@@ -43,7 +49,7 @@ class Table:
         with self.conn.cursor().copy("COPY harness_items FROM STDIN (FORMAT binary)") as copy:
             copy.set_types(["int8", "text", "bytea"])
             for key, label, vector in zip(ids, labels or repeat(None), vectors, strict=False):
-                copy.write_row((key, label, real_array(vector)))
+                copy.write_row((key, label, (bit_string if self.bits else real_array)(vector)))
 
     def index(self, options: Mapping[str, Any], keyed: bool = False) -> None:
         """Build the index anew.  If `keyed`, the label is its key."""
@@ -57,7 +63,7 @@ class Table:
                 "CREATE INDEX harness_index ON harness_items USING batchivf ({}embedding {}) {}"
             ).format(
                 sql.SQL("label, " if keyed else ""),
-                sql.Identifier(f"array_{self.metric}_ops"),
+                sql.Identifier(f"{'bit' if self.bits else 'array'}_{self.metric}_ops"),
                 sql.SQL("WITH ({})" if options else "").format(sql.SQL(", ").join(parameters)),
             )
         )
@@ -87,7 +93,7 @@ class Table:
             ).format(call.format(k, self.metric, self.condition))
             self.statements[k] = statement.as_bytes(self.conn)
         file = io.BytesIO()
-        np.save(file, np.ascontiguousarray(queries, np.float32))
+        np.save(file, np.ascontiguousarray(queries, bool if self.bits else np.float32))
         cursor = psycopg.RawCursor(self.conn)
         [(numbers, ids)] = cursor.execute(self.statements[k], [file.getvalue()], binary=True)
         found: list[list[int]] = [[] for _ in range(len(queries))]

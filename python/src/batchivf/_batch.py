@@ -1,4 +1,4 @@
-"""Query vectors, in whatever container, as one float32 array and then a .npy file."""
+"""Query vectors, in whatever container, as one array and then a .npy file."""
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchivf._containers import Floats, floats, is_nested, is_null, unwrap
+from batchivf._containers import Numbers, is_nested, is_null, numbers, unwrap
 
 
 @dataclass(frozen=True)
 class Batch:
     """Queries along the first axis.  Those that are `missing` hold nothing of meaning."""
 
-    values: Floats
+    values: Numbers
     missing: NDArray[np.bool_]
 
     def __len__(self) -> int:
@@ -32,24 +32,27 @@ class Batch:
     def npy(self) -> bytes:
         """Return the file that the server reads.
 
-        It has no way to say NULL, so a vector of ones stands in for each missing query, which
-        keeps the numbering; the statement drops their rows.
+        It has no way to say NULL, so a vector that any column accepts stands in for each missing
+        query, which keeps the numbering; the statement drops their rows.
         """
         values = self.values
         if not self.given:
             values = np.empty((0, 1), np.float32)
         elif self.missing.any():
             values = values.copy()
-            values[self.missing] = 1
+            values[self.missing] = 0
+            # Of a lone byte, the column may have only the high bits: borrow one that is sent.
+            lone_byte = values.dtype == np.uint8 and values.shape[1:] == (1,)
+            values[self.missing, ..., :1] = values.max() if lone_byte else 1
         header = io.BytesIO()
-        values = np.ascontiguousarray(values, "<f4")
+        values = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
         np.lib.format.write_array_header_1_0(
-            header, {"descr": "<f4", "fortran_order": False, "shape": values.shape}
+            header, {"descr": values.dtype.str, "fortran_order": False, "shape": values.shape}
         )
         return b"".join([header.getvalue(), values.reshape(-1).data])
 
 
-def whole(values: Floats) -> Batch:
+def whole(values: Numbers) -> Batch:
     return Batch(values, np.zeros(len(values), np.bool_))
 
 
@@ -69,7 +72,8 @@ def concatenate(parts: Sequence[Batch], first_index: int) -> Batch:
                 f"query {first_index + start} has shape {shape}, "
                 f"but an earlier one has shape {shapes[0]}"
             )
-    joined = np.zeros((len(missing), *max(shapes, default=(0,))), np.float32)
+    dtype = np.result_type(np.uint8, *{values.dtype for _, values in present})
+    joined = np.zeros((len(missing), *max(shapes, default=(0,))), dtype)
     for start, values in present:
         joined[start : start + len(values), : values.shape[1]] = values
     return Batch(joined, missing)
@@ -82,7 +86,7 @@ def null_query() -> Batch:
 def one_query(query: Any, query_index: int) -> Batch:
     try:
         query = unwrap(query)
-        return null_query() if is_null(query) else whole(floats(query)[None])
+        return null_query() if is_null(query) else whole(numbers(query)[None])
     except ValueError as error:
         raise ValueError(f"query {query_index}: {error}") from None
 
@@ -96,7 +100,7 @@ def as_batch(queries: Any, multivector: bool = False, first_index: int = 1) -> B
         parts = [one_query(query, n) for n, query in enumerate(queries, first_index)]
         batch = concatenate(parts, first_index)
     else:
-        values = floats(queries)
+        values = numbers(queries)
         batch = whole(values[None] if values.ndim == 1 and values.size else values)
 
     if multivector and batch.values.ndim == 2 and batch.given:
@@ -110,7 +114,7 @@ def is_single(queries: Any, batch: Batch) -> bool:
     """Was the batch read from one query, and not from a sequence of them?"""
     if len(batch) != 1 or not batch.given:
         return unwrap(queries) is None
-    return floats(queries).ndim < batch.values.ndim
+    return numbers(queries).ndim < batch.values.ndim
 
 
 def micro_batches(batches: Iterable[Batch], size: int) -> Iterator[Batch]:

@@ -12,7 +12,16 @@ import numpy as np
 from batchivf._batch import Batch
 from batchivf._params import plain
 
-OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>", "maxsim": "<@#>"}
+OPERATORS = {
+    "l2": "<->",
+    "cosine": "<=>",
+    "ip": "<#>",
+    "maxsim": "<@#>",
+    "l1": "<+>",
+    "hamming": "<~>",
+    "jaccard": "<%>",
+}
+BIT_METRICS = ("hamming", "jaccard")
 OUTPUTS = ("query_index", "rank", "distance")
 DEFAULT_K = 10
 

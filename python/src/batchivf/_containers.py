@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+# float32, or uint8 for bits and bytes, which would otherwise be four times as much to send.
+Numbers = NDArray[Any]
+
+Packed = bytes | bytearray
 
 AS_JSON = str.maketrans("{}NUL", "[]nul", "\N{BYTE ORDER MARK}")
 
@@ -34,7 +37,9 @@ def is_gap(value: Any) -> bool:
 
 
 def from_text(text: str) -> Any:
-    """Read a vector or a batch as pgvector, PostgreSQL or JSON writes it."""
+    """Read a vector or a batch as pgvector, PostgreSQL or JSON writes it, or a bit string."""
+    if text and not text.strip("01"):
+        return np.frombuffer(text.encode(), np.uint8) == ord("1")
     try:
         value = json.loads(text.translate(AS_JSON))
     except ValueError:
@@ -99,6 +104,8 @@ def unwrap(value: Any) -> Any:
         return None
     if isinstance(value, str):
         return from_text(value)
+    if isinstance(value, Packed):
+        return np.frombuffer(value, np.uint8)
     if hasattr(value, "as_py"):
         return unwrap(value.as_py())
     if (names := column_names(value)) is not None:
@@ -119,7 +126,7 @@ def is_nested(value: Any) -> bool:
         return False
     for item in value:
         if not is_gap(item):
-            return isinstance(item, str) or not np.isscalar(item)
+            return isinstance(item, str | Packed) or not np.isscalar(item)
     # Nothing but NaNs is a bad vector, and not a column of missing ones.
     return not len(value) or not all(isinstance(item, float) for item in value)
 
@@ -131,13 +138,14 @@ def is_null(query: Any) -> bool:
     return is_gap(query) and not isinstance(query, float)
 
 
-def floats(value: Any) -> Floats:
+def numbers(value: Any) -> Numbers:
     """Read numbers, at any depth, that have no gaps."""
     value = unwrap(value)
     array = np.asarray([unwrap(item) for item in value] if is_nested(value) else value)
     if array.dtype == object and any(map(is_null, array.flat)):
         raise ValueError("a query must not contain None")
-    if array.dtype.kind not in "fiuO" or array.ndim == 0:
+    if array.dtype.kind not in "bfiuO" or array.ndim == 0:
         raise TypeError(f"queries must be arrays of numbers, not {type(value).__name__}")
+    small = array.dtype in (np.bool_, np.uint8)
     with np.errstate(over="ignore"):
-        return array.astype(np.float32, copy=False)
+        return array.astype(np.uint8 if small else np.float32, copy=False)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from batchivf._call import OPERATORS
+from batchivf._call import BIT_METRICS, OPERATORS
 
 # The options whose values are words.
 CHOICES = {
@@ -35,10 +35,18 @@ def operator_class(column_type: str, metric: str) -> str:
     """Name the operator class for a column type as SQL writes it, such as "VECTOR(3)"."""
     base = column_type.lower().partition("(")[0].partition("[")[0].strip()
     if base in ("vector", "halfvec"):
-        return f"{base}_{metric}_ops"
-    if base in ("real", "float4") and "[" in column_type:
-        return f"array_{metric}_ops"
-    raise TypeError(f"batchivf indexes real[], vector and halfvec columns, not {column_type}")
+        prefix = base
+    elif base in ("bit", "bit varying", "varbit"):
+        prefix = "bit"
+    elif base in ("real", "float4") and "[" in column_type:
+        prefix = "array"
+    else:
+        raise TypeError(
+            f"batchivf indexes real[], vector, halfvec and bit columns, not {column_type}"
+        )
+    if (prefix == "bit") != (metric in BIT_METRICS) or (prefix, metric) == ("array", "l1"):
+        raise ValueError(f"a column of type {column_type} has no {metric} distance")
+    return f"{prefix}_{metric}_ops"
 
 
 def storage_parameters(options: Mapping[str, Any]) -> dict[str, str]:

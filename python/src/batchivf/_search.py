@@ -264,7 +264,8 @@ def search(
     """Find the nearest rows of each query, in one statement of the connection's transaction.
 
     `table` is written as in SQL, or is a (schema, name) pair.  `queries` is a 2-D array, a
-    sequence of vectors and Nones, or one vector; under maxsim each has one more level.
+    sequence of vectors and Nones, or one vector; under maxsim each has one more level.  A vector
+    may also be text, and for a bit column a bit string or packed bytes.
     `columns` are those to return, by default the primary key; a mapping renames them.
     """
     if isinstance(conn, psycopg.AsyncConnection):

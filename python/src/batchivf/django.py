@@ -17,13 +17,14 @@ from django.db.models.sql.constants import INNER
 
 from batchivf._batch import Batch, as_batch
 from batchivf._call import (
+    BIT_METRICS,
     OPERATORS,
     TuningArguments,
     bind_arguments,
     may_be_multivector,
     select_keys,
 )
-from batchivf._containers import floats
+from batchivf._containers import numbers
 from batchivf._django_each import split_off_each
 from batchivf._each import fit
 from batchivf._index import IndexOptions, checked_metric, operator_class, storage_parameters
@@ -77,7 +78,7 @@ class VectorField(models.Field):
         if value is None:
             return None
         try:
-            vector = floats(value)
+            vector = numbers(value).astype(np.float32)
         except (TypeError, ValueError) as error:
             raise ValidationError("Enter a list of numbers.", code="invalid") from error
         if not np.isfinite(vector).all():
@@ -99,6 +100,18 @@ class VectorField(models.Field):
         return super().formfield(**{"form_class": forms.JSONField, **kwargs})
 
 
+def query_value(query: Any, metric: str) -> Any:
+    """The metrics that only pgvector has take text, which gets its type from the column."""
+    if metric == "l1":
+        return models.Value(json.dumps(VectorField().to_python(query)))
+    if metric not in BIT_METRICS:
+        return Cast(models.Value(query, VectorField()), VectorField())
+    bits = np.unpackbits(numbers(query)) if isinstance(query, bytes) else numbers(query)
+    if bits.ndim != 1 or not np.isin(bits, (0, 1)).all():
+        raise ValueError(f"a query under {metric} must be a bit string, bytes, or zeros and ones")
+    return models.Value("".join("01"[int(bit)] for bit in bits))
+
+
 class Distance(models.Func):
     """The distance from a column to a vector or an expression, for order_by() and annotate()."""
 
@@ -106,9 +119,10 @@ class Distance(models.Func):
     output_field = models.FloatField()
 
     def __init__(self, column: Any, query: Any, *, metric: str) -> None:
+        metric = checked_metric(metric)
         if not hasattr(query, "resolve_expression"):
-            query = Cast(models.Value(query, VectorField()), VectorField())
-        super().__init__(column, query, arg_joiner=f" {OPERATORS[checked_metric(metric)]} ")
+            query = query_value(query, metric)
+        super().__init__(column, query, arg_joiner=f" {OPERATORS[metric]} ".replace("%", "%%"))
 
 
 class BatchIvfIndex(PostgresIndex):
