@@ -222,7 +222,7 @@ def test_alembic_migration(request, conn, engine, column_type, opclass):
 
 def test_bad_index():
     for error, message, options in [
-        (ValueError, "unknown metric", {"metric": "l1"}),
+        (ValueError, "unknown metric", {"metric": "chebyshev"}),
         (ValueError, "unknown quantizer", {"metric": "l2", "quantizer": "pq4) --"}),
         (TypeError, "unknown index option", {"metric": "l2", "m": 16}),
         (TypeError, "cannot be", {"metric": "l2", "lists": "4"}),
