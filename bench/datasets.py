@@ -25,7 +25,8 @@ SHARES = 10_000
 TRUTH_DEPTH = 110
 TOKEN_ROWS = 20_000
 TOKEN_QUERIES = 500
-STANDARD = ("fashion", "sift", "wordnet")
+STANDARD = ("fashion", "sift", "wordnet", "lemmas")
+LEMMA_ROWS = 100_000
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -142,10 +143,18 @@ def make_wordnet() -> Arrays:
     return with_truth(vectors[QUERIES:], vectors[:QUERIES], "cosine")
 
 
+def make_lemmas() -> Arrays:
+    lemmas = sources.wordnet_lemmas()
+    chosen = shuffled(len(lemmas))[: QUERIES + LEMMA_ROWS]
+    vectors = sources.mpnet_embeddings([lemmas[i] for i in chosen])
+    return with_truth(vectors[QUERIES:], vectors[:QUERIES], "cosine")
+
+
 MAKERS = {
     "fashion": (make_fashion, "l2"),
     "sift": (make_sift, "l2"),
     "wordnet": (make_wordnet, "cosine"),
+    "lemmas": (make_lemmas, "cosine"),
 }
 
 

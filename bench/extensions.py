@@ -7,11 +7,11 @@ from bench.client import Client, knn_join
 from bench.database import Build, build_index, load_table, value
 from bench.datasets import Dataset
 from bench.sources import Floats, Ints
-from bench.sweep import K, Setting, System, rungs
+from bench.sweep import Setting, System, rungs
 from tools.cluster import Cluster
 
 REFINES = (10, 6, 4, 3, 2, 1.5, 1.2)
-RECALLS = (0.7, 0.8, 0.85, 0.88, 0.9, 0.92, 0.93, 0.94, 0.95, 0.96, 0.97, 0.98, 0.99, 0.995, 0.999)
+RECALLS = tuple(round(1 - 0.4 * 0.93**step, 4) for step in range(80))
 GUCS = {"ef_search": "hnsw.ef_search", "probes": "ivfflat.probes"}
 ITERATIVE = {
     "hnsw.iterative_scan": "relaxed_order",
@@ -64,9 +64,11 @@ class Batchivf(System):
         return self.cost
 
     def prepare(self, setting: Setting) -> Callable[[Floats], Ints]:
+        arguments = {"k": self.k, **setting}
+
         def search(queries: Floats) -> Ints:
-            answer = self.client.search(self.table, queries, {"k": K, **setting}, self.spelling)
-            return answer.matrix(len(queries), int(setting.get("k", K)))
+            answer = self.client.search(self.table, queries, arguments, self.spelling)
+            return answer.matrix(len(queries), int(arguments["k"]))
 
         return search
 
@@ -117,12 +119,12 @@ class Pgvector(System):
     def prepare(self, setting: Setting) -> Callable[[Floats], Ints]:
         self.build(setting)
         batch = "unnest($1::vector[]) WITH ORDINALITY q(embedding, query_index)"
-        rows = knn_join(batch, self.table(setting), self.data.metric, K, self.where or "true")
+        rows = knn_join(batch, self.table(setting), self.data.metric, self.k, self.where or "true")
 
         def search(queries: Floats) -> Ints:
             self.use(setting)
             answer = self.client.answer(rows, self.client.vector_array(queries))
-            return answer.matrix(len(queries), K)
+            return answer.matrix(len(queries), self.k)
 
         return search
 
@@ -135,7 +137,7 @@ class Hnsw(Pgvector):
 
     def ladders(self) -> Iterator[list[Setting]]:
         # Only an iterative scan returns more rows than ef_search.
-        for lowest in (K, 1) if self.where else (K,):
+        for lowest in (self.k, 1) if self.where else (self.k,):
             yield [{"index": "hnsw", "ef_search": ef} for ef in rungs(lowest, 1000, 1.15)]
 
 

@@ -1,4 +1,4 @@
-"""The peers that run inside the benchmark's own process, on one thread: FAISS, ScaNN and Lance."""
+"""The peers that run inside the benchmark's own process, on one thread: the libraries."""
 
 import json
 import os
@@ -22,6 +22,9 @@ from bench.datasets import Dataset
 from bench.sources import Floats, Ints, normalized
 from bench.sweep import K, Setting, System, rungs
 from tools.cache import cache_dir, locked
+
+REFINES = (30, 20, 14, 10, 7, 5, 4, 3, 2, 1.5)
+MOST_REDUCED = 512
 
 
 class Library(System):
@@ -97,7 +100,7 @@ class Faiss(Library):
         codes = ("x4fs",) if self.data.metric == "l2" else ("x4fsr", "x4fs")
         for lists in (root, 2 * root, 4 * root):
             for index in (f"IVF{lists},PQ{dimensions // w}{c}" for w in widths for c in codes):
-                for refine in (30, 20, 14, 10, 7, 5, 4, 3, 2, 1.5):
+                for refine in REFINES:
                     yield [{"index": index, "probes": n, "refine": refine} for n in rungs(1, lists)]
 
     def write(self, index: str, folder: Path) -> None:
@@ -128,14 +131,123 @@ class Faiss(Library):
 
     def prepare(self, setting: Setting) -> Callable[[Floats], Ints]:
         coarse = self.open(setting)
+        lists = faiss.extract_index_ivf(coarse)
         refined = faiss.IndexRefine(coarse, self.flat)
         refined.k_factor = setting["refine"]
 
         def search(queries: Floats) -> Ints:
-            coarse.nprobe = setting["probes"]
-            return np.asarray(refined.search(queries, K)[1])
+            lists.nprobe = setting["probes"]
+            return np.asarray(refined.search(queries, self.k)[1])
 
         return search
+
+
+class FaissReduced(Faiss):
+    """The same after PCA or OPQ, which may drop dimensions.  Cosine becomes L2, which PCA keeps."""
+
+    name = "FAISS, PCA or OPQ"
+
+    @cached_property
+    def flat(self) -> Any:
+        flat = faiss.IndexFlatL2(self.data.dimensions)
+        flat.add(self.rows)
+        return flat
+
+    def ladders(self) -> Iterator[list[Setting]]:
+        if self.data.metric == "ip":
+            return
+        dimensions, root = self.data.dimensions, self.data.root_lists
+        sizes = {dimensions // part // 16 * 16 for part in (1, 1.5, 2, 4, 8)}
+        for size in sorted(int(size) for size in sizes if 64 <= size <= MOST_REDUCED):
+            for index in (
+                f"PCAR{size},IVF{4 * root},PQ{size // 2}x4fs",
+                f"OPQ{size // 2}_{size},IVF{4 * root},PQ{size // 2}x4fs",
+            ):
+                for refine in REFINES:
+                    yield [{"index": index, "probes": n, "refine": refine} for n in rungs(1, root)]
+
+    def write(self, index: str, folder: Path) -> None:
+        built = faiss.index_factory(self.data.dimensions, index)
+        rotation = faiss.downcast_VectorTransform(built.chain.at(0))
+        if isinstance(rotation, faiss.OPQMatrix):
+            # By default it is fitted to codes of 8 bits, and the index has 4.
+            codes = faiss.ProductQuantizer(rotation.d_out, rotation.M, 4)
+            rotation.pq, rotation.niter, rotation.max_train_points = codes, 20, 10_000
+        built.train(self.rows[: 256 * self.data.root_lists])
+        built.add(self.rows)
+        faiss.write_index(built, str(folder / "index"))
+
+    def build(self, setting: Setting) -> Build:
+        own = Library.build(self, setting)
+        return Build(own.seconds, own.size + self.data.base.nbytes)
+
+
+class SymphonyQG(Library):
+    """A graph whose nodes hold their neighbours' RaBitQ codes, and their own vector or 8 bits."""
+
+    name = "SymphonyQG"
+    package = "rabitqlib"
+    finalists = 2
+
+    def ladders(self) -> Iterator[list[Setting]]:
+        for index in ("degree32,bits32", "degree32,bits8", "degree64,bits32"):
+            yield [{"index": index, "ef": ef} for ef in rungs(self.k, 4000, 1.04)]
+
+    def write(self, index: str, folder: Path) -> None:
+        import rabitqlib
+
+        degree, bits = map(int, index.removeprefix("degree").split(",bits"))
+        # On rows of length 1, L2 ranks as cosine does.
+        metric = "ip" if self.data.metric == "ip" else "l2"
+        graph = rabitqlib.SymqgIndex(
+            self.data.dimensions, nbits=bits, max_degree=degree, metric=metric, seed=0
+        )
+        graph.add(self.rows, num_threads=1)
+        graph.save(folder / "index")
+
+    def read(self, folder: Path) -> Any:
+        import rabitqlib
+
+        return rabitqlib.SymqgIndex.load(folder / "index")
+
+    def prepare(self, setting: Setting) -> Callable[[Floats], Ints]:
+        graph = self.open(setting)
+        return lambda queries: graph.search(queries, self.k, setting["ef"], num_threads=1)[0]
+
+
+class Lorann(Library):
+    """Clusters scored by reduced-rank regression, reranked against the full vectors."""
+
+    name = "LoRANN"
+    package = "lorann"
+    finalists = 3
+
+    def ladders(self) -> Iterator[list[Setting]]:
+        for clusters in (self.data.root_lists, 2 * self.data.root_lists):
+            for size in (size for size in (64, 128, 256) if size <= self.data.dimensions):
+                index = f"clusters{clusters},dims{size}"
+                for rerank in (int(self.k * times) for times in (60, 40, *REFINES)):
+                    yield [
+                        {"index": index, "probes": n, "rerank": rerank} for n in rungs(1, clusters)
+                    ]
+
+    def write(self, index: str, folder: Path) -> None:
+        import lorann
+
+        clusters, size = map(int, index.removeprefix("clusters").split(",dims"))
+        distance = lorann.L2 if self.data.metric == "l2" else lorann.IP
+        built = lorann.LorannIndex(self.rows, clusters, size, distance=distance)
+        built.build(n_threads=1)
+        built.save(str(folder / "index"))
+
+    def read(self, folder: Path) -> Any:
+        import lorann
+
+        return lorann.LorannIndex.load(str(folder / "index"))
+
+    def prepare(self, setting: Setting) -> Callable[[Floats], Ints]:
+        index, probes, rerank = self.open(setting), setting["probes"], setting["rerank"]
+        return lambda queries: index.search(queries, self.k, probes, rerank, n_threads=1)
 
 
 class Scann(Library):
@@ -148,7 +260,7 @@ class Scann(Library):
     def ladders(self) -> Iterator[list[Setting]]:
         for leaves in (2 * self.data.root_lists, 4 * self.data.root_lists):
             for width in (2, 4) if self.data.dimensions >= 256 else (2,):
-                for reorder in (200, 140, 100, 70, 50, 30, 20):
+                for reorder in (self.k * times for times in (20, 14, 10, 7, 5, 3, 2)):
                     index = f"tree{leaves},ah{width}"
                     yield [
                         {"index": index, "leaves": n, "reorder": reorder} for n in rungs(1, leaves)
@@ -176,7 +288,7 @@ class Scann(Library):
 
     def prepare(self, setting: Setting) -> Callable[[Floats], Ints]:
         searcher, reorder, leaves = self.open(setting), setting["reorder"], setting["leaves"]
-        return lambda queries: searcher.search_batched(queries, K, reorder, leaves)[0]
+        return lambda queries: searcher.search_batched(queries, self.k, reorder, leaves)[0]
 
 
 @contextmanager
@@ -201,7 +313,6 @@ class Lance(Library):
 
     name = "Lance"
     package = "pylance"
-    queries = 300
 
     def ladders(self) -> Iterator[list[Setting]]:
         lists = self.data.root_lists
@@ -229,7 +340,7 @@ class Lance(Library):
 
     def prepare(self, setting: Setting) -> Callable[[Floats], Ints]:
         dataset = self.open(setting)
-        options = {"column": "embedding", "k": K, "nprobes": setting["probes"]}
+        options = {"column": "embedding", "k": self.k, "nprobes": setting["probes"]}
         options["refine_factor"] = setting["refine"] or None
 
         def search(queries: Floats) -> Ints:
@@ -240,6 +351,6 @@ class Lance(Library):
                 )
             columns = (found[name].to_numpy() for name in ("query_index", "_rowid", "_distance"))
             index, ids, distances = columns
-            return Answer(index + 1, ids.astype(np.int64), distances).matrix(len(queries), K)
+            return Answer(index + 1, ids.astype(np.int64), distances).matrix(len(queries), self.k)
 
         return search

@@ -14,6 +14,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 WORDNET = Path("/usr/share/wordnet")
 PHOTO_FOLDERS = (Path("/usr/share/wallpapers"), Path("/usr/share/backgrounds"))
 MINILM = "Xenova/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 
 SIFT_CONTRAST = 0.01
 SIFT_PER_PHOTO = 60_000
@@ -81,6 +82,16 @@ def wordnet() -> tuple[list[str], list[str]]:
     return list(heads), list(heads.values())
 
 
+def wordnet_lemmas() -> list[str]:
+    """Return WordNet's distinct words and phrases."""
+    lines = (
+        line
+        for part in ("noun", "verb", "adj", "adv")
+        for line in (WORDNET / f"index.{part}").read_text(encoding="latin-1").splitlines()
+    )
+    return sorted({line.split()[0].replace("_", " ") for line in lines if not line.startswith(" ")})
+
+
 def token_embeddings(texts: Sequence[str]) -> Iterator[tuple[int, Floats]]:
     """Yield each text's position and MiniLM's output for its tokens, shortest text first."""
     import onnxruntime
@@ -123,6 +134,13 @@ def sentence_embeddings(texts: Sequence[str]) -> Floats:
     for position, tokens in token_embeddings(texts):
         result[position] = tokens.mean(axis=0)
     return normalized(result)
+
+
+def mpnet_embeddings(texts: Sequence[str]) -> Floats:
+    """Embed texts with all-mpnet-base-v2, in 768 dimensions."""
+    from sentence_transformers import SentenceTransformer
+
+    return np.asarray(SentenceTransformer(MPNET).encode(list(texts), batch_size=256), np.float32)
 
 
 def read_vecs(path: Path) -> NDArray[np.int32]:

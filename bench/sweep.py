@@ -5,8 +5,10 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import median
 from typing import TypeVar
 
 from bench.database import Build
@@ -31,6 +33,7 @@ class System(ABC):
 
     name: str
     data: Dataset
+    k = K
     # Whether a batch is faster than its queries; if not, fewer are timed.
     shares_work = True
     # How many queries its recall is measured on.
@@ -52,7 +55,13 @@ class System(ABC):
 
     @abstractmethod
     def prepare(self, setting: Setting) -> Callable[[Floats], Ints]:
-        """Return a search with this setting: K ids for each query, padded with -1."""
+        """Return a search with this setting: k ids for each query, padded with -1."""
+
+    def with_k(self, k: int) -> "System":
+        """Return the same system and indexes, asked for another number of neighbours."""
+        twin = copy(self)
+        twin.k = k
+        return twin
 
 
 @dataclass(frozen=True)
@@ -86,7 +95,7 @@ def seconds(job: Callable[[], object]) -> float:
 def interleave(
     jobs: Mapping[Key, Callable[[], object]],
     rounds: int,
-    summary: Callable[[list[float]], float] = min,
+    summary: Callable[[list[float]], float] = median,
 ) -> dict[Key, float]:
     """Run the jobs in turn, so that noise falls on all alike, and sum up each one's times."""
     times = [{key: seconds(job) for key, job in jobs.items()} for _ in range(rounds)]
@@ -99,7 +108,8 @@ class Sweep:
     def __init__(self, system: System) -> None:
         self.system = system
         self.points: dict[str, Point] = {}
-        self.file = system.cache_name and cache_dir("sweeps") / f"{system.cache_name}.json"
+        name = f"{system.cache_name}-{system.name}-{system.k}.json"
+        self.file = system.cache_name and cache_dir("sweeps") / name
         if self.file and self.file.exists():
             self.points = {k: Point(**v) for k, v in json.loads(self.file.read_text()).items()}
 
@@ -133,7 +143,7 @@ class Sweep:
         start = system.clock()
         found = search(queries)
         qps = len(queries) / (system.clock() - start)
-        point = Point(setting, system.data.truth.recall(found, K), qps, is_quiet())
+        point = Point(setting, system.data.truth.recall(found, system.k), qps, is_quiet())
         self.points[json.dumps(setting, sort_keys=True)] = point
         if self.file:
             self.file.write_text(json.dumps({k: vars(p) for k, p in self.points.items()}))
