@@ -24,6 +24,7 @@ typedef struct Tuning
 	int probes;
 	int min_probes;
 	int max_probes;
+	int own_rows; /* no setting: see SearchOptions */
 	double refine;
 	FilterStrategy strategy;
 } Tuning;

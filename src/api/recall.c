@@ -212,7 +212,10 @@ tally_search(Call call, const Trial *trial, const Tally *truth, Tally *tallies)
 	int to_skip = 0;
 
 	if (trial->families != NULL && trial->queries.count > 0)
-		call.k += Min(trial->families[trial->queries.count - 1].size, SEARCH_ALL_ROWS - call.k);
+	{
+		call.tuning.own_rows = trial->families[trial->queries.count - 1].size;
+		call.k += Min(call.tuning.own_rows, SEARCH_ALL_ROWS - call.k);
+	}
 	run = call_run_begin(&call, NIL, GetActiveSnapshot(), 0, 0);
 	INSTR_TIME_SET_CURRENT(start);
 	call_run_start(run, &trial->queries);

@@ -128,6 +128,8 @@ add_contents(StringInfo json, const IndexReport *report, const IndexDetails *det
 	add_field(json, "scattered_lists", json_integer(details->addressed_lists));
 	add_field(json, "key_buckets", json_integer(details->buckets));
 	add_field(json, "key_pages", json_integer(details->bucket_pages));
+	add_field(json, "graph_nodes", json_integer(details->linked_entries));
+	add_field(json, "graph_pages", json_integer(details->graph_pages));
 	add_field(json, "advice", json_text(report->advice));
 }
 

@@ -157,6 +157,8 @@ show_counters(const TableSearch *search, ExplainState *es)
 	ExplainPropertyText("Filter Strategy", used.len > 0 ? used.data : "none", es);
 	ExplainPropertyInteger("Lists Probed", NULL, search->counters.stats.lists_probed, es);
 	ExplainPropertyInteger("Lists Read", NULL, search->counters.stats.lists_read, es);
+	if (search->counters.stats.graph_steps > 0 || es->format != EXPLAIN_FORMAT_TEXT)
+		ExplainPropertyInteger("Graph Steps", NULL, search->counters.stats.graph_steps, es);
 	ExplainPropertyInteger("Rows Scored", NULL, search->counters.stats.rows_scored, es);
 	ExplainPropertyInteger("Rows Reranked", NULL, search->counters.stats.rows_reranked, es);
 	if (search->counters.workers_planned > 0)

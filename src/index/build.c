@@ -176,11 +176,20 @@ write_ranked(Build *build, Store *store)
 				   .entries = (double) build->ranked.count},
 		.rows = build->rows,
 		.report_progress = true};
+	Linking linking;
 
 	training.workers = train_plan_workers(&training.source, build->table);
 	if (build->ranked.count > 0)
 		train_generation(&training);
-	spool_close(&build->ranked);
+
+	/* Links need the memory, and the spool only if the index has no vectors. */
+	linking = train_plan_linking(&training);
+	if (store->meta.options.store_vectors)
+		spool_close(&build->ranked);
+	if (linking_is_wanted(&linking, linking.mode == GRAPH_ON ? WARNING : NOTICE))
+		linking_make(&linking);
+	if (!store->meta.options.store_vectors)
+		spool_close(&build->ranked);
 }
 
 IndexBuildResult *

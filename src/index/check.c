@@ -19,6 +19,7 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "graph/graph.h"
 #include "index/check.h"
 #include "index/options.h"
 #include "index/rowkeys.h"
@@ -180,6 +181,11 @@ check_generation(Check *check, int number)
 	{
 		check->kind = number == UNRANKED_GENERATION ? list : KIND_RANKED;
 		check_list(check, &check->generation, list, note_entry);
+	}
+	if (generation_has_graph(data) && !check->store.stale)
+	{
+		check_blob(check, &data->graph.calibration);
+		graph_check(&check->generation, model_cache_get(&check->store, data));
 	}
 	if (data->bucket_count > 0 && !check->store.stale)
 		check_buckets(check);

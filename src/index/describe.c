@@ -126,10 +126,12 @@ count_pages(Store *store, IndexDetails *details)
 		details->pages_in_use += pages_of_lists(&generation, details) +
 								 run_pages(&generation.data.model) +
 								 run_pages(&generation.data.calibration);
+		details->graph_pages +=
+			run_pages(&generation.data.graph.links) + run_pages(&generation.data.graph.calibration);
 		if (generation.data.bucket_count > 0 && generation_open_buckets(&generation, &buckets))
 			details->bucket_pages += pages_of_lists(&buckets, details);
 	}
-	details->pages_in_use += details->bucket_pages;
+	details->pages_in_use += details->bucket_pages + details->graph_pages;
 	details->pages = RelationGetNumberOfBlocks(store->index);
 }
 
@@ -153,6 +155,7 @@ describe_details(Relation index, IndexDetails *details)
 								  .generations = (int) store.meta.generation_count,
 								  .code_bytes = (int) data->code_bytes,
 								  .buckets = data->bucket_count,
+								  .linked_entries = data->graph.nodes,
 								  .dead_entries = (int64) health.dead,
 								  .null_rows = (int64) health.nulls,
 								  .zero_rows = (int64) health.zeros,

@@ -54,6 +54,8 @@ typedef struct IndexDetails
 	int64 pages_unfilled; /* the room between vectors that have stayed where they were written */
 	int64 addressed_lists;
 	int64 buckets;
+	int64 graph_pages; /* of those in use */
+	int64 linked_entries;
 	int64 dead_entries;
 	int64 null_rows;
 	int64 zero_rows;

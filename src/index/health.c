@@ -16,6 +16,10 @@
 
 #define RECALIBRATE_SHARE 0.3
 
+/* Limits on the entries added or dead, and on the dead alone, as shares of a graph's nodes. */
+#define RELINK_SHARE 0.5
+#define RELINK_DEAD_SHARE 0.2
+
 /* Limits on change since training, as factors. */
 #define GROWTH_LIMIT 2.0
 #define SHRINKAGE_LIMIT 0.25
@@ -44,6 +48,13 @@ bool
 health_worth_repacking(const ListEntry *entry)
 {
 	return (double) entry->packed_dead + entry->pending.count > REPACK_SHARE * entry->packed_count;
+}
+
+bool
+health_worth_relinking(const Meta *meta, const Health *health)
+{
+	return health->unlinked > RELINK_SHARE ||
+		   health->dead_nodes > RELINK_DEAD_SHARE * meta->generations[0].graph.nodes;
 }
 
 static uint64
@@ -90,6 +101,8 @@ measure_generation(Store *store, int number, Health *health)
 		health->unpacked += unpacked;
 		health->worn |= list_inserts_packed(entry) > FIRST_INSERTED_SERIAL / 2;
 		health->dead += (double) entry->packed_dead + entry->pending_dead;
+		if (generation_has_graph(&store->meta.generations[number]))
+			health->dead_nodes += entry->packed_dead;
 		drift +=
 			((double) counts[i] - unpacked) * entry->packed_drift + unpacked * entry->pending_drift;
 	}
@@ -156,6 +169,9 @@ health_measure(Store *store, Health *health)
 
 	for (uint32 i = 0; i < meta->generation_count; i++)
 		measure_generation(store, (int) i, health);
+	if (generation_has_graph(&meta->generations[0]))
+		health->unlinked =
+			(health->entries + 2 * health->dead_nodes) / meta->generations[0].graph.nodes - 1;
 	health->retraining = choose_retraining(meta, health);
 	health->miscalibrated = generation_is_trained(&meta->generations[0]) &&
 							meta->generations[0].changed > RECALIBRATE_SHARE * health->entries;
@@ -207,8 +223,10 @@ health_advice(const Meta *meta, const Health *health)
 
 	if (reason == NULL && health->miscalibrated)
 		reason = "many rows have changed since calibration";
+	if (reason == NULL && health_worth_relinking(meta, health))
+		reason = "many rows have changed since the links were made";
 	if (reason == NULL && generation_is_trained(&meta->generations[0]) &&
-		health->unpacked + health->dead > ADVISE_REPACK_SHARE * total)
+		health->unpacked + health->dead - health->dead_nodes > ADVISE_REPACK_SHARE * total)
 		reason = "many rows are unpacked or dead";
 	return reason != NULL ? psprintf("%s: run VACUUM or batchivf_optimize", reason) : NULL;
 }

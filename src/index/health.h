@@ -26,6 +26,7 @@ typedef struct Health
 	double entries;
 	double unpacked;
 	double dead;
+	double dead_nodes; /* of those: packed ones, which stay while a graph lasts */
 	double nulls;
 	double zeros;
 	double skew; /* skew and drift are those of the first generation */
@@ -33,6 +34,7 @@ typedef struct Health
 	bool worn; /* under keys: a list has used up half of its serials */
 	Retraining retraining;
 	bool miscalibrated;
+	double unlinked; /* entries added or dead since a graph was made, as a share of its nodes */
 } Health;
 
 /* Returns false if the store is stale. */
@@ -46,6 +48,9 @@ extern double health_skew(const uint64 *counts, int lists);
 
 /* Is enough of the list dead or unpacked for VACUUM to rewrite it? */
 extern bool health_worth_repacking(const ListEntry *entry);
+
+/* Has so much changed that VACUUM should make the graph again? */
+extern bool health_worth_relinking(const Meta *meta, const Health *health);
 
 /* What to tell the user, or NULL if nothing needs doing. */
 extern const char *health_advice(const Meta *meta, const Health *health);

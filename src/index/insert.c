@@ -141,6 +141,16 @@ append_unranked(Store *store, ItemPointer row, const char *attributes, int list)
 	append_to_list(&generation, list, &(Entry){.row = *row, .attributes = attributes}, 0);
 }
 
+/* Searches that follow links must now look beyond the nodes.  The graph may be gone meanwhile. */
+static void
+note_later_entries(Store *store)
+{
+	PageEdit edit;
+
+	store_edit_meta(store, &edit)->generations[0].graph.has_later = true;
+	store_finish_edit(store, &edit);
+}
+
 /*
  * A crash can leave an entry in its list but not in its bucket, or under maxsim only some of a
  * row's entries.  But then the row is dead.
@@ -159,6 +169,8 @@ append_vectors(Store *store, ItemPointer row, char *attributes, const Vectors *v
 	generation_open(store, (int) store->meta.generation_count - 1, &generation);
 	if (store_has_keys(store))
 		generation_open_buckets(&generation, &buckets);
+	if (generation_has_graph(&generation.data) && !generation.data.graph.has_later)
+		note_later_entries(store);
 	model = model_cache_get(store, &generation.data);
 	codes = MemoryContextAllocHuge(CurrentMemoryContext, (Size) value->count * model->code_bytes);
 	if (model->trained)

@@ -1,6 +1,6 @@
 /*
  * maintain.c
- *	  The order of maintenance: reclaim, retrain, repack, compact, recalibrate.
+ *	  The order of maintenance: reclaim, retrain, unlink, repack, compact, recalibrate, link.
  *
  * Each step commits by itself, so an interrupted run loses only the step it
  * was in, and the next run finds its pages.
@@ -168,6 +168,49 @@ retrain(Job *job)
 	take_stock(job);
 }
 
+/* Drop a graph that is unwanted or out of date.  Until then, no packed entry may move. */
+static void
+unlink_lists(Job *job)
+{
+	const Meta *meta = &job->store.meta;
+	GraphMode mode = options_graph(job->store.index);
+
+	if (!linking_has_graph(&job->store))
+		return;
+	if (mode == GRAPH_OFF || (mode == GRAPH_ON) != (meta->generations[0].graph.forced != 0) ||
+		(job->request->in_vacuum ? health_worth_relinking(meta, &job->health)
+								 : job->health.unlinked > 0))
+	{
+		linking_drop(&job->store);
+		report(job, "dropped its links");
+		take_stock(job);
+	}
+}
+
+static void
+link_lists(Job *job)
+{
+	Training training = plan_training(job);
+	Linking linking = train_plan_linking(&training);
+
+	if (linking_has_graph(&job->store))
+	{
+		if (run_pages(&job->store.meta.generations[0].graph.calibration) > 0)
+			return;
+		linking_calibrate(&linking);
+		report(job, "calibrated its links");
+	}
+	else
+	{
+		if (!linking_is_wanted(&linking,
+							   job->request->in_vacuum ? job->request->message_level : NOTICE))
+			return;
+		linking_make(&linking);
+		report(job, psprintf("linked %u entries", job->store.meta.generations[0].graph.nodes));
+	}
+	take_stock(job);
+}
+
 static bool
 wants_repacking(const Job *job, const ListEntry *entry)
 {
@@ -220,6 +263,8 @@ repack_generation(Job *job, int number, bool compacting)
 		ListEntry entry;
 
 		generation_read_lists(&generation, list, 1, &entry);
+		if (generation_has_graph(&generation.data))
+			entry.packed_dead = 0; /* they must stay */
 		if (compacting ? !list_is_addressed(&entry) : !wants_repacking(job, &entry))
 			continue;
 		progress_done(list);
@@ -360,11 +405,16 @@ static void
 correct_estimate(Job *job)
 {
 	const Meta *meta = &job->store.meta;
+	float4 dead = (float4) (job->health.dead_nodes / Max(meta->generations[0].graph.nodes, 1));
+	GenerationData *data;
 	PageEdit edit;
 
-	if (meta->generation_count != 1 || meta->generations[0].entries == job->health.entries)
+	if (meta->generation_count != 1 || (meta->generations[0].entries == job->health.entries &&
+										meta->generations[0].graph.dead == dead))
 		return;
-	store_edit_meta(&job->store, &edit)->generations[0].entries = job->health.entries;
+	data = &store_edit_meta(&job->store, &edit)->generations[0];
+	data->entries = job->health.entries;
+	data->graph.dead = dead;
 	store_finish_edit(&job->store, &edit);
 }
 
@@ -377,11 +427,13 @@ maintain_index(Maintenance *maintenance)
 	forget_if_empty(&job);
 	resume_retraining(&job);
 	retrain(&job);
+	unlink_lists(&job);
 	repack(&job);
 	compact(&job);
 	if (job.health.miscalibrated || has_outdated_calibration(&job))
 		recalibrate(&job);
 	correct_estimate(&job);
+	link_lists(&job);
 
 	maintenance->entries = job.health.entries + job.health.nulls + job.health.zeros;
 	maintenance->pages = job.census.total;
@@ -464,5 +516,7 @@ maintain_calibrate(Relation table, Relation index, const QueryBatch *queries)
 	store_finish_edit(&job.store, &edit);
 
 	recalibrate(&job);
+	if (linking_has_graph(&job.store))
+		link_lists(&job);
 	end_job(&job);
 }

@@ -2,7 +2,7 @@
  * options.c
  *	  Defines and checks the index options.
  *
- * Only "recall" is read from the catalog while the index is in use.  The rest
+ * Only "recall" and "graph" are read from the catalog while the index is in use.  The rest
  * are copied to the metapage by a build, so changing any of them blocks nobody.
  */
 #include "postgres.h"
@@ -24,6 +24,7 @@ typedef struct IndexOptions
 	int32 vl_len_;
 	int lists;
 	int quantizer;
+	int graph;
 	int subvectors;
 	int dimensions;
 	int include_bytes;
@@ -42,6 +43,10 @@ static relopt_enum_elt_def quantizer_names[] = {{"auto", QUANTIZER_AUTO},
 												{"rabitq", QUANTIZER_RABITQ},
 												{NULL, 0}};
 
+static relopt_enum_elt_def graph_names[] = {{"auto", GRAPH_AUTO}, {"on", GRAPH_ON},
+											{"off", GRAPH_OFF},	  {"true", GRAPH_ON},
+											{"false", GRAPH_OFF}, {NULL, 0}};
+
 static relopt_kind option_kind;
 
 void
@@ -56,6 +61,8 @@ options_register(void)
 					   "Valid values are \"auto\", \"flat\", \"sq8\", \"pq4\", \"pq8\" and "
 					   "\"rabitq\".",
 					   lock);
+	add_enum_reloption(option_kind, "graph", "Link each row to its neighbors", graph_names,
+					   GRAPH_AUTO, "Valid values are \"auto\", \"on\" and \"off\".", lock);
 	add_int_reloption(option_kind, "subvectors", "Number of product sub-quantizers", 0, 1,
 					  MAX_DIMENSIONS, lock);
 	add_int_reloption(option_kind, "dimensions", "Length of every vector", 0, 1, MAX_DIMENSIONS,
@@ -75,6 +82,7 @@ options_parse(Datum reloptions, bool validate)
 	static const relopt_parse_elt table[] = {
 		{"lists", RELOPT_TYPE_INT, offsetof(IndexOptions, lists)},
 		{"quantizer", RELOPT_TYPE_ENUM, offsetof(IndexOptions, quantizer)},
+		{"graph", RELOPT_TYPE_ENUM, offsetof(IndexOptions, graph)},
 		{"subvectors", RELOPT_TYPE_INT, offsetof(IndexOptions, subvectors)},
 		{"dimensions", RELOPT_TYPE_INT, offsetof(IndexOptions, dimensions)},
 		{"include_bytes", RELOPT_TYPE_INT, offsetof(IndexOptions, include_bytes)},
@@ -99,6 +107,12 @@ double
 options_recall(Relation index)
 {
 	return options_of(index)->recall;
+}
+
+GraphMode
+options_graph(Relation index)
+{
+	return (GraphMode) options_of(index)->graph;
 }
 
 /* The length that the option or the column's type declares, or 0. */

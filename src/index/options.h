@@ -5,6 +5,7 @@
 #ifndef BATCHIVF_OPTIONS_H
 #define BATCHIVF_OPTIONS_H
 
+#include "linking/linking.h"
 #include "model/model.h"
 #include "storage/format.h"
 #include "types/space.h"
@@ -15,6 +16,7 @@ extern void options_register(void);
 extern bytea *options_parse(Datum reloptions, bool validate);
 
 extern double options_recall(Relation index);
+extern GraphMode options_graph(Relation index);
 
 /* The metapage of an empty index. */
 extern void options_make_meta(Relation index, const Space *space, Meta *meta);

@@ -46,7 +46,7 @@ offer(void *arg, ItemPointer row, const char *attributes, const float *vector)
 	if (vector == NULL)
 		return;
 	sample->population++;
-	hash = hash_bytes_extended((const unsigned char *) row, sizeof(ItemPointerData), 0);
+	hash = row_lot(row);
 	if (sampler->shared_rows)
 		hash = hash_bytes_extended((const unsigned char *) vector, (int) bytes, hash);
 	if (full && hash >= sampler->hashes[slot])

@@ -210,6 +210,7 @@ static void
 note_calibration(GenerationData *data, const Pass *pass, RunRef calibration)
 {
 	data->calibration = calibration;
+	data->graph.calibration = (RunRef){0}; /* it builds on the old one */
 	data->calibration_queries = pass->calibration_queries;
 	data->calibrated_at = GetCurrentTimestamp();
 }
@@ -387,4 +388,24 @@ train_calibrate(const Training *training)
 	note_calibration(data, &pass, calibration);
 	data->changed = 0;
 	store_finish_edit(store, &edit);
+}
+
+static void
+scan_source(const void *source, RowSink sink, void *arg)
+{
+	source_scan(source, sink, arg);
+}
+
+Linking
+train_plan_linking(const Training *training)
+{
+	Store *store = training->source.store;
+
+	return (Linking){.store = store,
+					 .mode = options_graph(store->index),
+					 .recall = options_recall(store->index),
+					 .budget = options_maintenance_memory(),
+					 .workers = training->workers,
+					 .scan = scan_source,
+					 .source = &training->source};
 }

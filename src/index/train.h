@@ -9,6 +9,7 @@
 #define BATCHIVF_TRAIN_H
 
 #include "index/source.h"
+#include "linking/linking.h"
 #include "model/model.h"
 #include "work/progress.h"
 
@@ -35,5 +36,8 @@ extern void train_resume(const Training *training);
 
 /* Measure the first generation, which is trained, again. */
 extern void train_calibrate(const Training *training);
+
+/* How the same source and workers would make a graph.  The training must outlive the result. */
+extern Linking train_plan_linking(const Training *training);
 
 #endif

@@ -58,6 +58,9 @@ typedef struct Kernels
 	float (*dot_sum)(const float *a, const float *b, int dims);
 	void (*cosine_sums)(const float *a, const float *b, int dims, float *sums);
 
+	/* The inner product of bytes and 16-bit integers, which must fit in 32 bits. */
+	int32_t (*byte_sum)(const int8_t *a, const int16_t *b, int dims);
+
 	bool (*all_finite)(const float *values, size_t count);
 	void (*half_to_float)(const uint16_t *in, float *out, size_t count);
 

@@ -130,6 +130,16 @@ cosine_sums(const float *a, const float *b, int dims, float *sums)
 	sums[2] = add_up(bb);
 }
 
+KERNEL int32_t
+byte_sum(const int8_t *a, const int16_t *b, int dims)
+{
+	int32_t sum = 0;
+
+	for (int i = 0; i < dims; i++)
+		sum += (int16_t) a[i] * b[i];
+	return sum;
+}
+
 KERNEL bool
 all_finite(const float *values, size_t count)
 {
@@ -361,7 +371,7 @@ count_below_each(const float *restrict values, int count, int32_t *restrict rank
 
 #define KERNEL_TABLE(isa)                                                                          \
 	{                                                                                              \
-		.name = (isa), .l1_sum = l1_sum, .differing_bits = differing_bits,                         \
+		.name = (isa), .byte_sum = byte_sum, .l1_sum = l1_sum, .differing_bits = differing_bits,   \
 		.popcount_sums = popcount_sums, .panel_sums = panel_sums, .lookup_sums = lookup_sums,      \
 		.score_sums = score_sums, .extremes = extremes, .positions_at_most = positions_at_most,    \
 		.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums,                          \

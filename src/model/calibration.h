@@ -42,6 +42,17 @@ extern char *calibrator_finish(Calibrator *calibrator, Size *size);
  */
 extern int count_siblings(const float *squares, int count, int most);
 
+/* A held-out row's nearest others. */
+typedef struct NearRows
+{
+	float *squares; /* their squared distances from it, in any order */
+	int count;
+	float reach; /* those up to here are its copies and siblings */
+} NearRows;
+
+/* Set each row's reach.  "list_size" is the mean number of rows in a list. */
+extern void siblings_find(NearRows *rows, int count, double list_size);
+
 /* Would calibrating again give a kind of calibration that this is not? */
 extern bool calibration_is_outdated(const Calibration *calibration);
 

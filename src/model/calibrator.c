@@ -31,16 +31,6 @@
 #define K_FOR_OPTIMISM 10
 #define FEWEST_SAMPLES 64
 
-/* Siblings end where the squared distance grows by this factor from one row to the next. */
-#define SIBLING_GAP 2
-
-/* A group is smaller than a quarter of a list, or than this.  Larger ones get centroids. */
-#define SMALL_GROUP 32
-
-/* If one held-out row in so many has several siblings, their spread shows larger groups too. */
-#define GROUPS_ARE_COMMON 20
-#define SEVERAL_SIBLINGS 3
-
 #define TILE_ROWS 256
 #define TILE_BLOCKS (TILE_ROWS / BLOCK_ROWS)
 #define NO_ROW PG_UINT64_MAX
@@ -498,71 +488,34 @@ complete_query(void *arg, int t, float *scores, const int32 *lists, int count)
 		complete_sample(arg, t, s, scores);
 }
 
-int
-count_siblings(const float *squares, int count, int most)
-{
-	for (int siblings = Min(most, count - 1); siblings > 0; siblings--)
-		if (squares[siblings] > SIBLING_GAP * squares[siblings - 1])
-			return siblings;
-	return 0;
-}
-
-#define ST_SORT sort_floats
-#define ST_ELEMENT_TYPE float
-#define ST_COMPARE(a, b) ((*(a) > *(b)) - (*(a) < *(b)))
-#define ST_SCOPE static
-#define ST_DEFINE
-#include "lib/sort_template.h"
-
-/* Take the neighbours within a squared distance of the held-out row from its samples. */
-static void
-drop_within(Calibrator *calibrator, int t, float reach)
-{
-	for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
-	{
-		SampleQuery *sample = &samples_of(calibrator, t)[s];
-		int kept = 0;
-
-		for (int i = 0; i < sample->count; i++)
-			if (sample->neighbors[i].apart > reach)
-				sample->neighbors[kept++] = sample->neighbors[i];
-		sample->count = kept;
-	}
-}
-
 static void
 drop_siblings(Calibrator *calibrator)
 {
 	int held_out = calibrator->held_out_count;
-	float *reaches = palloc(sizeof(float) * held_out);
-	float *squares = calibrator->keys;
+	NearRows *near = palloc(sizeof(NearRows) * held_out);
 	double list_size = 0;
-	int groups = 0;
 
 	for (int l = 0; l < calibrator->model->lists; l++)
 		list_size += calibrator->list_sizes[l] / calibrator->model->lists;
 	for (int t = 0; t < held_out; t++)
 	{
 		const SampleQuery *sample = samples_of(calibrator, t);
-		int count = Min(sample->count, SHALLOW_NEIGHBORS);
-		int siblings;
 
-		for (int i = 0; i < count; i++)
-			squares[i] = sample->neighbors[i].apart;
-		sort_floats(squares, count);
-		siblings = count_siblings(squares, count,
-								  (int) Min(Max(list_size / 4, SMALL_GROUP), MOST_SIBLINGS));
-		if (siblings >= SEVERAL_SIBLINGS)
-			reaches[groups++] = squares[siblings - 1];
-		if (siblings > 0)
-			drop_within(calibrator, t, squares[siblings - 1]);
+		near[t].count = Min(sample->count, SHALLOW_NEIGHBORS);
+		near[t].squares = palloc(sizeof(float) * near[t].count);
+		for (int i = 0; i < near[t].count; i++)
+			near[t].squares[i] = sample->neighbors[i].apart;
 	}
-	if (groups * GROUPS_ARE_COMMON > held_out)
+	siblings_find(near, held_out, list_size);
+	for (int t = 0; t < held_out * SAMPLES_OF_A_QUERY; t++)
 	{
-		float reach = SIBLING_GAP * select_nth(reaches, groups, (groups + 1) / 2);
+		SampleQuery *sample = &calibrator->samples[t];
+		int kept = 0;
 
-		for (int t = 0; t < held_out; t++)
-			drop_within(calibrator, t, reach);
+		for (int i = 0; i < sample->count; i++)
+			if (sample->neighbors[i].apart > near[t / SAMPLES_OF_A_QUERY].reach)
+				sample->neighbors[kept++] = sample->neighbors[i];
+		sample->count = kept;
 	}
 }
 

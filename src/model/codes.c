@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "port/pg_bitutils.h"
 
 #include "model/codes.h"
 
@@ -103,6 +104,27 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 	pfree(work.centroid);
 	pfree(work.scratch);
 	return squares;
+}
+
+void
+codes_encode_block(const Model *model, float *centre, float *rows, uint32 slots, uint8 *block)
+{
+	Size dims = model->dims;
+	Workspace work = {centre, palloc(sizeof(float) * dims + model->code_bytes),
+					  palloc(quantizer_scratch_bytes(model->dims))};
+	uint8 *code = (uint8 *) (work.decoded + dims);
+
+	for (; slots != 0; slots &= slots - 1)
+	{
+		int slot = pg_rightmost_one_pos32(slots);
+		float *row = rows + slot * dims;
+
+		kernels()->shift_and_scale(row, centre, 1, model->dims, row);
+		encode_direction(model, row, (float) normalize_vector(row, model->dims, row), &work, code);
+		model_pack(model, code, block, slot);
+	}
+	pfree(work.decoded);
+	pfree(work.scratch);
 }
 
 static Size

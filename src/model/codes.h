@@ -77,6 +77,10 @@ codes_score(const Model *model, const uint8 *block, const void *opened, const vo
 	return kernel->score_sums(sums, (const RowTerms *) block, lane, lanes, scores, hits);
 }
 
+/* Code the transformed rows that have bits in "slots" around any centre.  They are overwritten. */
+extern void codes_encode_block(const Model *model, float *centre, float *rows, uint32 slots,
+							   uint8 *block);
+
 /* Replace a transformed row by its residual's direction; returns the residual's length. */
 extern double codes_direction(const Model *model, float *row, int list, float *centroid);
 

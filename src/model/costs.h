@@ -17,6 +17,7 @@
 #define RERANK_COST 550.0
 #define RERANK_DIMENSION_COST 0.6
 #define TABLE_RERANK_FACTOR 6
+#define PROBE_COST 150.0 /* choosing and opening a list */
 
 static inline double
 cost_of_scoring(const Quantizer *codec)

@@ -15,6 +15,13 @@
 
 #define PREFETCH_QUEUE_PARTS 8
 
+static inline void
+prefetch_range(const void *start, Size bytes)
+{
+	for (Size at = 0; at < bytes; at += CACHE_LINE)
+		__builtin_prefetch((const char *) start + at, 0, 2);
+}
+
 /* Memory that will be read next, and is prefetched a little at a time during other work. */
 typedef struct PrefetchQueue
 {
@@ -41,8 +48,7 @@ prefetch_step(PrefetchQueue *queue, Size bytes)
 		const char *from = queue->parts[queue->part] + queue->offset;
 		Size piece = Min(bytes, queue->part_bytes - queue->offset);
 
-		for (Size at = 0; at < piece; at += CACHE_LINE)
-			__builtin_prefetch(from + at, 0, 2);
+		prefetch_range(from, piece);
 		bytes -= piece;
 		queue->left -= piece;
 		queue->offset += piece;

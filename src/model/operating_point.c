@@ -36,18 +36,37 @@ blend(OperatingPoint a, OperatingPoint b, double share)
 							a.alarmed_probes + t * (b.alarmed_probes - a.alarmed_probes)};
 }
 
-/* Interpolate between calibrated recalls, in the logarithm of the share of neighbours missed. */
-static OperatingPoint
-point_for_recall(const OperatingPoint *row, double recall)
+int
+calibrated_recall_below(double recall, double *share)
 {
 	int r = 0;
-	double share;
-	OperatingPoint point;
 
 	while (r < CALIBRATED_RECALLS - 2 && recall > calibrated_recalls[r + 1])
 		r++;
-	share = log((1 - calibrated_recalls[r]) / (1 - recall)) /
-			log((1 - calibrated_recalls[r]) / (1 - calibrated_recalls[r + 1]));
+	*share = log((1 - calibrated_recalls[r]) / (1 - recall)) /
+			 log((1 - calibrated_recalls[r]) / (1 - calibrated_recalls[r + 1]));
+	return r;
+}
+
+int
+calibrated_k_below(double k, double *share)
+{
+	int c = 0;
+
+	while (c < CALIBRATED_KS - 2 && k > calibrated_ks[c + 1])
+		c++;
+	*share = log(Min(k, calibrated_ks[c + 1]) / calibrated_ks[c]) /
+			 log((double) calibrated_ks[c + 1] / calibrated_ks[c]);
+	return c;
+}
+
+static OperatingPoint
+point_for_recall(const OperatingPoint *row, double recall)
+{
+	double share;
+	int r = calibrated_recall_below(recall, &share);
+	OperatingPoint point;
+
 	if (share <= 1)
 		return blend(row[r], row[r + 1], share);
 
@@ -64,21 +83,18 @@ point_for_recall(const OperatingPoint *row, double recall)
 	return point;
 }
 
-/* Interpolate in the logarithm of k; above the largest k, the work grows with k. */
+/* Above the largest k, the work grows with k. */
 OperatingPoint
 operating_point_for(const Calibration *calibration, double k, double recall)
 {
 	double largest = calibrated_ks[CALIBRATED_KS - 1];
-	int c = 0;
+	double share;
+	int c = calibrated_k_below(k, &share);
 	OperatingPoint point;
 
 	Assert(k >= 1 && recall < 1);
-	while (c < CALIBRATED_KS - 2 && k > calibrated_ks[c + 1])
-		c++;
 	point = blend(point_for_recall(calibration->operating_points[c], recall),
-				  point_for_recall(calibration->operating_points[c + 1], recall),
-				  log(Min(k, largest) / calibrated_ks[c]) /
-					  log((double) calibrated_ks[c + 1] / calibrated_ks[c]));
+				  point_for_recall(calibration->operating_points[c + 1], recall), share);
 	if (k > largest)
 	{
 		point.probes *= (float) sqrt(k / largest);

@@ -47,6 +47,13 @@ operating_point_probes(float probes)
 extern const int calibrated_ks[CALIBRATED_KS];
 extern const double calibrated_recalls[CALIBRATED_RECALLS];
 
+/*
+ * For interpolating: the position of a measured value that has another after it, and how far on
+ * towards that one the argument lies, in the logarithm of k or of the share of neighbours missed.
+ */
+extern int calibrated_k_below(double k, double *share);
+extern int calibrated_recall_below(double recall, double *share);
+
 /* What calibration fits to the rows, once for all k and recalls. */
 typedef struct RiskModel
 {

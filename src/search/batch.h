@@ -16,6 +16,7 @@
 #ifndef BATCHIVF_BATCH_H
 #define BATCHIVF_BATCH_H
 
+#include "graph/graph.h"
 #include "model/codes.h"
 #include "model/termination.h"
 #include "search/answer.h"
@@ -125,6 +126,7 @@ typedef struct QueryState
 	int result_count;
 	int result_capacity;
 	int admitted; /* candidates that have become results */
+	int refused;  /* winners that were dead, or failed the filter */
 	int64 budget;
 	float cutoff;		 /* the score at which a budget ran out */
 	bool assume_visible; /* until it has fetched its first winners */
@@ -149,6 +151,10 @@ typedef struct Batch
 	int generation;
 	const GenerationView *view;
 	SearchParams params;
+
+	/* If its graph is walked.  A candidate that links led to has a row number of 0. */
+	const Graph *graph;
+	bool later_only; /* scan only the entries that are not its nodes */
 
 	struct Scanner *scanner;
 	struct Reranker *reranker;
@@ -177,6 +183,10 @@ extern void probe_start(Batch *batch, int generation, SearchParams params);
 
 /* Give these queries their next probe set, which is empty if they are done. */
 extern void probe_next(Batch *batch, const int32 *queries, int count);
+
+/* Cut a first probe set down to its nearest lists; and then make the others the probe set. */
+extern void probe_keep_nearest(const Batch *batch, QueryState *query, int count);
+extern void probe_take_rest(QueryState *query);
 
 /* Stop assuming that rows are visible: from now on, probe as a filtered search would. */
 extern void probe_as_filtered(const Batch *batch, QueryState *query);

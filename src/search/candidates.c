@@ -89,6 +89,13 @@ candidates_continue(Candidates *candidates, int keep, float limit)
 	candidates->has_start = true;
 }
 
+void
+candidates_reopen(Candidates *candidates, int most)
+{
+	set_full(candidates, most);
+	candidates->count = candidates->wanted = 0;
+}
+
 static void
 sort_by_comparing(Candidates *candidates)
 {
@@ -125,8 +132,8 @@ cut_to_score(Candidates *candidates, float score)
 											candidates->order));
 }
 
-static void
-cut_by_upper_bounds(Candidates *candidates)
+void
+candidates_cut(Candidates *candidates)
 {
 	if (candidates->wanted > 0 && candidates->count > candidates->wanted)
 		cut_to_score(candidates, select_limit(candidates->upper_bounds, candidates->count,
@@ -156,7 +163,7 @@ cut_by_count(Candidates *candidates)
 void
 candidates_grow_or_shrink(Candidates *candidates)
 {
-	cut_by_upper_bounds(candidates);
+	candidates_cut(candidates);
 	if (candidates->count > candidates->keep + candidates->keep / 2)
 		cut_by_count(candidates);
 	set_full(candidates,
@@ -189,7 +196,7 @@ sort_by_counting(Candidates *candidates)
 void
 candidates_sort(Candidates *candidates)
 {
-	cut_by_upper_bounds(candidates);
+	candidates_cut(candidates);
 	if (candidates->count <= SORT_BY_COUNTING)
 		sort_by_counting(candidates);
 	else

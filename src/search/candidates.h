@@ -77,6 +77,12 @@ candidates_make_room(Candidates *candidates)
 		candidates_grow_or_shrink(candidates);
 }
 
+/* Drop the rows beyond the k-th upper bound now.  The others keep the order of their coming. */
+extern void candidates_cut(Candidates *candidates);
+
+/* Count no rows, but keep the window and the arrays' contents, with room to write so many. */
+extern void candidates_reopen(Candidates *candidates, int most);
+
 extern void candidates_sort(Candidates *candidates);
 
 #endif

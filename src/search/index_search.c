@@ -4,7 +4,7 @@
  */
 #include "postgres.h"
 
-#include "search/batch.h"
+#include "search/graph_search.h"
 
 /* What a search is taken to hold for a query that asks for everything in range. */
 #define ROWS_IN_A_RANGE 500
@@ -107,12 +107,17 @@ static bool
 search_vectors(Batch *batch, Answer *answers)
 {
 	const SearchRequest *request = batch->request;
+	int all;
 
 	batch->queries = palloc_huge(sizeof(QueryState) * request->query_count);
 	for (int q = 0; q < request->query_count; q++)
 		if (space_has_distance(request->space, &request->queries[q]))
 			batch->queries[batch->query_count++] =
 				(QueryState){.number = q, .value = request->queries[q]};
+	all = batch->query_count;
+	batch->query_count = graph_search(batch, NULL);
+	if (batch->reader->stale)
+		return true;
 	for (int g = 0; g < batch->reader->generation_count && batch->query_count > 0; g++)
 	{
 		if (!search_generation(batch, g))
@@ -120,6 +125,7 @@ search_vectors(Batch *batch, Answer *answers)
 		if (batch->reader->stale)
 			return true;
 	}
+	batch->query_count = all;
 	collect_answers(batch, answers);
 	return true;
 }

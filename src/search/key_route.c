@@ -14,7 +14,6 @@
 #define FLAT_COST 0.1		   /* for a dimension of a row */
 #define CENTROID_COST 0.15	   /* for a dimension of one, read for one query */
 #define CENTROIDS_COST 1.5	   /* the same for a whole block of them */
-#define PROBE_COST 150.0	   /* choosing and opening a list */
 #define FIND_IN_KEY_COST 300.0 /* finding a key's entries in a list */
 #define PENDING_COST 10.0	   /* passing over a pending entry */
 

@@ -301,6 +301,39 @@ probe_start(Batch *batch, int generation, SearchParams params)
 }
 
 void
+probe_keep_nearest(const Batch *batch, QueryState *query, int count)
+{
+	const Calibration *calibration = batch->view->calibration;
+	Probe *probes = query->probe_set;
+
+	for (int kept = 0; count < query->probe_count && kept < count; kept++)
+	{
+		float lowest = INFINITY;
+		int best = kept;
+		Probe nearest;
+
+		for (int p = kept; p < query->probe_count; p++)
+		{
+			float priority = list_priority(calibration, probes[p].list, probes[p].score);
+
+			best = priority < lowest ? p : best;
+			lowest = Min(lowest, priority);
+		}
+		nearest = probes[best];
+		probes[best] = probes[kept];
+		probes[kept] = nearest;
+	}
+	query->probe_count = Min(query->probe_count, count);
+}
+
+void
+probe_take_rest(QueryState *query)
+{
+	query->probe_set += query->probe_count;
+	query->probe_count = query->probed - query->probe_count;
+}
+
+void
 probe_as_filtered(const Batch *batch, QueryState *query)
 {
 	query->pruning_cosine = batch->params.pruning_cosine;

@@ -440,11 +440,51 @@ prefetch_results(const Batch *batch, const TaskList *list, int at)
 	}
 }
 
+/* Give the tasks for rows that links led to their row numbers.  Those of dead rows are dropped. */
+static void
+name_rows(const Batch *batch, TaskList *list)
+{
+	VectorRef *nodes = palloc_huge((sizeof(VectorRef) + sizeof(ItemPointerData)) * list->count);
+	ItemPointerData *rows = (ItemPointerData *) (nodes + list->count);
+	int count = 0;
+	int kept = 0;
+
+	for (int i = 0; i < list->count; i++)
+		if (list->tasks[i].key == 0)
+			nodes[count++] =
+				batch->queries[list->tasks[i].query].results[list->tasks[i].item].vector;
+	if (!graph_read_rows(batch->graph, nodes, count, rows))
+		list->count = 0;
+	for (int i = 0; i < list->count; i++)
+	{
+		Task task = list->tasks[i];
+		QueryState *query = &batch->queries[task.query];
+
+		if (task.key == 0 && !ItemPointerIsValid(rows))
+		{
+			discard(query, &query->results[task.item]);
+			query->refused++;
+			rows++;
+			continue;
+		}
+		if (task.key == 0)
+		{
+			query->results[task.item].row = *rows;
+			task.key = row_number(rows++);
+		}
+		list->tasks[kept++] = task;
+	}
+	list->count = kept;
+	pfree(nodes);
+}
+
 static void
 ask_filter(Reranker *reranker, TaskList *list, bool fetch)
 {
 	Batch *batch = reranker->batch;
 
+	if (batch->graph != NULL && list->count > 0)
+		name_rows(batch, list);
 	tasks_sort(list);
 	for (int i = 0; i < list->count; i++)
 	{
@@ -459,7 +499,8 @@ ask_filter(Reranker *reranker, TaskList *list, bool fetch)
 		if (!row_filter_accept(batch, query->number, &row, fetch ? &result->payload : NULL))
 		{
 			discard(query, result);
-			query->filter_first = true;
+			query->filter_first |= batch->graph == NULL;
+			query->refused++;
 			continue;
 		}
 		result->flags |= fetch ? RESULT_CHECKED | RESULT_FETCHED : RESULT_CHECKED;
@@ -531,6 +572,9 @@ rerank_from_index(Reranker *reranker)
 		resolve_serials(reranker);
 	for (int i = 0; i < list->count; i++)
 		refs[i] = list->tasks[i].key;
+	for (int i = 0; reranker->batch->graph != NULL && i < list->count; i++)
+		if (!(refs[i] & PLACE_PENDING) && !graph_open_node(reranker->batch->graph, refs[i]))
+			break;
 	reader_visit_vectors(reranker->batch->reader, refs, list->count, visit_vector, reranker);
 	pfree(refs);
 }
@@ -541,14 +585,18 @@ rerank_from_table(Reranker *reranker)
 	Batch *batch = reranker->batch;
 	TaskList *list = &reranker->reranks;
 
+	if (batch->graph != NULL)
+		name_rows(batch, list);
 	row_filter_fetch_each(batch, list, rank_result, batch);
 	for (int i = 0; i < list->count; i++)
 	{
 		QueryState *query = &batch->queries[list->tasks[i].query];
 		ResultRow *result = &query->results[list->tasks[i].item];
 
-		if (!(result->flags & RESULT_SEEN))
-			discard(query, result);
+		if (result->flags & RESULT_SEEN)
+			continue;
+		discard(query, result);
+		query->refused++;
 	}
 }
 

@@ -9,13 +9,26 @@
 /* How many lists ahead the reader is told what is coming, unless it asks for more. */
 #define LISTS_AHEAD 8
 
+/* The block that has the first of them may have some nodes too. */
+static void
+start_later_entries(const Batch *batch, int list)
+{
+	ListNodes nodes = {0};
+
+	graph_list_nodes(batch->graph, list, &nodes);
+	selector_start_list(batch->selector, batch->generation, list);
+	reader_skip_to(batch->reader, nodes.count);
+}
+
 static void
 scan_list(Scanner *scanner, int list)
 {
 	Batch *batch = scanner->batch;
 
 	batch->request->stats->lists_read++;
-	if (batch->params.route == ROUTE_LISTS)
+	if (batch->later_only)
+		start_later_entries(batch, list);
+	else if (batch->params.route == ROUTE_LISTS)
 		selector_start_list(batch->selector, batch->generation, list);
 	else
 		selector_start_keys(batch->selector, batch->generation, list);
@@ -71,7 +84,7 @@ look_ahead(Scanner *scanner, int at)
 
 	if (at == probes->count)
 		return;
-	if (batch->selector->selection == NULL)
+	if (batch->selector->selection == NULL && !batch->later_only)
 		reader_queue_prefetch(batch->reader, batch->generation, (int) probes->tasks[at].key,
 							  &scanner->next_list);
 	for (int i = at; i < Min(at + Min(scanner->member_count, 64), probes->count); i++)
@@ -110,7 +123,7 @@ scan_probed_lists(Scanner *scanner)
 				(batch->params.route == ROUTE_LISTS && reader_wants_notice(batch->reader)));
 			 lead++)
 		{
-			if (batch->params.route == ROUTE_LISTS)
+			if (batch->params.route == ROUTE_LISTS && !batch->later_only)
 				selector_prefetch_list(batch->selector, batch->generation,
 									   (int) probes->tasks[announced].key);
 			announced = end_of_list(probes, announced);

@@ -27,6 +27,7 @@ typedef struct SearchOptions
 	int probes;
 	int min_probes;
 	int max_probes;
+	int own_rows; /* the query stands for a new one, and must not use so many nearest rows' links */
 	double refine;
 	double min_distance; /* inclusive; -infinity for none */
 	double max_distance; /* inclusive; +infinity for none */
@@ -39,6 +40,7 @@ typedef struct SearchStats
 	int64 lists_read;
 	int64 rows_scored;
 	int64 rows_reranked;
+	int64 graph_steps;
 } SearchStats;
 
 /* How the engine learns which rows count.  No page is locked during a callback. */

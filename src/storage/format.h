@@ -36,7 +36,8 @@ typedef enum PageKind
 	PAGE_BLOB = 4,
 	PAGE_PACKED = 5,
 	PAGE_RECORDS = 6,
-	PAGE_VECTORS = 7
+	PAGE_VECTORS = 7,
+	PAGE_LINKS = 8
 } PageKind;
 
 /* The start of every page.  The payload follows, and ends at pd_lower. */
@@ -115,6 +116,21 @@ typedef struct ListEntry
 	float4 pending_drift;
 } ListEntry;
 
+/*
+ * A generation's graph, or zeros.  It names entries by their lists and places, so while it lasts
+ * no packed entry may move, not even a dead one.  graph/graph.h has the runs' contents.
+ */
+typedef struct GraphData
+{
+	RunRef links;
+	RunRef calibration; /* none until it is measured */
+	uint32 nodes;
+	float4 dead;	  /* about what share of them */
+	uint32 held_out;  /* the first so many blocks each have one member, which calibration uses */
+	uint16 has_later; /* nonzero if any entry is not a node */
+	uint16 forced;	  /* nonzero if it was made under graph = on */
+} GraphData;
+
 /* A model and its lists. */
 typedef struct GenerationData
 {
@@ -139,7 +155,8 @@ typedef struct GenerationData
 	uint32 calibration_queries; /* of the sample from batchivf_calibrate */
 	int64 trained_at;			/* a timestamptz, or 0 */
 	int64 calibrated_at;
-	uint64 reserved[13]; /* room for more runs, such as links or a projection */
+	GraphData graph;
+	uint64 reserved[7];
 } GenerationData;
 
 /* The lists at UNRANKED_BLOCK, which hold only row ids. */

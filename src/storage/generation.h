@@ -83,6 +83,12 @@ list_is_addressed(const ListEntry *entry)
 	return (entry->packed.extent & RUN_ADDRESSED) != 0;
 }
 
+static inline bool
+generation_has_graph(const GenerationData *data)
+{
+	return run_pages(&data->graph.links) > 0;
+}
+
 /* An inserted entry's serial is this, plus the number inserted into its list before it. */
 #define FIRST_INSERTED_SERIAL 0x80000000U
 

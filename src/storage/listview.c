@@ -475,7 +475,9 @@ visit_entries(ListCursor *cursor, uint64 first, int with, EntryVisitor visit, vo
 				listview_read_vectors(view, entry.place, left, vectors);
 			if (slot == 0 && address_bytes > 0)
 				read_addresses(view, entry.place, left, addresses);
-			if (!ItemPointerIsValid(&entry.row) || entry.place < first)
+			if (entry.place < first ||
+				(!ItemPointerIsValid(&entry.row) &&
+				 (!(with & WITH_PACKED_DEAD) || (entry.place & PLACE_PENDING))))
 				continue;
 			if (store->stale || !gather_attributes(cursor, i, attributes))
 				break;
@@ -540,9 +542,8 @@ find_offset_number(const ListView *view, uint64 place)
 		return stream_locate(generation->store, &view->records,
 							 position + number * generation->record_bytes);
 
-	position += generation_blocks_bytes(generation, number + 1) -
-				(BLOCK_ROWS - number % BLOCK_ROWS) * sizeof(ItemPointerData);
-	return stream_locate(generation->store, &view->packed, position);
+	return stream_locate(generation->store, &view->packed,
+						 position + listview_row_position(view, number));
 }
 
 void

@@ -100,6 +100,9 @@ typedef struct Entry
 #define WITH_VECTORS 1
 #define WITH_ADDRESSES 2
 
+/* Visit the run's dead entries too. */
+#define WITH_PACKED_DEAD 4
+
 typedef void (*EntryVisitor)(void *arg, const Entry *entry);
 
 extern bool listview_open(Generation *generation, int list, ListView *view);
@@ -151,6 +154,14 @@ extern bool listview_read_vectors(const ListView *view, uint64 place, int count,
 /* Call "visit" with each page that the run's addresses name, perhaps several times. */
 extern bool listview_visit_addressed_pages(const ListView *view,
 										   void (*visit)(void *arg, BlockNumber block), void *arg);
+
+/* Where the packed run has an entry's row id. */
+static inline uint64
+listview_row_position(const ListView *view, uint64 place)
+{
+	return generation_blocks_bytes(view->generation, place + 1) -
+		   (BLOCK_ROWS - place % BLOCK_ROWS) * sizeof(ItemPointerData);
+}
 
 static inline bool
 listview_is_addressed(const ListView *view, uint64 place)

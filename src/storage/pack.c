@@ -189,6 +189,7 @@ pack_rewrite_list(Generation *generation, const Model *model, int list, bool add
 	Store *store = generation->store;
 	uint64 live[2] = {0, 0};
 	ListEntry fresh = {.repacked = 1};
+	int with = addressed ? WITH_ADDRESSES : WITH_VECTORS;
 	ListView view;
 	Packer *packer;
 	PageEdit edit;
@@ -197,13 +198,18 @@ pack_rewrite_list(Generation *generation, const Model *model, int list, bool add
 	Assert(locks_held(store->index, MAINTENANCE_LOCK));
 	listview_open(generation, list, &view);
 	listview_visit(&view, NULL, 0, count_entry, live);
-	packer = pack_begin(generation, model, live[0] + live[1], addressed);
-	listview_visit(&view, model, addressed ? WITH_ADDRESSES : WITH_VECTORS, copy_entry, packer);
+	if (generation_has_graph(&generation->data))
+	{
+		with |= WITH_PACKED_DEAD;
+		fresh.packed_dead = view.entry.packed_count - (uint32) live[0];
+	}
+	packer = pack_begin(generation, model, live[0] + live[1] + fresh.packed_dead, addressed);
+	listview_visit(&view, model, with, copy_entry, packer);
 	fresh.packed_count = packer->count;
 	fresh.packed = pack_finish(packer);
 	fresh.packed_drift = (float4) (((double) live[0] * view.entry.packed_drift +
 									(double) live[1] * view.entry.pending_drift) /
-								   Max(fresh.packed_count, 1));
+								   (double) Max(live[0] + live[1], 1));
 	fresh.pending_drift = view.entry.pending_drift;
 	if (generation_has_serials(&generation->data))
 		fresh.repacked += list_inserts_packed(&view.entry) + view.entry.pending.count;

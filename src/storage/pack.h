@@ -24,8 +24,8 @@ extern void pack_attach(Packer *packer, int list);
 
 /*
  * Replace a list's run and pending entries by one run of the live ones, while inserts and
- * searches go on.  If "addressed", the vectors stay where they are.  Returns about how many pages
- * that orphans.
+ * searches go on.  If "addressed", the vectors stay where they are.  Under a graph the run's dead
+ * entries stay too.  Returns about how many pages that orphans.
  */
 extern uint64 pack_rewrite_list(Generation *generation, const Model *model, int list,
 								bool addressed);

@@ -11,9 +11,6 @@
 #include "storage/model_cache.h"
 #include "storage/reader.h"
 
-#define LIST_BITS 16
-StaticAssertDecl(MAX_LISTS <= 1 << LIST_BITS, "a list's number must fit in a VectorRef");
-
 /* The table of open lists is allocated in groups, since one query opens few. */
 #define LIST_GROUP 64
 
@@ -136,6 +133,18 @@ open_list(Reader *reader, int generation, int list)
 	return open_once(reader, &state->generations[generation], state->groups[generation], list);
 }
 
+Store *
+reader_store(const Reader *reader)
+{
+	return &reader->state->store;
+}
+
+const ListView *
+reader_list(Reader *reader, int generation, int list)
+{
+	return open_list(reader, generation, list);
+}
+
 Generation *
 reader_buckets(Reader *reader, int generation)
 {
@@ -176,7 +185,15 @@ reader_start_list(Reader *reader, int generation, int list)
 
 	listview_start(&state->cursor, open_list(reader, generation, list),
 				   state->views[generation].model);
-	state->cursor_list = (((VectorRef) generation << LIST_BITS) + list) << PLACE_BITS;
+	state->cursor_list = vector_ref(generation, list, 0);
+}
+
+void
+reader_skip_to(Reader *reader, uint32 place)
+{
+	ListCursor *cursor = &reader->state->cursor;
+
+	listview_narrow(cursor, Min(place, cursor->packed_end), cursor->packed_end);
 }
 
 void
@@ -326,7 +343,7 @@ static inline const ListView *
 view_of(const ReaderState *state, VectorRef ref)
 {
 	uint32 generation = (uint32) (ref >> (PLACE_BITS + LIST_BITS));
-	uint32 list = (uint32) (ref >> PLACE_BITS) % (1U << LIST_BITS);
+	uint32 list = vector_ref_list(ref);
 
 	return state->groups[generation][list / LIST_GROUP][list % LIST_GROUP];
 }

@@ -23,6 +23,27 @@ typedef uint64 VectorRef;
 
 #define VECTOR_BY_SERIAL (UINT64CONST(1) << 63)
 
+#define LIST_BITS 16
+StaticAssertDecl(MAX_LISTS <= 1 << LIST_BITS, "a list's number must fit in a VectorRef");
+
+static inline VectorRef
+vector_ref(int generation, uint32 list, uint64 place)
+{
+	return ((((VectorRef) generation << LIST_BITS) + list) << PLACE_BITS) + place;
+}
+
+static inline uint32
+vector_ref_list(VectorRef ref)
+{
+	return (uint32) (ref >> PLACE_BITS) % (1U << LIST_BITS);
+}
+
+static inline uint64
+vector_ref_place(VectorRef ref)
+{
+	return ref % (UINT64CONST(1) << PLACE_BITS);
+}
+
 static inline VectorRef
 chunk_vector(const Chunk *chunk, int entry)
 {
@@ -55,11 +76,18 @@ typedef struct Reader
 /* Lives in the current memory context; its models stay valid until that is reset or deleted. */
 extern Reader *reader_open(Relation index);
 
+/* For reading what lies beside the lists.  Call reader_is_stale after using either. */
+extern Store *reader_store(const Reader *reader);
+extern const ListView *reader_list(Reader *reader, int generation, int list);
+
 /* Walk a list: its packed run, then its pending entries.  One at a time, any number of times. */
 extern void reader_start_list(Reader *reader, int generation, int list);
 extern bool reader_next_chunk(Reader *reader, Chunk *chunk);
 
-/* The same in steps, as in listview.h. */
+/* After reader_start_list: leave out the packed run's blocks before that of an entry. */
+extern void reader_skip_to(Reader *reader, uint32 place);
+
+/* reader_next_chunk in steps, as in listview.h. */
 extern bool reader_advance(Reader *reader, Chunk *chunk);
 extern const void *reader_field(Reader *reader, int field);
 extern bool reader_read_blocks(Reader *reader, Chunk *chunk);

@@ -75,11 +75,11 @@ mark_addressed(void *arg, BlockNumber block)
 }
 
 static void
-mark_blob(const Sweep *sweep, const RunRef *run)
+mark_run(const Sweep *sweep, const RunRef *run, PageKind kind)
 {
 	Stream stream;
 
-	stream_open_run(sweep->store, run, PAGE_BLOB, &stream);
+	stream_open_run(sweep->store, run, kind, &stream);
 	mark_stream(sweep, &stream);
 	stream_close(&stream);
 }
@@ -126,8 +126,10 @@ mark_generation(Sweep *sweep, int number)
 	Generation buckets;
 
 	generation_open(sweep->store, number, &generation);
-	mark_blob(sweep, &generation.data.model);
-	mark_blob(sweep, &generation.data.calibration);
+	mark_run(sweep, &generation.data.model, PAGE_BLOB);
+	mark_run(sweep, &generation.data.calibration, PAGE_BLOB);
+	mark_run(sweep, &generation.data.graph.calibration, PAGE_BLOB);
+	mark_run(sweep, &generation.data.graph.links, PAGE_LINKS);
 	mark_lists(sweep, &generation);
 	if (generation.data.bucket_count > 0 && generation_open_buckets(&generation, &buckets))
 		mark_lists(sweep, &buckets);
@@ -179,7 +181,7 @@ sweep_pages(Store *store, bool reclaim)
 	locks_release(store->index, INSERT_LOCK_EXCLUSIVE);
 
 	mark(&sweep, sweep.used, META_BLOCK);
-	mark_blob(&sweep, &store->meta.sample);
+	mark_run(&sweep, &store->meta.sample, PAGE_BLOB);
 	generations = (int) store->meta.generation_count;
 	for (int number = UNRANKED_GENERATION; number < generations; number++)
 		mark_generation(&sweep, number);

@@ -103,6 +103,7 @@ table_counters_add(TableCounters *total, const TableCounters *more)
 	total->stats.lists_read += more->stats.lists_read;
 	total->stats.rows_scored += more->stats.rows_scored;
 	total->stats.rows_reranked += more->stats.rows_reranked;
+	total->stats.graph_steps += more->stats.graph_steps;
 	total->workers_planned = Max(total->workers_planned, more->workers_planned);
 	total->workers_launched = Max(total->workers_launched, more->workers_launched);
 }

@@ -15,6 +15,7 @@ resolve_probe_bounds(const Tuning *arguments, SearchOptions *options)
 {
 	int least = Max(arguments->probes, arguments->min_probes);
 
+	options->own_rows = arguments->own_rows;
 	options->max_probes = arguments->max_probes;
 	if (options->max_probes == 0 && arguments->recall < 1 && settings_tuning.max_probes >= least)
 		options->max_probes = settings_tuning.max_probes;

@@ -30,6 +30,8 @@ progress_phase_name(int64 phase)
 								  [PHASE_TRAIN] = "training",
 								  [PHASE_ENCODE] = "encoding and calibrating",
 								  [PHASE_WRITE] = "writing lists",
+								  [PHASE_NEIGHBORS] = "finding neighbors",
+								  [PHASE_LINKS] = "writing and calibrating links",
 								  [PHASE_REGROUP] = "splitting and merging lists",
 								  [PHASE_REPACK] = "repacking lists",
 								  [PHASE_COMPACT] = "compacting vectors",

@@ -81,6 +81,9 @@ test_sums(void)
 	for (int i = 0; i < size; i++)
 		whole[1][i] = (int16_t) lrintf(a[i] * 32767);
 	CHECK(SAME(whole[0], whole[1], size));
+	tested->round_to_int16(a, 32, size, whole[0]);
+	CHECK(tested->byte_sum((const int8_t *) b, whole[0], size) ==
+		  reference->byte_sum((const int8_t *) b, whole[0], size));
 	CHECK(tested->all_finite(a, size));
 	a[draw() % size] = draw() % 2 ? NAN : -INFINITY;
 	CHECK(!tested->all_finite(a, size));

@@ -1,0 +1,210 @@
+/*
+ * graph.c
+ *	  Reading a graph's run, and its nodes' entries in the lists.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "graph/graph.h"
+
+bool
+graph_open(Reader *reader, Graph *graph)
+{
+	Store *store = reader_store(reader);
+	const GenerationData *data = &store->meta.generations[0];
+
+	*graph = (Graph){.reader = reader,
+					 .store = store,
+					 .model = reader->generations[0].model,
+					 .data = &data->graph,
+					 .block_bytes = graph_block_bytes(reader->generations[0].model),
+					 .blocks_start = graph_blocks_start(data->lists, data->graph.nodes)};
+	stream_open_run(store, &data->graph.links, PAGE_LINKS, &graph->stream);
+	return !reader_is_stale(reader);
+}
+
+static WalkPoint
+blend(WalkPoint a, WalkPoint b, double share)
+{
+	if (share < 1e-6 || share > 1 - 1e-6)
+		return share < 0.5 ? a : b;
+	if (a.reach < 0 || b.reach < 0)
+		return (WalkPoint){-1};
+	return (WalkPoint){a.reach + (float) share * (b.reach - a.reach),
+					   a.cost + (float) share * (b.cost - a.cost)};
+}
+
+WalkPoint
+graph_point_for(const Graph *graph, int64 k, double recall)
+{
+	WalkPoint point = {-1};
+	double k_share;
+	double recall_share;
+	WalkTable *table;
+	Size size;
+	int c;
+	int r;
+
+	if (k > calibrated_ks[WALK_KS - 1] || recall > calibrated_recalls[CALIBRATED_RECALLS - 1] ||
+		run_pages(&graph->data->calibration) == 0)
+		return point;
+	table = (WalkTable *) blob_read(graph->store, &graph->data->calibration, &size);
+	if (reader_is_stale(graph->reader))
+		return point;
+	if (size != sizeof(WalkTable))
+		store_damaged(graph->store->index, "Its graph's calibration cannot be read.");
+
+	c = calibrated_k_below((double) k, &k_share);
+	r = calibrated_recall_below(recall, &recall_share);
+	point =
+		blend(blend(table->points[c][r], table->points[c][r + 1], recall_share),
+			  blend(table->points[c + 1][r], table->points[c + 1][r + 1], recall_share), k_share);
+	pfree(table);
+	return point;
+}
+
+static bool
+read_bytes(const Graph *graph, const Stream *stream, uint64 position, Size size, void *out)
+{
+	return stream_read(graph->store, stream, position, size, out) ||
+		   !reader_is_stale(graph->reader);
+}
+
+/* Ask the processor for up to "most" bytes in each page of a range, and for those pages' heads. */
+static inline void
+prefetch_bytes(const Graph *graph, const Stream *stream, uint64 position, Size size, Size most)
+{
+	while (size > 0)
+	{
+		PageOffset spot = stream_locate(graph->store, stream, position);
+		Size piece = Min(size, PAYLOAD_BYTES - spot.offset);
+
+		if (most < PAYLOAD_BYTES)
+			store_read_ahead(graph->store, spot.page.block);
+		recent_prefetch(&graph->store->recent, spot.page.block, sizeof(PageHead) + spot.offset,
+						Min(piece, most));
+		position += piece;
+		size -= piece;
+	}
+}
+
+bool
+graph_list_nodes(const Graph *graph, uint32 list, ListNodes *nodes)
+{
+	uint32 starts[2] = {0};
+
+	if (!read_bytes(graph, &graph->stream, sizeof(uint32) * list, sizeof(starts), starts))
+		return false;
+	*nodes = (ListNodes){starts[0], starts[1] - starts[0]};
+	if (nodes->count > MOST_LINKED_IN_A_LIST)
+		store_damaged(graph->store->index, "Its graph has too many nodes in list %u.", list);
+	return true;
+}
+
+static uint64
+home_position(const Graph *graph, uint32 node)
+{
+	return graph_homes_start(graph->model->lists) + sizeof(uint32) * (uint64) node;
+}
+
+bool
+graph_read_homes(const Graph *graph, uint32 first_node, uint32 count, uint32 *homes)
+{
+	return read_bytes(graph, &graph->stream, home_position(graph, first_node),
+					  sizeof(uint32) * count, homes);
+}
+
+void
+graph_prefetch_homes(const Graph *graph, uint32 first_node, uint32 count)
+{
+	prefetch_bytes(graph, &graph->stream, home_position(graph, first_node), sizeof(uint32) * count,
+				   PAYLOAD_BYTES / 4);
+}
+
+static inline uint64
+block_position(const Graph *graph, uint32 home)
+{
+	return graph->blocks_start + (uint64) home * graph->block_bytes;
+}
+
+void
+graph_announce_block(const Graph *graph, uint32 home)
+{
+	prefetch_bytes(graph, &graph->stream, block_position(graph, home), graph->block_bytes, 1);
+}
+
+void
+graph_prefetch_block(const Graph *graph, uint32 home)
+{
+	prefetch_bytes(graph, &graph->stream, block_position(graph, home), graph->block_bytes,
+				   PAYLOAD_BYTES);
+}
+
+bool
+graph_read_block(const Graph *graph, uint32 home, uint8 *block)
+{
+	return read_bytes(graph, &graph->stream, block_position(graph, home), graph->block_bytes,
+					  block);
+}
+
+bool
+graph_is_current(const Graph *graph)
+{
+	Store now;
+
+	store_open(&now, graph->store->index);
+	graph->store->stale |= now.meta.generations[0].graph.links.stamp != graph->data->links.stamp;
+	return !reader_is_stale(graph->reader);
+}
+
+/* The list of a node, or NULL if the reader is stale. */
+static const ListView *
+list_of(const Graph *graph, VectorRef node)
+{
+	uint32 list = vector_ref_list(node);
+	const ListView *view = NULL;
+
+	if (list < (uint32) graph->model->lists)
+		view = reader_list(graph->reader, 0, (int) list);
+	if (graph->reader->stale)
+		return NULL;
+	if (view != NULL && vector_ref_place(node) < view->entry.packed_count)
+		return view;
+	if (graph_is_current(graph))
+		store_damaged(graph->store->index, "Its graph names an entry that list %u lacks.", list);
+	return NULL;
+}
+
+bool
+graph_open_node(const Graph *graph, VectorRef node)
+{
+	return list_of(graph, node) != NULL;
+}
+
+bool
+graph_read_rows(const Graph *graph, const VectorRef *nodes, int count, ItemPointerData *rows)
+{
+	int announced = 0;
+
+	for (int i = 0; i < count; i++)
+	{
+		const ListView *view;
+
+		for (; i % PREFETCH_BURST == 0 && announced < Min(i + 2 * PREFETCH_BURST, count);
+			 announced++)
+		{
+			if ((view = list_of(graph, nodes[announced])) == NULL)
+				return false;
+			prefetch_bytes(graph, &view->packed,
+						   listview_row_position(view, vector_ref_place(nodes[announced])),
+						   sizeof(ItemPointerData), sizeof(ItemPointerData));
+		}
+		view = list_of(graph, nodes[i]);
+		if (view == NULL || !read_bytes(graph, &view->packed,
+										listview_row_position(view, vector_ref_place(nodes[i])),
+										sizeof(ItemPointerData), &rows[i]))
+			return false;
+	}
+	return true;
+}

@@ -1,0 +1,121 @@
+/*
+ * blocks.c
+ *	  Coding each home's nodes around their mean, and writing the graph's run.
+ */
+#include "postgres.h"
+
+#include "port/pg_bitutils.h"
+
+#include "linking/linker.h"
+#include "model/codes.h"
+#include "work/progress.h"
+
+#define BLOCKS_IN_A_TASK 64
+#define ROUND_BYTES ((Size) 8 * 1024 * 1024)
+
+/* A row of a greater squared length, after the pre-transform, is left to its list. */
+#define FURTHEST_ROW 1e8f
+
+/* Round the rows' mean to the block's anchor, and leave that in "anchor". */
+static void
+place_anchor(const float *rows, Size dims, BlockLinks *block, float *anchor)
+{
+	float share = 1.0f / (float) Max(pg_popcount32(block->used), 1);
+	float lowest;
+	float highest;
+	float factor;
+
+	memset(anchor, 0, sizeof(float) * dims);
+	for (uint32 bits = block->used; bits != 0; bits &= bits - 1)
+	{
+		const float *restrict row = rows + pg_rightmost_one_pos32(bits) * dims;
+
+		for (Size d = 0; d < dims; d++)
+			anchor[d] += row[d] * share;
+	}
+	kernels()->extremes(anchor, (int) dims, &lowest, &highest);
+	block->unit = fmaxf(fmaxf(highest, -lowest), 1e-20f) / PG_INT8_MAX;
+	factor = 1 / block->unit;
+	for (Size d = 0; d < dims; d++)
+	{
+		block->anchor[d] = (int8) (anchor[d] * factor + copysignf(0.5f, anchor[d]));
+		anchor[d] = (float) block->anchor[d] * block->unit;
+	}
+	block->square = kernels()->dot_sum(anchor, anchor, (int) dims);
+}
+
+/* "rows" has room for a block's and one more. */
+static void
+make_block(const Linker *linker, Reader *reader, uint32 home, float *rows, uint8 *out)
+{
+	const Model *model = reader->generations[0].model;
+	Size dims = model->dims;
+	BlockLinks *block = graph_block_links(model, memset(out, 0, graph_block_bytes(model)));
+	float *anchor = rows + BLOCK_ROWS * dims;
+	uint32 nodes[BLOCK_ROWS];
+	int members;
+	int count = linker_home_nodes(linker, home, nodes, &members);
+
+	linker_read_vectors(linker, reader, nodes, count, rows);
+	block->members = (1U << members) - 1;
+	for (int slot = 0; slot < count; slot++)
+	{
+		float *row = rows + slot * dims;
+
+		block->links[slot] = linker_link(linker, nodes[slot]);
+		if (pretransform_row(model->transform, row, row) &&
+			kernels()->dot_sum(row, row, (int) dims) <= FURTHEST_ROW)
+			block->used |= 1U << slot;
+	}
+	place_anchor(rows, dims, block, anchor);
+	codes_encode_block(model, anchor, rows, block->used, out);
+}
+
+static void
+make_some_blocks(void *state, int task)
+{
+	const Linker *linker = state;
+	Reader *reader = linker_begin_task(linker);
+	Size block_bytes = graph_block_bytes(reader->generations[0].model);
+	float *rows = palloc_cache_aligned(sizeof(float) * reader->dims * (BLOCK_ROWS + 1));
+	uint32 first = (uint32) task * BLOCKS_IN_A_TASK;
+
+	for (uint32 i = first; i < Min(first + BLOCKS_IN_A_TASK, linker->blocks - linker->first_block);
+		 i++)
+		make_block(linker, reader, linker->first_block + i, rows,
+				   linker->written + i * block_bytes);
+}
+
+LINKER_JOB(batchivf_blocks_job, make_some_blocks);
+
+RunRef
+linker_write_run(Linker *linker, Store *store, const Model *model)
+{
+	Size block_bytes = graph_block_bytes(model);
+	uint64 homes_start = graph_homes_start(linker->lists);
+	uint64 homes_bytes = sizeof(uint32) * (uint64) linker->nodes;
+	uint64 blocks_start = graph_blocks_start(linker->lists, linker->nodes);
+	uint64 bytes = blocks_start + (uint64) linker->blocks * block_bytes;
+	uint32 round = Max(ROUND_BYTES / block_bytes / BLOCKS_IN_A_TASK, 1) * BLOCKS_IN_A_TASK;
+	RunWriter *writer = run_begin(store, PAGE_LINKS, &bytes, 1);
+
+	run_put(writer, 0, linker->starts, homes_start);
+	run_put(writer, 0, linker->homes, homes_bytes);
+	run_put(writer, 0, NULL, blocks_start - homes_start - homes_bytes);
+
+	linker->written = crew_alloc(linker->crew, Min(round, linker->blocks) * block_bytes);
+	for (linker->first_block = 0; linker->first_block < linker->blocks;
+		 linker->first_block += round)
+	{
+		uint32 count = Min(round, linker->blocks - linker->first_block);
+
+		crew_run(linker->crew, &batchivf_blocks_job, linker, linker,
+				 (int) ((count + BLOCKS_IN_A_TASK - 1) / BLOCKS_IN_A_TASK));
+		run_put(writer, 0, linker->written, count * block_bytes);
+		progress_done(
+			(int64) ((double) linker->nodes * (linker->first_block + count) / linker->blocks));
+	}
+	crew_free(linker->crew, linker->written);
+	linker->written = NULL;
+	return run_finish(writer);
+}
