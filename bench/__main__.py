@@ -23,6 +23,7 @@ SECTIONS = {
     "serving": "small batches from several clients under row security, with writes",
     "buffers": "shared_buffers at a tenth of the index",
     "scale": "ten times the SIFT set",
+    "large": "a build of five million generated vectors of 768 dimensions",
     "shards": "two shards on two cores against two partitions on one",
     "stream": "a million queries through the Python package",
     "frameworks": "a batch in LangChain and LlamaIndex against their own loops over hnsw",

@@ -58,6 +58,20 @@ def processor_seconds(conn: Connection) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def workers_seconds(conn: Connection) -> float:
+    """Return how long the server's processes that have ended, such as parallel workers, ran."""
+
+    def fields(pid: int | str) -> list[str]:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+    postmaster = fields(fields(conn.info.backend_pid)[1])
+    return (int(postmaster[13]) + int(postmaster[14])) / os.sysconf("SC_CLK_TCK")
+
+
+def wal_position(conn: Connection) -> int:
+    return int(str(value(conn, "SELECT pg_current_wal_insert_lsn() - '0/0'")))
+
+
 def resident_megabytes(pid: int) -> float:
     """Return the memory that a process holds for itself, leaving out what it shares."""
     status = Path(f"/proc/{pid}/status").read_text()

@@ -27,6 +27,8 @@ extern PGDLLEXPORT void _PG_init(void);
 
 #if PG_VERSION_NUM < 160000
 #define RELATION_FILE(relation) ((relation)->rd_node)
+#define RelationFile RelFileNode
+#define FILE_NUMBER(file) ((file).relNode)
 #define OWNS_RELATION(relation_id, user) pg_class_ownercheck(relation_id, user)
 #define TUPLESORT_NEXT_DATUM(sort, value, isnull)                                                  \
 	tuplesort_getdatum(sort, true, value, isnull, NULL)
@@ -39,6 +41,8 @@ extern PGDLLEXPORT void _PG_init(void);
 	} while (0)
 #else
 #define RELATION_FILE(relation) ((relation)->rd_locator)
+#define RelationFile RelFileLocator
+#define FILE_NUMBER(file) ((file).relNumber)
 #define OWNS_RELATION(relation_id, user) object_ownercheck(RelationRelationId, relation_id, user)
 #define TUPLESORT_NEXT_DATUM(sort, value, isnull)                                                  \
 	tuplesort_getdatum(sort, true, false, value, isnull, NULL)

@@ -1,39 +1,93 @@
-"""Searching an index that is ten times shared_buffers, from the operating system's cache."""
+"""Searching an index ten times shared_buffers: from the system's cache, and from the disk."""
+
+from collections.abc import Mapping
+from statistics import median
+
+import numpy as np
 
 from bench.database import SETTINGS
 from bench.datasets import Dataset
-from bench.extensions import Hnsw, Ivfflat
+from bench.extensions import Batchivf, Hnsw, Ivfflat, Pgvector
+from bench.report import Row, Target
 from bench.run import Run
-from bench.sweep import Point, Sweep, System, retime
+from bench.sweep import BATCH, K, Point, Sweep, interleave
+from tools.cluster import Cluster, Settings
+from tools.released import released_server
+
+LEVEL = 0.95
+RELEASED = "release 0.1.0"
+PEER_QUERIES = 50  # pgvector shares no work, and each query takes long
+READS = """SELECT sum(reads), sum(read_bytes) FROM pg_stat_io
+           WHERE object = 'relation' AND backend_type = 'client backend'"""
 
 
-def timed(run: Run, data: Dataset) -> dict[str, Point]:
-    """Time batchivf with no settings, and pgvector at recall 0.95."""
-    ours = run.batchivf(data)
-    entries: list[tuple[System, Point]] = [(ours, Sweep(ours).measure({}))]
-    for name, kind in (("hnsw", Hnsw), ("ivfflat", Ivfflat)):
-        if name in run.peers:
-            peer = kind(run.cluster, data)
-            entries += [(peer, point) for point in Sweep(peer).fastest(0.95)[:1]]
-    points = retime(entries, run.short_rounds)
-    return {system.name: point for (system, _), point in zip(entries, points, strict=True)}
+def open_system(name: str, run: Run, old: Cluster, data: Dataset) -> Batchivf | Pgvector:
+    if name == RELEASED:
+        return Batchivf(old, data)
+    if name == "batchivf":
+        return run.batchivf(data)
+    return {"hnsw": Hnsw, "ivfflat": Ivfflat}[name](run.cluster, data)
+
+
+def reads(system: Batchivf | Pgvector) -> np.typing.NDArray[np.float64]:
+    """Return the server's requests to read, and their bytes, so far."""
+    system.client.conn.execute("SELECT pg_stat_force_next_flush()")
+    return np.array(system.client.conn.execute(READS).fetchone(), float)
+
+
+def timed(
+    run: Run, old: Cluster, data: Dataset, points: Mapping[str, Point], settings: Settings
+) -> list[Row]:
+    """Restart both servers with the settings, and time each system at its point."""
+    for cluster in (run.cluster, old):
+        cluster.restart(settings)
+    counts = {name: PEER_QUERIES if name in run.peers else BATCH for name in points}
+    systems = {name: open_system(name, run, old, data) for name in points}
+    searches = {name: systems[name].prepare(point.setting) for name, point in points.items()}
+    jobs = {name: lambda name=name: searches[name](data.queries[: counts[name]]) for name in points}
+    found, traffic = {}, {}
+    for name, system in systems.items():
+        jobs[name]()
+        before = reads(system)
+        found[name] = jobs[name]()
+        traffic[name] = (reads(system) - before) / len(found[name])
+    times = interleave(jobs, run.short_rounds, median)
+    speeds = {name: len(found[name]) / time for name, time in times.items()}
+
+    def lead(name: str) -> Target | str:
+        ratio = speeds["batchivf"] / speeds[name]
+        if name == "batchivf" or not settings["debug_io_direct"]:
+            return f"{ratio:.1f}x"
+        return Target(ratio, 3 if name == RELEASED else 10)
+
+    return [
+        {
+            "system": name,
+            "recall": data.truth.recall(found[name], K),
+            "q/s": speeds[name],
+            "reads a query": float(traffic[name][0]),
+            "kB a query": float(traffic[name][1]) / 1000,
+            "batchivf's lead": lead(name),
+        }
+        for name in points
+    ]
 
 
 def measure(run: Run) -> None:
+    names = ["batchivf", RELEASED, *(name for name in ("hnsw", "ivfflat") if name in run.peers)]
     for data in run.datasets("sift"):
-        roomy = timed(run, data)
-        kilobytes = run.batchivf(data).cost.size // 10 // 1024
-        run.cluster.restart({"shared_buffers": f"{kilobytes}kB"})
-        tight = timed(run, data)
-        run.cluster.restart({"shared_buffers": SETTINGS["shared_buffers"]})
-        rows = [
-            {
-                "system": name,
-                "recall": point.recall,
-                "all in shared_buffers, q/s": roomy[name].qps,
-                "a tenth, q/s": point.qps,
-                "batchivf's lead": f"{tight['batchivf'].qps / point.qps:.1f}x",
+        with run.scratch_cluster(server=released_server(run.cluster.server)) as old:
+            points = {
+                name: point
+                for name in names
+                for point in Sweep(open_system(name, run, old, data)).fastest(LEVEL)[:1]
             }
-            for name, point in tight.items()
-        ]
-        run.report.table(f"{data.name} with shared_buffers = {kilobytes / 1024:.1f}MB", rows)
+            kilobytes = run.batchivf(data).cost.size // 10 // 1024
+            try:
+                for source, direct in (("the system's cache", ""), ("the disk", "data")):
+                    settings = {"shared_buffers": f"{kilobytes}kB", "debug_io_direct": direct}
+                    title = f"{data.name} from {source}, shared_buffers = {kilobytes / 1024:.1f}MB"
+                    run.report.table(title, timed(run, old, data, points, settings))
+            finally:
+                roomy = {"shared_buffers": SETTINGS["shared_buffers"], "debug_io_direct": ""}
+                run.cluster.restart(roomy)

@@ -1,15 +1,16 @@
-"""Build speed beside pgvector's ivfflat, and insert speed beside its hnsw."""
+"""Build speed on one core and on two, beside pgvector's ivfflat; insert speed beside its hnsw."""
 
 from functools import partial
+from statistics import median
 
 import numpy as np
 
-from bench.database import load_table
+from bench.database import load_table, workers_seconds
 from bench.datasets import Dataset
 from bench.extensions import Batchivf, Hnsw, batchivf_definition
 from bench.report import Row, Target
 from bench.run import Run
-from bench.sweep import interleave
+from bench.sweep import interleave, seconds
 from tools.cluster import Cluster
 from tools.vectors import Connection, copy_rows
 
@@ -22,6 +23,27 @@ def build(conn: Connection, table: str, definition: str, workers: int) -> None:
         conn.execute(f"SET LOCAL max_parallel_maintenance_workers = {workers}")
         conn.execute(f"ALTER TABLE {table} SET (parallel_workers = {workers})")
         conn.execute(f"CREATE INDEX ON {table} USING {definition}")
+
+
+def scaling_row(run: Run, data: Dataset) -> Row:
+    """Time builds on one core and on two; the serial part is the time in which no worker ran."""
+    conn = run.cluster.connect()
+    load_table(conn, data.name, data)
+    conn.execute("SELECT pg_prewarm(%s)", [data.name])
+    definition = batchivf_definition(data.metric, run.index_options)
+    alone, helped, serial = [], [], []
+    for _ in range(run.short_rounds):
+        alone.append(seconds(partial(build, conn, data.name, definition, 0)))
+        before = workers_seconds(conn)
+        helped.append(seconds(partial(build, conn, data.name, definition, 1)))
+        serial.append(helped[-1] - (workers_seconds(conn) - before))
+    return {
+        "data": data.name,
+        "one core, s": median(alone),
+        "two, s": median(helped),
+        "gain": Target(median(alone) / median(helped), 1.6),
+        "serial share": Target(100 * median(serial) / median(alone), at_most=10, unit="%"),
+    }
 
 
 def build_row(run: Run, data: Dataset, workers: int) -> Row:
@@ -73,6 +95,7 @@ def insert_row(run: Run, cluster: Cluster, whole: Dataset) -> Row:
 
 
 def measure(run: Run) -> None:
+    run.report.table("A second core", [scaling_row(run, data) for data in run.datasets()])
     rows = [build_row(run, data, workers) for data in run.datasets() for workers in (0, 1)]
     run.report.table("CREATE INDEX", rows)
     with run.scratch_cluster() as cluster:

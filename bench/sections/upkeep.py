@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.database import create_table, progress, relation_size, value
+from bench.database import create_table, progress, relation_size, value, wal_position
 from bench.datasets import SHARES, Dataset
 from bench.extensions import Batchivf
 from bench.report import Row, Target, recall_target
@@ -19,6 +19,8 @@ AUTOVACUUM = {"autovacuum": "on", "autovacuum_naptime": "1s", "autovacuum_work_m
 DRIFT_ROWS = 400_000
 CHURN_ROWS = 200_000
 CHURN_ROUNDS = 10
+GROWTH_STEPS = 9
+NEW_SHARE = 0.07
 
 
 def insert(ours: Batchivf, data: Dataset, ids: np.typing.NDArray[np.int64]) -> None:
@@ -54,7 +56,7 @@ def compare(
         "recall": recall_target(old.recall),
         "q/s": old.qps,
         "fresh build's recall": new.recall,
-        "of its speed": Target(old.qps / new.qps, 0.8),
+        "of its speed": Target(old.qps / new.qps, 0.85),
     }
 
 
@@ -65,6 +67,49 @@ def growth_row(run: Run, cluster: Cluster, data: Dataset) -> Row:
     return compare(
         run, cluster, "created empty, then filled", aged, lambda: insert(aged, data, ids)
     )
+
+
+def stepwise_row(run: Run, cluster: Cluster, data: Dataset) -> Row:
+    """Grow tenfold in equal steps.  The index's WAL is all that a table without one lacks."""
+    conn, steps = cluster.connect(), np.array_split(np.arange(len(data.base)), GROWTH_STEPS + 1)
+    create_table(conn, "unindexed")
+    conn.execute("ALTER TABLE unindexed SET (autovacuum_enabled = off)")
+    start = wal_position(conn)
+    copy_rows(conn, "unindexed", id=np.concatenate(steps), lot=data.lots, embedding=data.base)
+    without_index = wal_position(conn) - start
+    conn.execute("DROP TABLE unindexed")
+
+    start, written = wal_position(conn), []
+    first = replace(data, base=data.base[steps[0]], labels=None)
+    aged = Batchivf(cluster, first, run.index_options, "stepwise")
+    aged.data = data
+
+    def change() -> None:
+        for ids in steps[1:]:
+            insert(aged, data, ids)
+            wait_for_autovacuum(aged)
+        written.append(wal_position(conn) - start - without_index)
+
+    row = compare(run, cluster, "grown tenfold in steps", aged, change)
+    size = relation_size(conn, "stepwise_index")
+    return {**row, "index's WAL / its size": Target(written[0] / size, at_most=4)}
+
+
+def new_rows_row(run: Run, cluster: Cluster, data: Dataset) -> Row:
+    old = int(len(data.base) / (1 + NEW_SHARE))
+    first = replace(data, base=data.base[:old], labels=None)
+    ours = Batchivf(cluster, first, run.index_options, "topped_up")
+    conn = ours.client.conn
+    insert(ours, data, np.arange(old, len(data.base)))
+    start = wal_position(conn)
+    took = seconds(lambda: conn.execute("VACUUM topped_up"))
+    written = wal_position(conn) - start
+    return {
+        "data": data.name,
+        "VACUUM, s": took,
+        "its WAL, MB": written / 1e6,
+        "of the new vectors' bytes": Target(written / data.base[old:].nbytes, at_most=3),
+    }
 
 
 def drift_row(run: Run, cluster: Cluster, data: Dataset) -> Row:
@@ -109,8 +154,14 @@ def churn_row(run: Run, cluster: Cluster, data: Dataset) -> Row:
 def measure(run: Run) -> None:
     for data in run.datasets("sift"):
         with run.scratch_cluster(AUTOVACUUM) as cluster:
-            rows = [growth_row(run, cluster, data), drift_row(run, cluster, data.cut(DRIFT_ROWS))]
+            rows = [
+                growth_row(run, cluster, data),
+                stepwise_row(run, cluster, data),
+                drift_row(run, cluster, data.cut(DRIFT_ROWS)),
+            ]
         run.report.table(f"{data.name}, left to autovacuum", rows)
         with run.scratch_cluster() as cluster:
+            topped_up = new_rows_row(run, cluster, data)
             row = churn_row(run, cluster, data.cut(CHURN_ROWS))
+        run.report.table(f"{data.name}, VACUUM after {NEW_SHARE:.0%} of new rows", [topped_up])
         run.report.table(f"{data.name}, ten rounds of replacing 20% of the rows and VACUUM", [row])

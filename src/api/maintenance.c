@@ -14,6 +14,7 @@
 #include "funcapi.h"
 #include "miscadmin.h"
 #include "utils/acl.h"
+#include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
@@ -24,12 +25,14 @@
 #include "compat.h"
 #include "index/check.h"
 #include "index/describe.h"
+#include "index/kept_queries.h"
 #include "index/maintain.h"
 
 PG_FUNCTION_INFO_V1(batchivf_info);
 PG_FUNCTION_INFO_V1(batchivf_stats);
 PG_FUNCTION_INFO_V1(batchivf_optimize);
 PG_FUNCTION_INFO_V1(batchivf_calibrate);
+PG_FUNCTION_INFO_V1(batchivf_calibration_queries);
 PG_FUNCTION_INFO_V1(batchivf_check);
 PG_FUNCTION_INFO_V1(batchivf_prewarm);
 
@@ -276,6 +279,34 @@ batchivf_calibrate(PG_FUNCTION_ARGS)
 	PreventCommandDuringRecovery("batchivf_calibrate()");
 	for_each_leaf(&operation, PG_GETARG_OID(0), fcinfo);
 	PG_RETURN_VOID();
+}
+
+static void
+add_queries_row(Relation table, Relation index, void *arg)
+{
+	ReturnSetInfo *result = arg;
+	KeptQueries queries = kept_queries_read(index);
+	int sizes[] = {queries.count, queries.dims};
+	Datum *elements = palloc(sizeof(Datum) * queries.count * queries.dims);
+	Datum values[2] = {ObjectIdGetDatum(RelationGetRelid(index))};
+
+	if (queries.count == 0)
+		return;
+	for (int i = 0; i < queries.count * queries.dims; i++)
+		elements[i] = Float4GetDatum(queries.vectors[i]);
+	values[1] = PointerGetDatum(construct_md_array(elements, NULL, 2, sizes, (int[]){1, 1},
+												   FLOAT4OID, sizeof(float), true, TYPALIGN_INT));
+	tuplestore_putvalues(result->setResult, result->setDesc, values, (bool[2]){false});
+}
+
+Datum
+batchivf_calibration_queries(PG_FUNCTION_ARGS)
+{
+	const Operation operation = {.action = add_queries_row, .audience = FOR_OWNER};
+
+	InitMaterializedSRF(fcinfo, 0);
+	for_each_leaf(&operation, PG_GETARG_OID(0), fcinfo->resultinfo);
+	return (Datum) 0;
 }
 
 static void

@@ -100,6 +100,7 @@ add_training(StringInfo json, const IndexReport *report, const IndexDetails *det
 	add_field(json, "trained_at", json_time(details->trained_at));
 	add_field(json, "rows_at_training",
 			  summary->trained ? json_integer(report->rows_at_training) : NULL);
+	add_field(json, "regroupings", json_integer(details->regroupings));
 	add_field(json, "retraining", details->generations > 1 ? "true" : "false");
 	add_field(json, "quantizer", json_text(quantizer_name(summary->quantizer)));
 	add_field(json, "code_bytes", json_integer(details->code_bytes));

@@ -153,6 +153,7 @@ describe_details(Relation index, IndexDetails *details)
 								  .calibrated_at = data->calibrated_at,
 								  .calibration_queries = (int) data->calibration_queries,
 								  .generations = (int) store.meta.generation_count,
+								  .regroupings = (int64) data->regroupings,
 								  .code_bytes = (int) data->code_bytes,
 								  .buckets = data->bucket_count,
 								  .linked_entries = data->graph.nodes,

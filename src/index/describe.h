@@ -47,6 +47,7 @@ typedef struct IndexDetails
 	int64 calibrated_at;
 	int calibration_queries; /* -1 if there are some, but format 1 does not say how many */
 	int generations;
+	int64 regroupings;
 	int code_bytes;
 	int64 pages;
 	int64 pages_in_use;

@@ -26,6 +26,12 @@
 #define DRIFT_LIMIT 1.25
 #define SKEW_LIMIT 1.5
 
+/* Splitting and merging lists writes little, so it is done sooner; but not after such drift. */
+#define REGROUPING_GROWTH 1.5
+#define REGROUPING_SHRINKAGE 0.5
+#define REGROUPING_SKEW 1.2
+#define MOST_REGROUPED_DRIFT 4.0
+
 /* With the same lists, more entries than these would not give a better model. */
 #define AMPLE_ENTRIES 20000.0
 #define AMPLE_ENTRIES_PER_LIST 50.0
@@ -80,6 +86,31 @@ read_directory(Store *store, int number, int *lists)
 	return store->stale ? NULL : entries;
 }
 
+/* The sum of its live entries' drifts. */
+static double
+total_drift(const ListEntry *entry)
+{
+	return (double) (entry->packed_count - entry->packed_dead) * entry->packed_drift +
+		   (double) (entry->pending.count - entry->pending_dead) * entry->pending_drift;
+}
+
+ListState *
+health_list_states(Store *store)
+{
+	int lists;
+	ListEntry *entries = read_directory(store, 0, &lists);
+	ListState *states = palloc(lists * sizeof(ListState));
+
+	for (int i = 0; i < lists; i++)
+	{
+		states[i].rows = (double) live_entries(&entries[i]);
+		states[i].changed = entries[i].repacked > 0 || entries[i].packed_dead > 0;
+		states[i].drifted = total_drift(&entries[i]) > DRIFT_LIMIT * states[i].rows;
+	}
+	pfree(entries);
+	return states;
+}
+
 static void
 measure_generation(Store *store, int number, Health *health)
 {
@@ -103,8 +134,7 @@ measure_generation(Store *store, int number, Health *health)
 		health->dead += (double) entry->packed_dead + entry->pending_dead;
 		if (generation_has_graph(&store->meta.generations[number]))
 			health->dead_nodes += entry->packed_dead;
-		drift +=
-			((double) counts[i] - unpacked) * entry->packed_drift + unpacked * entry->pending_drift;
+		drift += total_drift(entry);
 	}
 	if (number == 0)
 	{
@@ -116,15 +146,31 @@ measure_generation(Store *store, int number, Health *health)
 }
 
 static bool
-has_outgrown(const Meta *meta, double entries)
+may_regroup(const Meta *meta, const Health *health)
+{
+	return meta->version > 1 && meta->generation_count == 1 && !health->worn &&
+		   Min(meta->generations[0].entries_at_training, health->entries) >= AMPLE_ENTRIES &&
+		   health->drift <= MOST_REGROUPED_DRIFT;
+}
+
+/* The entries that the lists were last chosen for. */
+static double
+entries_planned_for(const GenerationData *data)
+{
+	return data->regroupings > 0 ? data->entries_at_regrouping : data->entries_at_training;
+}
+
+static bool
+has_outgrown(const Meta *meta, const Health *health)
 {
 	const GenerationData *data = &meta->generations[0];
-	ModelSpec spec = options_model_spec(meta, entries);
+	ModelSpec spec = options_model_spec(meta, health->entries);
+	double before = entries_planned_for(data);
 
-	if (entries < GROWTH_LIMIT * data->entries_at_training)
+	if (health->entries < (health->may_regroup ? REGROUPING_GROWTH : GROWTH_LIMIT) * before)
 		return false;
 	return model_planned_lists(&spec) > (int) data->lists ||
-		   data->entries_at_training < Max(AMPLE_ENTRIES, AMPLE_ENTRIES_PER_LIST * data->lists);
+		   before < Max(AMPLE_ENTRIES, AMPLE_ENTRIES_PER_LIST * data->lists);
 }
 
 static Retraining
@@ -141,16 +187,20 @@ choose_retraining(const Meta *meta, const Health *health)
 		return enough ? RETRAIN_UNTRAINED : RETRAIN_NOT;
 
 	/* Only an index that stores its vectors can go back to being untrained. */
-	if (health->entries <= SHRINKAGE_LIMIT * data->entries_at_training &&
+	if (health->entries <= (health->may_regroup ? REGROUPING_SHRINKAGE : SHRINKAGE_LIMIT) *
+							   entries_planned_for(data) &&
 		(enough || data->vector_bytes > 0))
 		return RETRAIN_SHRUNK;
 	if (!enough)
 		return RETRAIN_NOT;
-	if (has_outgrown(meta, health->entries))
+	if (has_outgrown(meta, health))
 		return RETRAIN_GROWN;
 	if (health->drift > DRIFT_LIMIT)
 		return RETRAIN_DRIFTED;
-	return health->skew > SKEW_LIMIT * data->skew_at_training ? RETRAIN_SKEWED : RETRAIN_NOT;
+	return health->skew >
+				   (health->may_regroup ? REGROUPING_SKEW : SKEW_LIMIT) * data->skew_at_training
+			   ? RETRAIN_SKEWED
+			   : RETRAIN_NOT;
 }
 
 bool
@@ -172,6 +222,7 @@ health_measure(Store *store, Health *health)
 	if (generation_has_graph(&meta->generations[0]))
 		health->unlinked =
 			(health->entries + 2 * health->dead_nodes) / meta->generations[0].graph.nodes - 1;
+	health->may_regroup = may_regroup(meta, health);
 	health->retraining = choose_retraining(meta, health);
 	health->miscalibrated = generation_is_trained(&meta->generations[0]) &&
 							meta->generations[0].changed > RECALIBRATE_SHARE * health->entries;

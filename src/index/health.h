@@ -33,6 +33,7 @@ typedef struct Health
 	double drift;
 	bool worn; /* under keys: a list has used up half of its serials */
 	Retraining retraining;
+	bool may_regroup; /* splitting and merging lists would do for that */
 	bool miscalibrated;
 	double unlinked; /* entries added or dead since a graph was made, as a share of its nodes */
 } Health;
@@ -45,6 +46,9 @@ extern double health_count_rows(Store *store, const Health *health, bool only_un
 
 /* The mean size of an entry's list, over the mean size of a list: 1 if all are equal. */
 extern double health_skew(const uint64 *counts, int lists);
+
+/* Of each of the first generation's lists.  Needs the maintenance lock. */
+extern ListState *health_list_states(Store *store);
 
 /* Is enough of the list dead or unpacked for VACUUM to rewrite it? */
 extern bool health_worth_repacking(const ListEntry *entry);

@@ -99,6 +99,7 @@ static Training
 plan_training(Job *job)
 {
 	Relation table = job->request->table;
+	double bytes = job->health.entries * job->store.meta.dims * sizeof(float);
 	Training training = {
 		.source = {.store = &job->store,
 				   .table = job->store.meta.generations[0].vector_bytes == 0 ? table : NULL,
@@ -107,8 +108,20 @@ plan_training(Job *job)
 				   .entries = job->health.entries},
 		.rows = health_count_rows(&job->store, &job->health, false)};
 
-	if (!job->request->in_vacuum)
-		training.workers = train_plan_workers(&training.source, table);
+	/* Reading the table takes subtransactions, which parallel mode forbids. */
+	if (!job->request->in_vacuum && training.source.table == NULL)
+		training.workers = train_plan_workers(table, bytes);
+	training.may_leave_vectors = job->request->in_vacuum;
+	return training;
+}
+
+/* The caller ends the source's crew. */
+static Training
+begin_training(Job *job)
+{
+	Training training = plan_training(job);
+
+	training.source.crew = crew_begin(training.workers);
 	return training;
 }
 
@@ -119,8 +132,9 @@ resume_retraining(Job *job)
 
 	if (job->health.retraining != RETRAIN_INTERRUPTED)
 		return;
-	training = plan_training(job);
+	training = begin_training(job);
 	train_resume(&training);
+	crew_end(training.source.crew);
 	report(job, "completed an interrupted retraining");
 	take_stock(job);
 }
@@ -159,11 +173,20 @@ retrain(Job *job)
 {
 	bool wanted = job->health.retraining != RETRAIN_NOT || job->request->retrain;
 	Training training;
+	const Regrouping *regrouping = &training.regrouping;
+	bool trained;
 
 	if (!wanted || job->store.meta.generation_count == 0)
 		return;
-	training = plan_training(job);
-	if (train_generation(&training))
+	training = begin_training(job);
+	training.may_regroup = job->health.may_regroup && !job->request->retrain;
+	trained = train_generation(&training);
+	crew_end(training.source.crew);
+	if (regrouping->lists > 0)
+		report(job, psprintf("split %d lists and merged %d, which makes %d%s", regrouping->split,
+							 regrouping->merged, regrouping->lists,
+							 regrouping->new_codes ? ", and changed the quantizer" : ""));
+	else if (trained)
 		report(job, psprintf("trained on %.0f entries", training.source.entries));
 	take_stock(job);
 }
@@ -395,8 +418,9 @@ recalibrate(Job *job)
 
 	if (!generation_is_trained(&job->store.meta.generations[0]))
 		return;
-	training = plan_training(job);
+	training = begin_training(job);
 	train_calibrate(&training);
+	crew_end(training.source.crew);
 	report(job, "calibrated");
 	take_stock(job);
 }

@@ -11,66 +11,38 @@
 #include <math.h>
 
 #include "access/xact.h"
-#include "commands/progress.h"
 #include "miscadmin.h"
 #include "optimizer/paths.h"
-#include "pgstat.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "index/distribute.h"
-#include "index/encoder.h"
 #include "index/health.h"
 #include "index/options.h"
-#include "index/rowkeys.h"
-#include "index/sample.h"
 #include "index/train.h"
+#include "storage/buckets.h"
 #include "storage/locks.h"
 #include "storage/model_cache.h"
+#include "training/encoder.h"
 
-/* What a worker is taken to need, as in PostgreSQL's own builds. */
-#define WORKER_BYTES ((Size) 32 * 1024 * 1024)
+/* The least of maintenance_work_mem for each process, by judgement. */
+#define PROCESS_BYTES ((Size) 16 * 1024 * 1024)
 
 /* Warn if memory makes the sample this many times smaller than training wants: a judgement. */
 #define STARVED_FACTOR 4.0
 
-/* One pass of all entries through a model. */
-typedef struct Pass
-{
-	const Training *training;
-	Generation generation;
-	const Model *model;
-	Encoder *encoder;
-	Calibrator *calibrator;	  /* NULL if untrained */
-	Distributor *distributor; /* NULL if only calibrating */
-	uint8 *blank_code;
-	uint64 unreadable;
-	uint32 calibration_queries;
-	double entries;
-	double error;
-} Pass;
-
 int
-train_plan_workers(const Source *source, Relation table)
+train_plan_workers(Relation table, double bytes)
 {
-	double pages = source->entries * source->store->meta.dims * sizeof(float) / BLCKSZ;
 	int workers = RelationGetParallelWorkers(table, -1);
 
-	/* An index expression that is read from the table need not be safe in parallel mode. */
-	if (!IsUnderPostmaster || IsInParallelMode() || !ActiveSnapshotSet() || source->table != NULL)
+	if (!IsUnderPostmaster || IsInParallelMode() || !ActiveSnapshotSet() ||
+		RelationUsesLocalBuffers(table))
 		return 0;
-	if (workers < 0)
-		workers =
-			pages < min_parallel_table_scan_size ? 0 : (int) (source->budget / WORKER_BYTES) - 1;
+	if (workers < 0 && bytes >= (double) min_parallel_table_scan_size * BLCKSZ)
+		workers = (int) (options_maintenance_memory() / PROCESS_BYTES) - 1;
 	return Max(Min(workers, max_parallel_maintenance_workers), 0);
-}
-
-static void
-report_phase(const Training *training, Phase phase)
-{
-	progress_phase(training->source.store->index, phase, (int64) training->source.entries);
 }
 
 /* The rows that a training at this size would hold out. */
@@ -84,135 +56,69 @@ draw_held_out(const Training *training)
 	return sample_draw(source, model_held_out(&spec, model_sample_size(&spec, source->budget)));
 }
 
-static Calibrator *
-begin_calibrator(Pass *pass, const Sample *held_out)
+/* A list's entries on their way into buckets. */
+typedef struct BucketFeed
 {
-	const Source *source = &pass->training->source;
-	const Meta *meta = &source->store->meta;
-	Size size = 0;
-	char *queries = NULL;
-	Calibrator *calibrator;
-
-	if (meta->sample_dims == meta->dims)
-		queries = blob_read(source->store, &meta->sample, &size);
-	pass->calibration_queries = (uint32) (size / (meta->dims * sizeof(float)));
-	calibrator = calibrator_begin(pass->model, held_out->vectors, held_out->rows, held_out->count,
-								  (const float *) queries, (int) pass->calibration_queries,
-								  source->budget / 2);
-	if (queries != NULL)
-		pfree(queries);
-	return calibrator;
-}
+	BucketRewrite *rewrite;
+	Size attribute_bytes;
+	char *attributes;
+	int list;
+} BucketFeed;
 
 static void
-take_batch(void *arg, const EncodedBatch *batch)
+feed_bucket(void *arg, const Entry *entry)
 {
-	Pass *pass = arg;
-	Size dims = pass->model->dims;
-	Size attribute_bytes = pass->generation.store->fields.bytes;
+	BucketFeed *feed = arg;
+	Entry copy = *entry;
 
-	if (pass->calibrator != NULL)
-	{
-		uint64 *rows = palloc(batch->count * sizeof(uint64));
-
-		for (int i = 0; i < batch->count; i++)
-			rows[i] = row_number(&batch->rows[i]);
-		calibrator_add(pass->calibrator, batch->vectors, rows, batch->lists, batch->codes,
-					   batch->errors, batch->count);
-		pfree(rows);
-	}
-	for (int i = 0; i < batch->count; i++)
-	{
-		if (pass->distributor != NULL)
-			distribute_add(pass->distributor, batch->lists[i], &batch->rows[i],
-						   batch->codes + (Size) i * pass->model->code_bytes,
-						   batch->attributes + i * attribute_bytes, batch->vectors + i * dims);
-		pass->error += batch->errors[i];
-	}
-
-	pass->entries += batch->count;
-	progress_done((int64) pass->entries);
-}
-
-/* A row whose value cannot be read keeps an entry somewhere, until VACUUM removes it. */
-static void
-take_entry(void *arg, ItemPointer row, const char *attributes, const float *vector)
-{
-	Pass *pass = arg;
-
-	if (vector != NULL)
-		encoder_add(pass->encoder, row, attributes, vector);
-	else if (pass->distributor != NULL)
-		distribute_add(pass->distributor, (int) (pass->unreadable++ % pass->model->lists), row,
-					   pass->blank_code, attributes, NULL);
-}
-
-static void
-open_pass(Pass *pass, const Training *training, int generation)
-{
-	Store *store = training->source.store;
-
-	*pass = (Pass){.training = training};
-	generation_open(store, generation, &pass->generation);
-	pass->model = model_cache_get(store, &pass->generation.data);
-	pass->blank_code = palloc0(pass->model->code_bytes);
-}
-
-/* Returns the calibration's run, if the model is trained. */
-static RunRef
-run_pass(Pass *pass, const Sample *held_out)
-{
-	const Training *training = pass->training;
-	bool trained = pass->model->trained;
-	RunRef run = {0};
-
-	report_phase(training, PHASE_ENCODE);
-	if (trained && held_out->count > 0)
-		pass->calibrator = begin_calibrator(pass, held_out);
-	pass->encoder = encoder_begin(pass->model, training->source.store->fields.bytes,
-								  trained ? training->workers : 0, take_batch, pass);
-	source_scan(&training->source, take_entry, pass);
-	encoder_finish(pass->encoder);
-
-	if (pass->calibrator != NULL)
-	{
-		Size size;
-		char *bytes = calibrator_finish(pass->calibrator, &size);
-
-		run = blob_write(training->source.store, bytes, size);
-		pfree(bytes);
-	}
-	return run;
+	copy.attributes = memcpy(feed->attributes, entry->attributes, feed->attribute_bytes);
+	entry_key_set_home(feed->attributes, feed->list, (uint32) entry->place);
+	rewrite_add(feed->rewrite, &copy);
 }
 
 /*
- * Write the lists' runs and, under keys, the buckets.  Then it returns with inserts locked out,
- * and the buckets' new directory in the pass's copy of the generation.
+ * Sort the entries of the hidden runs into buckets.  Returns with inserts locked out, and the
+ * buckets' new directory in this copy of the generation.
  */
 static void
-write_runs(Pass *pass)
+write_buckets(const Source *source, Generation *generation)
 {
-	const Training *training = pass->training;
-	GenerationData *data = &pass->generation.data;
-	BucketRewrite *buckets = NULL;
+	GenerationData *data = &generation->data;
+	const Model *model = model_cache_get(source->store, data);
+	BucketFeed feed = {.rewrite = rewrite_begin(generation, model, source->budget / 2),
+					   .attribute_bytes = source->store->fields.bytes,
+					   .attributes = palloc(source->store->fields.bytes)};
 
-	report_phase(training, PHASE_WRITE);
-	if (data->bucket_count > 0)
-		buckets = rewrite_begin(&pass->generation, pass->model, training->source.budget / 4);
-	distribute_write(pass->distributor, buckets, training->report_progress);
-	if (buckets == NULL)
-		return;
-	rewrite_replace(buckets, (BucketRange){0, data->bucket_count - 1});
-	data->buckets = rewrite_finish(buckets, &data->bucket_count);
+	data->building = 0;
+	for (; feed.list < (int) data->lists; feed.list++)
+	{
+		ListView view;
+
+		listview_open(generation, feed.list, &view);
+		view.entry.pending.count = 0; /* those are in the buckets already */
+		listview_visit(&view, model, 0, feed_bucket, &feed);
+		listview_close(&view);
+	}
+	rewrite_replace(feed.rewrite, (BucketRange){0, data->bucket_count - 1});
+	data->buckets = rewrite_finish(feed.rewrite, &data->bucket_count);
 }
 
 static void
-note_calibration(GenerationData *data, const Pass *pass, RunRef calibration)
+note_calibration(GenerationData *data, const EncodedPass *pass)
 {
-	data->calibration = calibration;
+	data->calibration = pass->calibration;
 	data->graph.calibration = (RunRef){0}; /* it builds on the old one */
 	data->calibration_queries = pass->calibration_queries;
 	data->calibrated_at = GetCurrentTimestamp();
+}
+
+/* Only the lists of a regrouping are like the old ones, so that their vectors lie close together.
+ */
+static bool
+leaves_vectors(const Training *training, const Generation *generation)
+{
+	return training->may_leave_vectors && generation->data.regroupings > 0 &&
+		   generation_may_leave_vectors(generation, training->source.entries);
 }
 
 /* Fill the last generation's runs from the source, and make it the only one. */
@@ -222,28 +128,35 @@ fill_and_attach(const Training *training, const Sample *held_out)
 	const Source *source = &training->source;
 	Store *store = source->store;
 	int last = (int) store->meta.generation_count - 1;
-	Pass pass;
-	RunRef calibration;
+	Generation generation;
+	Bins bins;
+	EncodedPass pass;
 	PageEdit edit;
 	Meta *meta;
 	GenerationData data;
 	double skew;
 
-	open_pass(&pass, training, last);
-	pass.distributor = distribute_begin(&pass.generation, pass.model, source);
-	calibration = run_pass(&pass, held_out);
-	skew = health_skew(distribute_counts(pass.distributor), pass.model->lists);
-	write_runs(&pass);
+	generation_open(store, last, &generation);
+	bins = distribute_plan(source, &generation, leaves_vectors(training, &generation),
+						   training->regrouping.origins);
+	pass = encoder_run(source, last, held_out, &bins);
+	skew = health_skew(distribute_write(source, &bins), (int) generation.data.lists);
+	if (store_has_keys(store))
+		write_buckets(source, &generation);
 
 	meta = store_edit_meta(store, &edit);
 	data = meta->generations[last];
 	data.building = 0;
-	data.buckets = pass.generation.data.buckets;
-	data.bucket_count = pass.generation.data.bucket_count;
-	note_calibration(&data, &pass, calibration);
+	data.buckets = generation.data.buckets;
+	data.bucket_count = generation.data.bucket_count;
+	note_calibration(&data, &pass);
 	data.entries += pass.entries;
-	data.rows_at_training = training->rows;
-	data.entries_at_training = pass.entries;
+	data.entries_at_regrouping = pass.entries;
+	if (data.regroupings == 0)
+	{
+		data.rows_at_training = training->rows;
+		data.entries_at_training = pass.entries;
+	}
 	data.error_at_training = Max(data.error_at_training, pass.error / Max(pass.entries, 1));
 	data.skew_at_training = skew;
 	memset(meta->generations, 0, sizeof(meta->generations));
@@ -287,27 +200,56 @@ expected_error(const Model *model, const Sample *held_out)
 		   held_out->count;
 }
 
+/* The first generation's model with some lists split and merged, or NULL if too few would stay. */
+static const Model *
+regroup(Training *training, const ModelSpec *spec, const Sample *sample)
+{
+	Store *store = training->source.store;
+	const Model *before = model_cache_get(store, &store->meta.generations[0]);
+
+	progress_phase(store->index, PHASE_REGROUP, 0);
+	return model_regroup(before, spec, sample->vectors, sample->count, health_list_states(store),
+						 &training->regrouping);
+}
+
 /* Train on the sample, cut it down to its held-out rows, and write the model. */
 static GenerationData
-write_trained_generation(Store *store, const ModelSpec *spec, Sample *sample)
+write_trained_generation(Training *training, const ModelSpec *spec, Sample *sample)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "batchivf training", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
-	const Model *model = model_train(spec, sample->vectors, sample->count);
-	GenerationData data = generation_create(store, model, spec->rows);
+	Store *store = training->source.store;
+	const GenerationData *before = &store->meta.generations[0];
+	Size origin_bytes = model_planned_lists(spec) * sizeof(int32);
+	int32 *origins = training->may_regroup ? crew_alloc(spec->crew, origin_bytes) : NULL;
+	MemoryContext caller = enter_new_context("batchivf training");
+	const Model *model;
+	GenerationData data;
 	Size size;
 	const char *bytes;
 
-	sample->count = model_held_out(spec, sample->count);
-	sample->vectors =
-		repalloc_huge(sample->vectors, Max(sample->count, 1) * sizeof(float) * spec->dims);
+	training->regrouping = (Regrouping){.origins = origins};
+	model = training->may_regroup ? regroup(training, spec, sample) : NULL;
+	if (model == NULL)
+	{
+		training->regrouping = (Regrouping){0};
+		progress_phase(store->index, PHASE_TRAIN, 0);
+		model = model_train(spec, sample->vectors, sample->count);
+	}
+
+	data = generation_create(store, model, spec->rows);
+	data.trained_at = GetCurrentTimestamp();
+	if (training->regrouping.lists > 0)
+	{
+		data.regroupings = before->regroupings + 1;
+		data.trained_at = before->trained_at;
+		data.rows_at_training = before->rows_at_training;
+		data.entries_at_training = before->entries_at_training;
+	}
 	bytes = model_save(model, &size);
 	data.model = blob_write(store, bytes, size);
+	sample->count = model_held_out(spec, sample->count);
 	data.error_at_training = expected_error(model, sample);
-	data.trained_at = GetCurrentTimestamp();
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(context);
+	leave_context(caller);
+	sample_cut(&training->source, sample, sample->count);
 	return data;
 }
 
@@ -328,7 +270,7 @@ warn_if_starved(const Training *training, const ModelSpec *spec, int sample_size
 }
 
 bool
-train_generation(const Training *training)
+train_generation(Training *training)
 {
 	const Source *source = &training->source;
 	Store *store = source->store;
@@ -340,7 +282,6 @@ train_generation(const Training *training)
 	if (source->table != NULL)
 		spec.quantizer = (QuantizerKind) store->meta.generations[0].quantizer;
 
-	report_phase(training, PHASE_SAMPLE);
 	if (source->entries >= MIN_TRAINING_ROWS)
 	{
 		int size = model_sample_size(&spec, source->budget);
@@ -349,10 +290,10 @@ train_generation(const Training *training)
 		sample = sample_draw(source, size);
 	}
 
-	report_phase(training, PHASE_TRAIN);
+	spec.crew = source->crew;
 	spec.rows = sample.population;
 	if (sample.population >= MIN_TRAINING_ROWS)
-		data = write_trained_generation(store, &spec, &sample);
+		data = write_trained_generation(training, &spec, &sample);
 	else if (source->table == NULL)
 		data = generation_create(store, model_untrained(spec.metric, spec.dims), 0);
 	else
@@ -376,24 +317,35 @@ train_calibrate(const Training *training)
 {
 	Store *store = training->source.store;
 	Sample held_out = draw_held_out(training);
-	Pass pass;
-	RunRef calibration;
+	EncodedPass pass = encoder_run(&training->source, 0, &held_out, NULL);
 	PageEdit edit;
-	GenerationData *data;
+	GenerationData *data = &store_edit_meta(store, &edit)->generations[0];
 
-	open_pass(&pass, training, 0);
-	calibration = run_pass(&pass, &held_out);
-
-	data = &store_edit_meta(store, &edit)->generations[0];
-	note_calibration(data, &pass, calibration);
+	note_calibration(data, &pass);
 	data->changed = 0;
 	store_finish_edit(store, &edit);
+}
+
+typedef struct RowRelay
+{
+	RowSink sink;
+	void *arg;
+} RowRelay;
+
+static void
+relay_entry(void *arg, const SourceEntry *entry)
+{
+	const RowRelay *relay = arg;
+	ItemPointerData row = entry->row;
+
+	relay->sink(relay->arg, &row, entry->attributes, entry->vector);
 }
 
 static void
 scan_source(const void *source, RowSink sink, void *arg)
 {
-	source_scan(source, sink, arg);
+	for (int part = 0; part < source_parts(source); part++)
+		source_scan(source, part, relay_entry, &(RowRelay){sink, arg});
 }
 
 Linking

@@ -32,6 +32,13 @@ extern Calibrator *calibrator_begin(const Model *model, const float *held_out, c
 extern void calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids,
 						   const int32 *lists, const uint8 *codes, const float *errors, int count);
 
+/*
+ * Pass what one calibrator has seen to another, which began with the same arguments.  The result
+ * does not depend on which of them was given a row.
+ */
+extern void calibrator_export(const Calibrator *calibrator, BufFile *file);
+extern void calibrator_merge(Calibrator *calibrator, BufFile *file);
+
 /* The stored form of the result.  Frees the calibrator. */
 extern char *calibrator_finish(Calibrator *calibrator, Size *size);
 

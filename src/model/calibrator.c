@@ -46,8 +46,9 @@ typedef struct SampleScan
 	const float *given;		 /* under a direct metric: the query before its transform */
 	KeyMap keys;
 	QueryTable table;
-	float limits[SAMPLES_OF_A_QUERY]; /* only a key below this is of interest */
-	const uint8 *grades;			  /* for FILTER_REGION */
+	float limits[SAMPLES_OF_A_QUERY];	  /* only a key below this is of interest */
+	uint32 last_lots[SAMPLES_OF_A_QUERY]; /* or equal to it, with a lower lot than this */
+	const uint8 *grades;				  /* for FILTER_REGION */
 	ListProfile profile;
 } SampleScan;
 
@@ -266,26 +267,36 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 	return calibrator;
 }
 
+#define ST_SORT sort_neighbors
+#define ST_ELEMENT_TYPE TrueNeighbor
+#define ST_COMPARE(a, b)                                                                           \
+	((a)->key != (b)->key ? ((a)->key > (b)->key ? 1 : -1)                                         \
+						  : ((a)->lot > (b)->lot) - ((a)->lot < (b)->lot))
+#define ST_SCOPE static
+#define ST_DEFINE
+#include "lib/sort_template.h"
+
 /* Keep only a sample's nearest neighbours, and lower its limit to the furthest of them. */
 static void
 trim_neighbors(Calibrator *calibrator, int t, int s)
 {
 	SampleQuery *sample = &samples_of(calibrator, t)[s];
-	float limit = -INFINITY;
+	SampleScan *scan = &calibrator->scans[t];
+	int kept = 0;
 
 	if (sample->count <= wanted_by(sample))
 		return;
 	for (int i = 0; i < sample->count; i++)
 		calibrator->keys[i] = sample->neighbors[i].key;
-	select_smallest(calibrator->keys, sample->count, wanted_by(sample), calibrator->scratch,
-					calibrator->positions);
-	sample->count = wanted_by(sample);
+	scan->limits[s] = select_nth(calibrator->keys, sample->count, wanted_by(sample));
 	for (int i = 0; i < sample->count; i++)
-	{
-		sample->neighbors[i] = sample->neighbors[calibrator->positions[i]];
-		limit = Max(limit, sample->neighbors[i].key);
-	}
-	calibrator->scans[t].limits[s] = limit;
+		if (sample->neighbors[i].key <= scan->limits[s])
+			sample->neighbors[kept++] = sample->neighbors[i];
+	sample->count = wanted_by(sample);
+	if (kept > sample->count)
+		sort_neighbors(sample->neighbors, kept);
+	scan->last_lots[s] =
+		kept > sample->count ? sample->neighbors[sample->count].lot : PG_UINT32_MAX;
 }
 
 static float
@@ -369,13 +380,14 @@ collect_for_sample(Calibrator *calibrator, int t, int s, const float *scores, in
 	{
 		int row = near[i];
 		int block = row / BLOCK_ROWS;
-		TrueNeighbor neighbor = {.list = calibrator->lists[row]};
+		TrueNeighbor neighbor = {.list = calibrator->lists[row], .lot = calibrator->lots[row]};
 
 		if (!passes_filter(calibrator, t, sample->filter, row) ||
 			calibrator->ids[row] == scan->own_row)
 			continue;
 		neighbor.key = true_key(calibrator, t, row);
-		if (neighbor.key >= scan->limits[s])
+		if (neighbor.key > scan->limits[s] ||
+			(neighbor.key == scan->limits[s] && neighbor.lot >= scan->last_lots[s]))
 			continue;
 		neighbor.apart = apart_from_own(calibrator, scan, row, neighbor.key);
 		if (neighbor.apart == 0)
@@ -448,12 +460,64 @@ calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids, con
 	}
 }
 
-#define ST_SORT sort_neighbors
-#define ST_ELEMENT_TYPE TrueNeighbor
-#define ST_COMPARE(a, b) (((a)->key > (b)->key) - ((a)->key < (b)->key))
-#define ST_SCOPE static
-#define ST_DEFINE
-#include "lib/sort_template.h"
+void
+calibrator_export(const Calibrator *calibrator, BufFile *file)
+{
+	BufFileWrite(file, calibrator->list_squares, sizeof(double) * calibrator->model->lists);
+	BufFileWrite(file, calibrator->list_sizes, sizeof(double) * calibrator->model->lists);
+	for (int i = 0; i < calibrator->count * SAMPLES_OF_A_QUERY; i++)
+	{
+		SampleQuery *sample = &calibrator->samples[i];
+
+		BufFileWrite(file,
+					 &calibrator->scans[i / SAMPLES_OF_A_QUERY].limits[i % SAMPLES_OF_A_QUERY],
+					 sizeof(float));
+		BufFileWrite(file, &sample->count, sizeof(int));
+		BufFileWrite(file, sample->neighbors, sizeof(TrueNeighbor) * sample->count);
+	}
+}
+
+static void
+add_from_file(BufFile *file, double *sums, int count)
+{
+	for (int i = 0; i < count; i++)
+	{
+		double term;
+
+		crew_read(file, &term, sizeof(term), false);
+		sums[i] += term;
+	}
+}
+
+void
+calibrator_merge(Calibrator *calibrator, BufFile *file)
+{
+	add_from_file(file, calibrator->list_squares, calibrator->model->lists);
+	add_from_file(file, calibrator->list_sizes, calibrator->model->lists);
+	for (int i = 0; i < calibrator->count * SAMPLES_OF_A_QUERY; i++)
+	{
+		int t = i / SAMPLES_OF_A_QUERY;
+		int s = i % SAMPLES_OF_A_QUERY;
+		SampleQuery *sample = &calibrator->samples[i];
+		float limit;
+		int count;
+
+		crew_read(file, &limit, sizeof(limit), false);
+		crew_read(file, &count, sizeof(count), false);
+		while (count > 0)
+		{
+			int part = Min(count, capacity_of(sample) - sample->count);
+
+			crew_read(file, sample->neighbors + sample->count, sizeof(TrueNeighbor) * part, false);
+			sample->count += part;
+			count -= part;
+			trim_neighbors(calibrator, t, s);
+		}
+
+		/* From here on a limit says only that some rows were left out. */
+		calibrator->scans[t].limits[s] = Min(calibrator->scans[t].limits[s], limit);
+	}
+}
 
 static void
 complete_sample(Calibrator *calibrator, int t, int s, const float *scores)

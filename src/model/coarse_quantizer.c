@@ -157,6 +157,31 @@ coarse_load(BlobReader *reader, int lists, int dims)
 	return coarse;
 }
 
+int
+coarse_lists(const CoarseQuantizer *coarse)
+{
+	return coarse->lists.count;
+}
+
+int
+coarse_dims(const CoarseQuantizer *coarse)
+{
+	return coarse->dims;
+}
+
+void
+coarse_copy_centroid(CoarseQuantizer *to, int list, const CoarseQuantizer *from, int origin)
+{
+	RowTerms *target = block_terms(&to->lists, list / KERNEL_ROWS);
+	RowTerms *source = block_terms(&from->lists, origin / KERNEL_ROWS);
+
+	target->bias[list % KERNEL_ROWS] = source->bias[origin % KERNEL_ROWS];
+	target->scale[list % KERNEL_ROWS] = source->scale[origin % KERNEL_ROWS];
+	for (int d = 0; d < to->dims; d += 2)
+		memcpy(element_at(target, list % KERNEL_ROWS, d),
+			   element_at(source, origin % KERNEL_ROWS, d), 2 * sizeof(int16));
+}
+
 void
 coarse_centroid(const CoarseQuantizer *coarse, int list, float *out)
 {

@@ -46,6 +46,42 @@ extern CoarseQuantizer *coarse_load(BlobReader *reader, int lists, int dims);
 /* Choose centroids by k-means (kmeans.c).  The rows are transformed, and in random order. */
 extern CoarseQuantizer *coarse_train(const float *rows, int count, int dims, int lists, Crew *crew);
 
+/* What became of one list's rows since its centroid was chosen. */
+typedef struct ListState
+{
+	double rows;
+	bool changed;
+	bool drifted;
+} ListState;
+
+/* How new lists come from old ones. */
+typedef struct Regrouping
+{
+	int lists;
+	int split;
+	int merged;
+	bool new_codes; /* the quantizer was replaced */
+	int32 *origins; /* for each new list: the old one that had its centroid, or -1 */
+} Regrouping;
+
+/* Choose the lists to merge into their neighbours, on the way to so many.  Returns how many. */
+extern int coarse_choose_merges(const ListState *states, int old_lists, int lists, bool *merged);
+
+/*
+ * Drop the merged lists, split the most crowded until there are regrouping->lists, and move only
+ * those centroids whose rows have changed (kmeans.c).  The rows are as for coarse_train.
+ */
+extern CoarseQuantizer *coarse_regroup(const CoarseQuantizer *old, const ListState *states,
+									   const bool *merged, const float *rows, int count,
+									   Regrouping *regrouping, Crew *crew);
+
+extern int coarse_lists(const CoarseQuantizer *coarse);
+extern int coarse_dims(const CoarseQuantizer *coarse);
+
+/* Make a list's centroid exactly that of another quantizer's list. */
+extern void coarse_copy_centroid(CoarseQuantizer *to, int list, const CoarseQuantizer *from,
+								 int origin);
+
 extern void coarse_centroid(const CoarseQuantizer *coarse, int list, float *out);
 
 /*

@@ -24,6 +24,7 @@ typedef struct TrueNeighbor
 	BoundSlope slope; /* of its list */
 	float priority;	  /* likewise */
 	float apart;	  /* from the held-out row, as a squared distance */
+	uint32 lot;		  /* a hash of its row, which breaks ties */
 } TrueNeighbor;
 
 /* The margin that keeps a neighbour's score below a key. */

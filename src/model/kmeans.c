@@ -8,6 +8,10 @@
  * passes over all the rows then correct the borders between regions.  Centroids
  * move little by then, so a row is compared only with those that began nearest.
  *
+ * Regrouping starts from the old lists in place of regions, as in SPFresh (Xu et
+ * al., 2023): it drops the emptiest, splits the fullest, and leaves the other
+ * centroids where they are.
+ *
  * Each step is a job for the crew, in tasks of some rows or some clusters.  No sum
  * spans tasks, so the centroids do not depend on the number of workers.
  */
@@ -24,6 +28,16 @@
 #define GLOBAL_PASSES 5
 #define NEARBY_CENTROIDS 6
 #define ROWS_TO_PLACE_A_REGION 128
+
+/* Judgements, as shares of a list's fair size: it is merged, may be merged, or wants splitting. */
+#define EMPTIED 0.125
+#define SMALL 0.5
+#define CROWDED 2.0
+
+/* The change in a list's rows that frees its centroid. */
+#define DISTURBED 0.1
+
+#define HALVING_PASSES 3
 
 #define TASK_ROWS 1024
 #define TASK_CLUSTERS 64
@@ -43,13 +57,14 @@ typedef struct Subset
 	int32 *grouped; /* the rows, by cluster */
 	int32 *starts;	/* where each cluster starts among those, then the count */
 	int32 *shares;	/* when the clusters are regions: the lists before each, then all */
+	int32 *origins; /* in a regrouping: not negative for a centroid that must not move */
 	int dims;
 	int count;
 	int k;
 	int nearby_count;
 } Subset;
 
-#define SUBSET_POINTERS 9
+#define SUBSET_POINTERS 10
 
 /* A process's state while rows are compared with all centroids. */
 typedef struct Assignment
@@ -174,8 +189,9 @@ average_clusters(void *state, int task)
 		int size = subset->starts[c + 1] - subset->starts[c];
 		float weight = 1.0f / (float) Max(size, 1);
 
-		if (size > 0)
-			memset(centroid, 0, sizeof(float) * dims);
+		if (size == 0 || (subset->origins != NULL && subset->origins[c] >= 0))
+			continue;
+		memset(centroid, 0, sizeof(float) * dims);
 		for (int i = subset->starts[c]; i < subset->starts[c + 1]; i++)
 		{
 			const float *row = member_row(subset, subset->grouped[i]);
@@ -255,7 +271,7 @@ split_cluster(void *state, int r)
 				   .count = all->starts[r + 1] - all->starts[r],
 				   .k = all->shares[r + 1] - all->shares[r]};
 
-	if (part.k == 0)
+	if (part.k == 0 || (part.k == 1 && all->origins != NULL))
 		return;
 	part.clusters = palloc(sizeof(int32) * part.count);
 	part.grouped = palloc(sizeof(int32) * part.count);
@@ -320,6 +336,19 @@ assign_among_nearby(void *state, int task)
 
 CREW_JOB(batchivf_reassign_job, Subset, SUBSET_POINTERS, .task = assign_among_nearby);
 
+/* Let a centroid move if its list has gained or lost a notable share of the rows that it had. */
+static void
+release_disturbed(Subset *all)
+{
+	group_by_cluster(all, false);
+	for (int c = 0; c < all->k; c++)
+	{
+		if (abs(all->starts[c + 1] - all->starts[c] - all->shares[c]) > DISTURBED * all->shares[c])
+			all->origins[c] = -1;
+	}
+}
+
+/* In a regrouping, "shares" has the rows that each list had before. */
 static void
 refine_globally(Crew *crew, Subset *all)
 {
@@ -331,9 +360,11 @@ refine_globally(Crew *crew, Subset *all)
 	for (int pass = 0; pass < GLOBAL_PASSES; pass++)
 	{
 		run_step(crew, &batchivf_reassign_job, all, all, row_tasks(all), 16 * NEARBY_CENTROIDS);
+		if (pass == 0 && all->origins != NULL)
+			release_disturbed(all);
 
 		/* With two levels, a centroid must stay in its region. */
-		move_to_means(crew, all, all->regions == NULL);
+		move_to_means(crew, all, all->regions == NULL && all->origins == NULL);
 	}
 	crew_free(crew, all->nearby);
 	all->nearby = NULL;
@@ -346,8 +377,8 @@ allocate_subset(Crew *crew, const float *rows, int count, int dims, int lists)
 	Size floats = (Size) (lists + lists / KERNEL_ROWS) * dims;
 	Subset all = {.rows = rows, .dims = dims, .count = count, .k = lists};
 
-	all.centroids =
-		crew_alloc(crew, sizeof(float) * floats + sizeof(int32) * 2 * ((Size) count + lists + 1));
+	all.centroids = crew_alloc(
+		crew, sizeof(float) * floats + sizeof(int32) * (2 * (Size) count + 3 * ((Size) lists + 1)));
 	all.regions = lists > ONE_LEVEL_LISTS ? all.centroids + (Size) lists * dims : NULL;
 	all.clusters = (int32 *) (all.centroids + floats);
 	all.grouped = all.clusters + count;
@@ -365,6 +396,187 @@ coarse_train(const float *rows, int count, int dims, int lists, Crew *crew)
 	cluster_by_region(crew, &all);
 	refine_globally(crew, &all);
 	coarse = coarse_create(all.centroids, lists, dims, all.regions);
+	crew_free(crew, all.centroids);
+	return coarse;
+}
+
+typedef struct Ranked
+{
+	float key;
+	int32 list;
+} Ranked;
+
+static int
+compare_ranked(const void *left, const void *right)
+{
+	const Ranked *a = left;
+	const Ranked *b = right;
+
+	return a->key != b->key ? (a->key > b->key ? 1 : -1) : a->list - b->list;
+}
+
+int
+coarse_choose_merges(const ListState *states, int old_lists, int lists, bool *merged)
+{
+	Ranked *smallest = palloc(sizeof(Ranked) * old_lists);
+	double fair = 0;
+	double wanted = 0; /* the further lists that crowded ones need */
+	int left = old_lists;
+
+	for (int l = 0; l < old_lists; l++)
+	{
+		fair += states[l].rows / lists;
+		merged[l] = false;
+	}
+
+	/* A list that has not changed is as small as k-means wanted it, so it comes late. */
+	for (int l = 0; l < old_lists; l++)
+	{
+		smallest[l] = (Ranked){(float) (states[l].rows + (states[l].changed ? 0 : fair)), l};
+		wanted += states[l].rows > CROWDED * fair ? states[l].rows / fair - CROWDED : 0;
+	}
+	qsort(smallest, old_lists, sizeof(Ranked), compare_ranked);
+	for (const Ranked *next = smallest; left > 1; next++, left--)
+	{
+		if (next->key >= (left + wanted > lists ? SMALL : EMPTIED) * fair && left <= lists &&
+			(left <= ONE_LEVEL_LISTS || left % KERNEL_ROWS == 0))
+			break;
+		merged[next->list] = true;
+	}
+	pfree(smallest);
+	return old_lists - left;
+}
+
+static void
+mean_of(const Subset *all, const Ranked *lists, int count, float *restrict mean)
+{
+	memset(mean, 0, sizeof(float) * all->dims);
+	for (int i = 0; i < count; i++)
+	{
+		const float *centroid = all->centroids + (Size) lists[i].list * all->dims;
+
+		for (int d = 0; d < all->dims; d++)
+			mean[d] += centroid[d] / (float) count;
+	}
+}
+
+/* Order whole blocks of centroids so that each block is compact.  "poles" is room for two. */
+static void
+halve(const Subset *all, Ranked *lists, int count, float *poles)
+{
+	int half = count / KERNEL_ROWS / 2 * KERNEL_ROWS;
+	Size dims = all->dims;
+
+	for (int pass = 0; half > 0 && pass < HALVING_PASSES; pass++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		mean_of(all, lists, half, poles);
+		mean_of(all, lists + half, count - half, poles + dims);
+		kernels()->shift_and_scale(poles + dims, poles, 1, all->dims, poles);
+		for (int i = 0; i < count; i++)
+			lists[i].key =
+				kernels()->dot_sum(all->centroids + lists[i].list * dims, poles, all->dims);
+		qsort(lists, count, sizeof(Ranked), compare_ranked);
+	}
+	if (half == 0)
+		return;
+	halve(all, lists, half, poles);
+	halve(all, lists + half, count - half, poles);
+}
+
+static void
+permute(void *elements, Size size, const Ranked *order, int count)
+{
+	char *before = memcpy(palloc(size * count), elements, size * count);
+
+	for (int i = 0; i < count; i++)
+		memcpy((char *) elements + i * size, before + order[i].list * size, size);
+	pfree(before);
+}
+
+/* For two levels: renumber the lists into compact blocks, each the whole of a region. */
+static void
+form_regions(Subset *all)
+{
+	Ranked *order;
+	float *poles;
+
+	if (all->regions == NULL)
+		return;
+	order = palloc(sizeof(Ranked) * all->k);
+	poles = palloc(sizeof(float) * 2 * all->dims);
+	for (int l = 0; l < all->k; l++)
+		order[l].list = l;
+	halve(all, order, all->k, poles);
+	for (Size block = 0; block < (Size) all->k / KERNEL_ROWS; block++)
+		mean_of(all, order + block * KERNEL_ROWS, KERNEL_ROWS, all->regions + block * all->dims);
+	permute(all->centroids, sizeof(float) * all->dims, order, all->k);
+	permute(all->origins, sizeof(int32), order, all->k);
+	permute(all->shares, sizeof(int32), order, all->k);
+	pfree(order);
+	pfree(poles);
+}
+
+/* The old lists that are not merged, with the rows grouped by the nearest of those. */
+static Subset
+keep_lists(const CoarseQuantizer *old, const bool *merged, int lists, const Subset *all, Crew *crew)
+{
+	Subset kept = allocate_subset(crew, all->rows, all->count, all->dims, lists);
+
+	kept.origins = kept.shares + lists + 1;
+	for (int l = 0, c = 0; c < lists; l++)
+	{
+		if (merged[l])
+			continue;
+		coarse_centroid(old, l, kept.centroids + (Size) c * kept.dims);
+		kept.origins[c++] = l;
+	}
+	form_regions(&kept);
+	kept.nearby = kept.clusters;
+	kept.nearby_count = 1;
+	assign_to_nearest(crew, &kept);
+	group_by_cluster(&kept, false);
+	return kept;
+}
+
+CoarseQuantizer *
+coarse_regroup(const CoarseQuantizer *old, const ListState *states, const bool *merged,
+			   const float *rows, int count, Regrouping *regrouping, Crew *crew)
+{
+	Size dims = coarse_dims(old);
+	Subset all = allocate_subset(crew, rows, count, (int) dims, regrouping->lists);
+	Subset kept = keep_lists(old, merged, coarse_lists(old) - regrouping->merged, &all, crew);
+	Subset splitting = kept;
+	CoarseQuantizer *coarse;
+
+	all.origins = all.shares + all.k + 1;
+	share_out(&kept, all.k, 1);
+	for (int c = 0; c < kept.k; c++)
+	{
+		int parts = kept.shares[c + 1] - kept.shares[c];
+
+		regrouping->split += parts > 1;
+		regrouping->merged += parts == 0;
+		for (int l = kept.shares[c]; l < kept.shares[c + 1]; l++)
+		{
+			memcpy(all.centroids + l * dims, kept.centroids + c * dims, sizeof(float) * dims);
+			all.origins[l] = parts > 1 || states[kept.origins[c]].drifted ? -1 : kept.origins[c];
+			all.shares[l] = kept.starts[c + 1] - kept.starts[c];
+		}
+	}
+	splitting.centroids = all.centroids;
+	run_step(crew, &batchivf_split_job, &splitting, &splitting, kept.k, 2 * LOCAL_PASSES);
+	crew_free(crew, kept.centroids);
+
+	form_regions(&all);
+	refine_globally(crew, &all);
+	coarse = coarse_create(all.centroids, all.k, all.dims, all.regions);
+	for (int l = 0; l < all.k; l++)
+	{
+		regrouping->origins[l] = all.origins[l];
+		if (all.origins[l] >= 0)
+			coarse_copy_centroid(coarse, l, old, all.origins[l]);
+	}
 	crew_free(crew, all.centroids);
 	return coarse;
 }

@@ -74,6 +74,14 @@ extern int model_held_out(const ModelSpec *spec, int sample_size);
  */
 extern Model *model_train(const ModelSpec *spec, float *sample, int sample_size);
 
+/*
+ * A model like an old one, with the same sample as for model_train: crowded lists are split,
+ * emptied ones merged, and the quantizer stays unless another is clearly better.  The caller
+ * provides room for the origins.  Returns NULL, with the sample as it was, if little would stay.
+ */
+extern Model *model_regroup(const Model *old, const ModelSpec *spec, float *sample, int sample_size,
+							const ListState *states, Regrouping *regrouping);
+
 /* The stored form, and back.  model_load copies what it keeps, and returns NULL on damage. */
 extern char *model_save(const Model *model, Size *size);
 extern Model *model_load(const char *bytes, Size size);

@@ -10,6 +10,8 @@
  */
 #include "postgres.h"
 
+#include <float.h>
+
 #include "port/pg_bitutils.h"
 
 #include "kernels/select.h"
@@ -39,6 +41,10 @@ StaticAssertDecl(SAMPLE_QUERIES <= MIN_TRAINING_ROWS / 4, "scouts are held-out r
 #define ROW_ID_BYTES 6
 #define KEY_BYTES 32 /* in both copies of an entry */
 #define FIXED_PAGES 12
+
+/* Judgements: a regrouping keeps one list in so many, and a quantizer that is this much worse. */
+#define FEWEST_KEPT 3
+#define MOST_MISFIT 1.15
 
 typedef struct Candidate
 {
@@ -333,6 +339,13 @@ model_held_out(const ModelSpec *spec, int sample_size)
 	return Min(MOST_HELD_OUT, sample_size / 4);
 }
 
+static void
+transform_rows(const Model *model, float *rows, int count)
+{
+	for (Size i = 0; i < (Size) count; i++)
+		pretransform_row(model->transform, rows + i * model->dims, rows + i * model->dims);
+}
+
 Model *
 model_train(const ModelSpec *spec, float *sample, int sample_size)
 {
@@ -344,10 +357,74 @@ model_train(const ModelSpec *spec, float *sample, int sample_size)
 	model->trained = true;
 	model->lists = allowed_lists(Min(model_planned_lists(spec), count / 2), spec->dims);
 	model->transform = pretransform_fit(spec->metric, spec->dims, rows, count);
-	for (Size i = 0; i < (Size) count; i++)
-		pretransform_row(model->transform, rows + i * spec->dims, rows + i * spec->dims);
+	transform_rows(model, rows, count);
 	model->coarse = coarse_train(rows, count, spec->dims, model->lists, spec->crew);
 	if (spec->quantizer != QUANTIZER_FLAT)
 		model_set_codec(model, choose_quantizer(model, spec, sample, rows, count));
+	return model;
+}
+
+/* The mean share of a direction that its code misses. */
+static double
+misfit(const Quantizer *codec, const float *directions, int count)
+{
+	int dims = codec->dims;
+	void *scratch = palloc(quantizer_scratch_bytes(dims));
+	float *decoded = palloc(sizeof(float) * dims + codec->code_bytes);
+	double missed = 0;
+
+	for (int i = 0; i < count; i++, directions += dims)
+	{
+		codec->ops->encode(codec, directions, (uint8 *) (decoded + dims), decoded, scratch);
+		missed += 1 - pow(kernels()->dot_sum(directions, decoded, dims), 2) /
+						  fmaxf(kernels()->dot_sum(decoded, decoded, dims), FLT_MIN);
+	}
+	return missed / count;
+}
+
+/* Is a newly chosen quantizer worth coding every row again?  "rows" were not trained on. */
+static bool
+is_clearly_better(const Model *model, const Quantizer *fresh, float *rows, int count)
+{
+	const Quantizer *old = model->codec;
+
+	if (fresh->kind != old->kind || abs(fresh->code_bytes - old->code_bytes) * 5 > old->code_bytes)
+		return true;
+	take_directions(model, rows, count, NULL);
+	return misfit(old, rows, count) > MOST_MISFIT * misfit(fresh, rows, count) + 1e-3;
+}
+
+Model *
+model_regroup(const Model *old, const ModelSpec *spec, float *sample, int sample_size,
+			  const ListState *states, Regrouping *regrouping)
+{
+	Model *model = memcpy(palloc(sizeof(Model)), old, sizeof(Model));
+	bool *merged = palloc(old->lists);
+	int held_out = model_held_out(spec, sample_size);
+	float *rows = sample + (Size) held_out * spec->dims;
+	int count = sample_size - held_out;
+	int tested = Min(count / 2, MOST_HELD_OUT);
+	Quantizer *fresh;
+
+	model->lists = allowed_lists(Min(model_planned_lists(spec), count / 2), spec->dims);
+	regrouping->lists = model->lists;
+	regrouping->merged = coarse_choose_merges(states, old->lists, model->lists, merged);
+	if ((old->lists - regrouping->merged) * FEWEST_KEPT < model->lists)
+		return NULL;
+
+	transform_rows(model, rows, count);
+	model->coarse =
+		coarse_regroup(old->coarse, states, merged, rows, count, regrouping, spec->crew);
+	if (model->codec == NULL)
+		return model;
+	count -= tested;
+	fresh = choose_quantizer(model, spec, sample, rows, count);
+	regrouping->new_codes =
+		is_clearly_better(model, fresh, rows + (Size) count * spec->dims, tested);
+	if (regrouping->new_codes)
+	{
+		model_set_codec(model, fresh);
+		memset(regrouping->origins, -1, sizeof(int32) * model->lists);
+	}
 	return model;
 }

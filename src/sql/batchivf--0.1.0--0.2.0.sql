@@ -19,3 +19,8 @@ CREATE VIEW batchivf_progress AS
     WHERE am.amname = 'batchivf' AND p.param18 > 0;
 GRANT SELECT ON batchivf_progress TO PUBLIC;
 COMMENT ON VIEW batchivf_progress IS 'each backend that is building or maintaining a batchivf index';
+
+CREATE FUNCTION batchivf_calibration_queries(index regclass)
+    RETURNS TABLE (leaf regclass, queries real[])
+    AS 'MODULE_PATHNAME' LANGUAGE c STRICT PARALLEL RESTRICTED ROWS 1;
+COMMENT ON FUNCTION batchivf_calibration_queries IS 'the queries that an index keeps from batchivf_calibrate';

@@ -156,7 +156,9 @@ typedef struct GenerationData
 	int64 trained_at;			/* a timestamptz, or 0 */
 	int64 calibrated_at;
 	GraphData graph;
-	uint64 reserved[7];
+	float8 entries_at_regrouping; /* or at training, if that came last */
+	uint64 regroupings;			  /* since training */
+	uint64 reserved[5];
 } GenerationData;
 
 /* The lists at UNRANKED_BLOCK, which hold only row ids. */

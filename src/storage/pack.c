@@ -129,7 +129,13 @@ pack_attach(Packer *packer, int list)
 {
 	Generation *generation = packer->generation;
 	uint32 count = packer->count;
-	RunRef run = pack_finish(packer);
+
+	pack_give_run(generation, list, pack_finish(packer), count);
+}
+
+void
+pack_give_run(Generation *generation, int list, RunRef run, uint32 count)
+{
 	PageEdit edit;
 	ListEntry *entry = generation_edit_list(generation, list, &edit);
 

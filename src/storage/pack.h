@@ -22,6 +22,9 @@ extern RunRef pack_finish(Packer *packer);
 /* Finish the run, and give it to a list of a generation that readers do not see yet. */
 extern void pack_attach(Packer *packer, int list);
 
+/* The same for a run that exists, and has no dead entries. */
+extern void pack_give_run(Generation *generation, int list, RunRef run, uint32 count);
+
 /*
  * Replace a list's run and pending entries by one run of the live ones, while inserts and
  * searches go on.  If "addressed", the vectors stay where they are.  Under a graph the run's dead

@@ -55,7 +55,7 @@ def test_build_stays_near_its_memory_and_reports_its_phases(connect, rng, scale)
 
 
 @pytest.mark.parametrize("lists", [1, 40, 400])
-def test_lists_larger_than_memory_are_split_on_tape(conn, rng, lists):
+def test_lists_larger_than_memory_are_split_in_files(conn, rng, lists):
     """Half the rows are copies of one, so one bin and one list outgrow 1MB many times."""
     vectors = clustered(rng, 12_000, 64)
     vectors[::2] = vectors[0]
@@ -69,19 +69,66 @@ def test_lists_larger_than_memory_are_split_on_tape(conn, rng, lists):
     assert_exact(conn, vectors[:6])
 
 
-def test_workers_do_not_change_the_index(conn, rng):
-    vectors = clustered(rng, 8_050, 64, spread=1)
-    create_table(conn, vectors[50:])
+def page_contents(cluster, conn):
+    """Every page's kind and payload, without what names it or says where its run lies."""
+    conn.execute("CHECKPOINT")
+    path = cluster.data_dir / scalar(conn, "SELECT pg_relation_filepath('items_idx')")
+    pages = np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, 8192)
+    blob_or_list, first = np.isin(pages[:, 28], (4, 5)), ~pages[:, 40:44].any(1)
+    return sorted(
+        bytes(page[64 + 1024 * start :])
+        for page, start in zip(pages[blob_or_list], first[blob_or_list].astype(int), strict=True)
+    )
+
+
+@pytest.mark.parametrize("how", ["", "CONCURRENTLY"])
+def test_workers_do_not_change_the_index(cluster, conn, rng, how):
+    """Whole numbers make many distances equal.  The length is learned, after many NULLs."""
+    vectors = np.round(clustered(rng, 14_050, 400, spread=1))
+    create_table(conn)
+    conn.execute("ALTER TABLE items ALTER v SET STORAGE PLAIN")
+    conn.execute("INSERT INTO items SELECT -i, NULL FROM generate_series(1, 500) i")
+    load(conn, vectors[50:])
+    conn.execute("UPDATE items SET v = NULL WHERE id % 1000 = 7")
+    conn.execute("VACUUM items")
+    columns = "(mod(id, 5)), v" if how else "v"
     results = []
     for workers in (0, 2):
         conn.execute(f"ALTER TABLE items SET (parallel_workers = {workers})")
-        build = "CREATE INDEX items_idx ON items USING batchivf (v array_l2_ops)"
-        assert ("with 2 parallel workers" in debug_messages(conn, build)) == (workers == 2)
+        build = f"CREATE INDEX {how} items_idx ON items USING batchivf ({columns} array_l2_ops)"
+        jobs = re.findall(r"batchivf_(\w+)_job: .* with 2 parallel", debug_messages(conn, build))
+        every_phase = {"scan", "gather", "assign", "split", "reassign", "encode", "pack"}
+        assert set(jobs) >= every_phase if workers else not jobs
         check(conn)
         rough = search_ids(conn, vectors[:50], probes=1, refine=1)
-        results.append((info(conn), rough, index_work(conn, vectors[:50])))
+        work = index_work(conn, vectors[:50])
+        results.append((info(conn), rough, work, page_contents(cluster, conn)))
         conn.execute("DROP INDEX items_idx")
-    assert results[0] == results[1]
+    for alone, helped in zip(*results, strict=True):
+        assert bool(alone == helped)
+    assert scalar(conn, "SELECT count(*) FROM pg_ls_tmpdir()") == 0
+
+
+def test_workers_come_by_default_and_keep_out_of_unsafe_expressions(conn, rng):
+    """The table itself is small: its vectors are in TOAST."""
+    create_table(conn)
+    conn.execute("""
+        ALTER TABLE items ALTER v SET STORAGE EXTERNAL;
+        CREATE FUNCTION unsafe(v real[]) RETURNS real[] IMMUTABLE LANGUAGE plpgsql AS $$
+        BEGIN RETURN v; EXCEPTION WHEN others THEN RETURN NULL; END $$;
+        RESET maintenance_work_mem""")
+    load(conn, clustered(rng, 3_500, 700))
+    build = "CREATE INDEX items_idx ON items USING batchivf (unsafe(v) array_l2_ops)"
+    jobs = debug_messages(conn, build)
+    assert "batchivf_encode_job" in jobs and "batchivf_scan_job" not in jobs
+    assert "batchivf_encode_job" in debug_messages(
+        conn, "SELECT batchivf_optimize('items_idx', true)"
+    )
+    check(conn)
+
+    conn.execute("DROP INDEX items_idx; INSERT INTO items VALUES (-1, '{1}')")
+    with pytest.raises(psycopg.errors.DataException, match="has 1 dimensions, but .* 700"):
+        create_index(conn)
 
 
 @pytest.mark.parametrize("phase", ["training", "encoding and calibrating"])

@@ -1,11 +1,10 @@
 """Upkeep in proportion to the change: what VACUUM writes, the room it takes, and what it says."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.indexes import check, create_index, index_bytes, info, stats
+from support.indexes import check, create_index, index_bytes, index_wal, info, stats
 from support.searches import search, search_ids
 from support.sql import debug_messages, scalar
 from support.tables import create_table, load
@@ -14,7 +13,7 @@ from support.truth import assert_exact, default_recall
 from tools.cluster import wait_until
 from tools.vectors import clustered
 
-VACUUM = "VACUUM (INDEX_CLEANUP on) items"
+VACUUM = "VACUUM (VERBOSE, INDEX_CLEANUP on) items"
 KEYED = "(mod(id, 3)), v array_l2_ops) INCLUDE (id"
 
 
@@ -24,24 +23,6 @@ def create_plain_table(conn, vectors, storage="PLAIN"):
     load(conn, vectors)
 
 
-def index_wal(messages):
-    return sum(map(int, re.findall(r"WAL: (\d+) bytes", messages)))
-
-
-def verbose_vacuum(conn):
-    """What the index says under VERBOSE, with the details."""
-    said = []
-
-    def listen(notice):
-        if notice.message_primary.startswith('index "items_idx"'):
-            said.append(f"{notice.message_primary}. {notice.message_detail}")
-
-    conn.add_notice_handler(listen)
-    conn.execute("VACUUM (VERBOSE, INDEX_CLEANUP on) items")
-    conn.remove_notice_handler(listen)
-    return "\n".join(said)
-
-
 def test_vacuum_leaves_vectors_where_they_are(conn, rng):
     queries, vectors = np.split(clustered(rng, 6_440, 256), [20])
     create_plain_table(conn, vectors[:6_000])
@@ -49,14 +30,14 @@ def test_vacuum_leaves_vectors_where_they_are(conn, rng):
     load(conn, vectors[6_000:], 6_000)
     before = search(conn, queries)
 
-    said = verbose_vacuum(conn)
+    said, wal = index_wal(conn, VACUUM)
     assert "repacked" in said
-    assert 0 < index_wal(said) <= 3 * vectors[6_000:].nbytes
+    assert 0 < wal <= 3 * vectors[6_000:].nbytes
     assert stats(conn)["scattered_lists"] >= 10
     assert search(conn, queries) == before
     total, free, orphaned = check(conn)
     assert (stats(conn)["pages_in_use"], orphaned) == (total - free, 0)
-    assert verbose_vacuum(conn) == ""
+    assert index_wal(conn, VACUUM) == ("", 0)
 
     conn.execute("SELECT batchivf_optimize('items_idx')")
     assert (stats(conn)["scattered_lists"], stats(conn)["pages_unfilled"]) == (0, 0)

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 from support.indexes import check, create_index, info
 from support.plans import scans
+from support.sql import debug_messages
 from support.stored_indexes import catalogue
 from support.tables import create_table, load
 from support.truth import assert_exact
@@ -236,6 +237,20 @@ def test_indexes_and_views(release, written, server, own_clusters, updated):
 
     steps = assert_opens_whole, assert_takes_writes, assert_can_be_optimized, train
     go_through(cluster, written, *steps)
+
+
+def test_upkeep_replaces_the_releases_calibration_once(written, server, own_clusters):
+    own_clusters.append(cluster := copy_cluster(written.stopped, server))
+    chores = ["VACUUM {0.name}", "SELECT batchivf_optimize('{0.index}')"]
+    indexes = [stored for stored in deepcopy(written.indexes) if stored.state == "calibrated"]
+    with cluster.start().connect() as conn:
+        for stored, chore in zip(indexes, chores, strict=True):
+            assert ": calibrated" in debug_messages(conn, chore.format(stored))
+            for again in chores:
+                assert ": calibrated" not in debug_messages(conn, again.format(stored))
+            assert set(stored.info(conn, "format_version")) == {(1,)}
+            stored.verify(conn)
+            assert_kept_its_sample(conn, stored)
 
 
 def test_replay_of_the_wal(written, server, own_clusters):

@@ -39,3 +39,18 @@ def check(conn):
     """Verify the index, and return its numbers of pages: all, free and orphaned."""
     messages = debug_messages(conn, "SELECT batchivf_check('items_idx')")
     return tuple(map(int, re.search(r"(\d+) pages: (\d+) free, (\d+) orph", messages).groups()))
+
+
+def index_wal(conn, verbose_vacuum):
+    """What the index says that it did, and the bytes of WAL that it says this took."""
+    said = []
+
+    def listen(notice):
+        if notice.message_primary.startswith('index "items_idx"'):
+            said.append(f"{notice.message_primary}. {notice.message_detail}")
+
+    conn.add_notice_handler(listen)
+    conn.execute(verbose_vacuum)
+    conn.remove_notice_handler(listen)
+    text = "\n".join(said)
+    return text, sum(map(int, re.findall(r"WAL: (\d+) bytes", text)))

@@ -5,7 +5,10 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "access/detoast.h"
+#include "access/genam.h"
 #include "access/tableam.h"
 #include "access/xlog.h"
 #include "catalog/index.h"
@@ -15,9 +18,9 @@
 #include "storage/procarray.h"
 #include "utils/snapmgr.h"
 
-#include "index/source.h"
 #include "storage/listview.h"
 #include "storage/row_number.h"
+#include "training/source.h"
 #include "types/space.h"
 #include "work/attempt.h"
 #include "work/record_sort.h"
@@ -28,6 +31,7 @@ typedef struct IndexPass
 	EntrySink sink;
 	void *arg;
 	float *scratch;
+	int list;
 } IndexPass;
 
 typedef struct TablePass
@@ -43,27 +47,55 @@ typedef struct TablePass
 	TupleTableSlot *copy; /* of the slot's row, with those columns out of TOAST */
 	IndexFetchTableData *fetch;
 	SnapshotData not_dead;
-	RecordSort *entries; /* each one's row number, big-endian, then its attributes */
+	RecordSort *entries;
+	int list; /* that is being sorted */
 } TablePass;
+
+/* An entry being sorted by its row.  Its attributes follow. */
+typedef struct RowRecord
+{
+	uint32 row[2]; /* its row_number, big-endian */
+	int32 list;
+} RowRecord;
 
 static void
 pass_entry(void *arg, const Entry *entry)
 {
 	IndexPass *pass = arg;
-	ItemPointerData row = entry->row;
 
-	pass->sink(pass->arg, &row, entry->attributes,
-			   generation_widen(&pass->generation, entry->vector, pass->scratch));
+	pass->sink(pass->arg,
+			   &(SourceEntry){entry->row, entry->attributes,
+							  generation_widen(&pass->generation, entry->vector, pass->scratch),
+							  entry->address, pass->list});
+}
+
+static int
+lists_in_a_part(const Source *source)
+{
+	const Meta *meta = &source->store->meta;
+	double parts = Min(source->entries * meta->dims * sizeof(float) / PART_BYTES + 1, MOST_PARTS);
+
+	return (int) ceil(meta->generations[0].lists / floor(parts));
 }
 
 static void
-scan_index(const Source *source, EntrySink sink, void *arg)
+scan_index(const Source *source, int part, EntrySink sink, void *arg)
 {
-	IndexPass pass = {.sink = sink, .arg = arg};
+	IndexPass pass = {.sink = sink, .arg = arg, .list = part * lists_in_a_part(source)};
+	int end;
 
 	pass.scratch = palloc(source->store->meta.dims * sizeof(float));
 	generation_open(source->store, 0, &pass.generation);
-	listview_visit_all(&pass.generation, WITH_VECTORS, pass_entry, &pass);
+	end = Min(pass.list + lists_in_a_part(source), (int) pass.generation.data.lists);
+	for (; pass.list < end; pass.list++)
+	{
+		ListView view;
+
+		listview_open(&pass.generation, pass.list, &view);
+		listview_visit(&view, NULL, WITH_VECTORS | WITH_ADDRESSES, pass_entry, &pass);
+		listview_close(&view);
+	}
+	stream_close(&pass.generation.directory);
 	pfree(pass.scratch);
 }
 
@@ -185,19 +217,25 @@ read_indexed_value(TablePass *pass, TupleTableSlot *version)
  * on a standby that see it.
  */
 static void
-pass_row(TablePass *pass, ItemPointer row, const char *attributes)
+pass_row(TablePass *pass, SourceEntry entry)
 {
-	TupleTableSlot *version = fetch_readable_version(pass, row);
+	TupleTableSlot *version = fetch_readable_version(pass, &entry.row);
 
+	/* A row's entries may come from several lists, and an unreadable one's goes to any. */
+	if (version == NULL || pass->space->metric == METRIC_MAXSIM)
+		entry.list = -1;
 	if (version != NULL)
 	{
 		Vectors value = read_indexed_value(pass, version);
 
 		for (int i = 0; i < value.count; i++)
-			pass->sink(pass->arg, row, attributes, value.values + (Size) i * value.dims);
+		{
+			entry.vector = value.values + (Size) i * value.dims;
+			pass->sink(pass->arg, &entry);
+		}
 	}
-	else if (XLogStandbyInfoActive() && fetch_last_version(pass, *row, SnapshotAny))
-		pass->sink(pass->arg, row, attributes, NULL);
+	else if (XLogStandbyInfoActive() && fetch_last_version(pass, entry.row, SnapshotAny))
+		pass->sink(pass->arg, &entry);
 	ResetPerTupleExprContext(pass->estate);
 	store_pause(pass->source->store);
 }
@@ -221,11 +259,12 @@ static void
 sort_entry(void *arg, const Entry *entry)
 {
 	TablePass *pass = arg;
-	char *record = record_sort_room(pass->entries);
+	RowRecord *record = (RowRecord *) record_sort_room(pass->entries);
 	uint64 number = pg_hton64(row_number(&entry->row));
 
-	memcpy(record, &number, sizeof(number));
-	memcpy(record + sizeof(number), entry->attributes, pass->source->store->fields.bytes);
+	memcpy(record->row, &number, sizeof(number));
+	record->list = pass->list;
+	memcpy(record + 1, entry->attributes, pass->source->store->fields.bytes);
 	record_sort_add(pass->entries);
 }
 
@@ -235,22 +274,29 @@ pass_rows(TablePass *pass)
 {
 	const Source *source = pass->source;
 	Generation generation;
-	const char *record;
+	const RowRecord *record;
 	uint64 last = 0;
 
 	pass->entries =
-		record_sort_begin(sizeof(uint64) + source->store->fields.bytes, source->budget / 8);
+		record_sort_begin(sizeof(RowRecord) + source->store->fields.bytes, source->budget / 8);
 	generation_open(source->store, 0, &generation);
-	listview_visit_all(&generation, 0, sort_entry, pass);
-	while ((record = record_sort_next(pass->entries)) != NULL)
+	for (; pass->list < (int) generation.data.lists; pass->list++)
+	{
+		ListView view;
+
+		listview_open(&generation, pass->list, &view);
+		listview_visit(&view, NULL, 0, sort_entry, pass);
+		listview_close(&view);
+	}
+	while ((record = (const RowRecord *) record_sort_next(pass->entries)) != NULL)
 	{
 		uint64 number;
-		ItemPointerData row;
 
-		memcpy(&number, record, sizeof(number));
-		row = row_from_number(pg_ntoh64(number));
+		memcpy(&number, record->row, sizeof(number));
 		if (number != last)
-			pass_row(pass, &row, record + sizeof(number));
+			pass_row(pass, (SourceEntry){.row = row_from_number(pg_ntoh64(number)),
+										 .attributes = (const char *) (record + 1),
+										 .list = record->list});
 		last = number;
 	}
 	record_sort_end(pass->entries);
@@ -281,13 +327,61 @@ scan_table(const Source *source, EntrySink sink, void *arg)
 	FreeExecutorState(pass.estate);
 }
 
-void
-source_scan(const Source *source, EntrySink sink, void *arg)
+SourceName
+source_name(const Source *source)
 {
-	if (source->spool != NULL)
-		spool_scan(source->spool, sink, arg);
+	return (SourceName){RelationGetRelid(source->store->index), source->spool_parts, source->budget,
+						source->entries};
+}
+
+/* The leader's locks keep the pages from being reused. */
+Source *
+source_open(Crew *crew, const SourceName *name)
+{
+	Source *source = palloc(sizeof(Source));
+
+	*source = (Source){.spool_parts = name->spool_parts,
+					   .store = palloc(sizeof(Store)),
+					   .crew = crew,
+					   .budget = name->budget,
+					   .entries = name->entries};
+	store_open(source->store, index_open(name->index, AccessShareLock));
+	source->store->thorough = name->spool_parts == 0;
+	return source;
+}
+
+void
+source_close(Source *source)
+{
+	index_close(source->store->index, AccessShareLock);
+}
+
+int
+source_parts(const Source *source)
+{
+	if (source->spool_parts > 0)
+		return source->spool_parts;
+	if (source->table != NULL)
+		return 1;
+	return ((int) source->store->meta.generations[0].lists - 1) / lists_in_a_part(source) + 1;
+}
+
+SpoolPart
+source_spool(const Source *source, int part)
+{
+	return (SpoolPart){source->crew, SPOOL_RANKED, part, (int) source->store->meta.dims,
+					   source->store->fields.bytes};
+}
+
+void
+source_scan(const Source *source, int part, EntrySink sink, void *arg)
+{
+	SpoolPart spool = source_spool(source, part);
+
+	if (source->spool_parts > 0)
+		spool_scan(&spool, sink, arg);
 	else if (source->table != NULL)
 		scan_table(source, sink, arg);
 	else
-		scan_index(source, sink, arg);
+		scan_index(source, part, sink, arg);
 }

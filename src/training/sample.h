@@ -5,13 +5,14 @@
 #ifndef BATCHIVF_SAMPLE_H
 #define BATCHIVF_SAMPLE_H
 
-#include "index/source.h"
+#include "training/source.h"
 
+/* Both arrays are in one piece of the crew's memory, which starts at "rows". */
 typedef struct Sample
 {
-	int count;
-	float *vectors;
 	uint64 *rows; /* their row_number */
+	float *vectors;
+	int count;
 	double population;
 } Sample;
 
@@ -21,5 +22,8 @@ typedef struct Sample
  * held out of training still come first in a later one.
  */
 extern Sample sample_draw(const Source *source, int capacity);
+
+/* Keep the first entries, and free the rest. */
+extern void sample_cut(const Source *source, Sample *sample, int count);
 
 #endif
