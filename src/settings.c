@@ -14,6 +14,7 @@ bool settings_enable_scan = true;
 bool settings_enable_batching = true;
 bool settings_explain_misses = false;
 int settings_batch_memory_kb = 64 * 1024;
+int settings_shared_model_kb = 16 * 1024;
 
 Tuning settings_tuning;
 int settings_strategy = STRATEGY_AUTO;
@@ -65,6 +66,10 @@ settings_register(void)
 							"Larger batches run as micro-batches.", &settings_batch_memory_kb,
 							64 * 1024, 64, MAX_KILOBYTES, PGC_USERSET, GUC_UNIT_KB | GUC_EXPLAIN,
 							NULL, NULL, NULL);
+	DefineCustomIntVariable("batchivf.shared_model_size",
+							"Sets the size beyond which backends share one copy of a model.",
+							"-1 means never.", &settings_shared_model_kb, 16 * 1024, -1,
+							MAX_KILOBYTES, PGC_SUSET, GUC_UNIT_KB, NULL, NULL, NULL);
 	DefineCustomBoolVariable("batchivf.enable_scan", "Lets plain SQL use batchivf indexes.", NULL,
 							 &settings_enable_scan, true, PGC_USERSET, GUC_EXPLAIN, NULL, NULL,
 							 NULL);

@@ -34,6 +34,7 @@ extern int settings_strategy; /* a FilterStrategy */
 extern bool settings_enable_scan;
 extern bool settings_enable_batching;
 extern bool settings_explain_misses;
+extern int settings_shared_model_kb; /* -1 for never */
 extern int settings_batch_memory_kb; /* read it through table/budget.h */
 
 extern void settings_register(void);

@@ -76,3 +76,16 @@ blob_get_copy(BlobReader *reader, Size size)
 	blob_get(reader, copy, size);
 	return copy;
 }
+
+void *
+blob_get_view(BlobReader *reader, Size size)
+{
+	const char *start = reader->at;
+
+	if (!reader->lasting || reader->damaged || size > reader->left ||
+		(uintptr_t) start % CACHE_LINE != 0)
+		return blob_get_copy(reader, size);
+	reader->at += size;
+	reader->left -= size;
+	return unconstify(char *, start);
+}

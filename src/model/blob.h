@@ -15,6 +15,7 @@ typedef struct BlobReader
 	const char *at;
 	Size left;
 	bool damaged;
+	bool lasting; /* the bytes outlive what is read from them */
 } BlobReader;
 
 /* CRC-32C, as blobs and pages use it. */
@@ -28,5 +29,8 @@ extern BlobReader blob_open(const char *bytes, Size size);
 /* Past the end, these set "damaged", and give zeros or NULL. */
 extern void blob_get(BlobReader *reader, void *out, Size size);
 extern void *blob_get_copy(BlobReader *reader, Size size);
+
+/* The same, but lasting bytes that start a cache line are not copied, and must not be changed. */
+extern void *blob_get_view(BlobReader *reader, Size size);
 
 #endif

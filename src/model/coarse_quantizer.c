@@ -152,8 +152,8 @@ coarse_load(BlobReader *reader, int lists, int dims)
 	CoarseQuantizer *coarse = coarse_allocate(lists, dims);
 
 	reader->damaged |= lists > ONE_LEVEL_LISTS && lists % KERNEL_ROWS != 0;
-	coarse->lists.blocks = blob_get_copy(reader, panels_bytes(&coarse->lists));
-	coarse->regions.blocks = blob_get_copy(reader, panels_bytes(&coarse->regions));
+	coarse->lists.blocks = blob_get_view(reader, panels_bytes(&coarse->lists));
+	coarse->regions.blocks = blob_get_view(reader, panels_bytes(&coarse->regions));
 	return coarse;
 }
 

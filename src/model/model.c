@@ -62,13 +62,20 @@ model_save(const Model *model, Size *size)
 	return blob_seal(&blob, size);
 }
 
+Size
+model_centroids_offset(int dims)
+{
+	return sizeof(StoredModel) + sizeof(float) * dims;
+}
+
 Model *
-model_load(const char *bytes, Size size)
+model_load(const char *bytes, Size size, bool lasting)
 {
 	BlobReader reader = blob_open(bytes, size);
 	StoredModel stored;
 	Model *model;
 
+	reader.lasting = lasting;
 	blob_get(&reader, &stored, sizeof(stored));
 	if (stored.version != MODEL_VERSION || stored.metric < METRIC_L2 ||
 		stored.metric > LAST_METRIC || stored.lists < 0 || stored.lists > MAX_LISTS ||

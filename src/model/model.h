@@ -82,9 +82,13 @@ extern Model *model_train(const ModelSpec *spec, float *sample, int sample_size)
 extern Model *model_regroup(const Model *old, const ModelSpec *spec, float *sample, int sample_size,
 							const ListState *states, Regrouping *regrouping);
 
-/* The stored form, and back.  model_load copies what it keeps, and returns NULL on damage. */
+/*
+ * The stored form, and back.  model_load returns NULL on damage.  It copies what it keeps, except
+ * for the centroids if the bytes are "lasting" and model_centroids_offset starts a cache line.
+ */
 extern char *model_save(const Model *model, Size *size);
-extern Model *model_load(const char *bytes, Size size);
+extern Model *model_load(const char *bytes, Size size, bool lasting);
+extern Size model_centroids_offset(int dims);
 
 /*
  * Give each row its list and its code (code_bytes each, 4-byte aligned).  The

@@ -3,7 +3,7 @@
  *	  The heavyweight locks inside an index, in the order they are taken.
  *
  * Each is released explicitly, long before the transaction ends.  Searches
- * take none of them.
+ * take none but the last.
  */
 #ifndef BATCHIVF_LOCKS_H
 #define BATCHIVF_LOCKS_H
@@ -32,6 +32,9 @@ typedef struct IndexLock
 
 /* The same for a bucket.  Nobody holds it together with a list's. */
 #define BUCKET_LOCK(bucket) ((IndexLock){4, ExclusiveLock, bucket})
+
+/* Held while a large model is loaded, even by a search, so that only one copy is made. */
+#define MODEL_LOCK ((IndexLock){5, ExclusiveLock})
 
 extern void locks_acquire(Relation index, IndexLock lock);
 extern void locks_release(Relation index, IndexLock lock);

@@ -15,8 +15,11 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
+#include "settings.h"
 #include "storage/generation.h"
+#include "storage/locks.h"
 #include "storage/model_cache.h"
+#include "work/shared_copy.h"
 
 typedef struct CacheEntry
 {
@@ -143,12 +146,39 @@ find(const GenerationData *data, const CacheEntry *model)
 	return NULL;
 }
 
+/* The model's stored form in memory that all backends share, if it is large and that can be had. */
+static const char *
+share_model(Store *store, const RunRef *run, Size *size)
+{
+	const char *shared;
+
+	if (settings_shared_model_kb < 0 ||
+		(uint64) run_pages(run) * BLCKSZ <= (uint64) settings_shared_model_kb * 1024)
+		return NULL;
+	locks_acquire(store->index, MODEL_LOCK);
+	shared = shared_copy_find(run->stamp, size);
+	if (shared == NULL)
+	{
+		char *bytes = blob_read(store, run, size);
+
+		if (bytes != NULL)
+		{
+			shared = shared_copy_make(run->stamp, bytes, *size,
+									  model_centroids_offset((int) store->meta.dims));
+			pfree(bytes);
+		}
+	}
+	locks_release(store->index, MODEL_LOCK);
+	return shared;
+}
+
 static const Model *
-parse_model(const Store *store, const GenerationData *data, const char *bytes, Size size)
+parse_model(const Store *store, const GenerationData *data, const char *bytes, Size size,
+			bool lasting)
 {
 	const Meta *meta = &store->meta;
 	const Model *model = generation_is_trained(data)
-							 ? model_load(bytes, size)
+							 ? model_load(bytes, size, lasting)
 							 : model_untrained((Metric) meta->metric, (int) meta->dims);
 
 	if (model == NULL || model->dims != (int) meta->dims || model->lists != (int) data->lists ||
@@ -179,13 +209,11 @@ load(Store *store, const GenerationData *data, CacheEntry *model)
 {
 	const RunRef *run = model != NULL ? &data->calibration : &data->model;
 	Size size = 0;
-	char *bytes = run_pages(run) > 0 ? blob_read(store, run, &size) : NULL;
+	const char *shared = NULL;
+	char *bytes = NULL;
 	MemoryContext context;
 	MemoryContext caller;
 	CacheEntry *entry;
-
-	if (store->stale)
-		return NULL;
 
 	if (model != NULL)
 		context = AllocSetContextCreate(CurrentMemoryContext, "batchivf calibration",
@@ -194,6 +222,16 @@ load(Store *store, const GenerationData *data, CacheEntry *model)
 		context =
 			AllocSetContextCreate(CurrentMemoryContext, "batchivf model", ALLOCSET_SMALL_SIZES);
 	caller = MemoryContextSwitchTo(context);
+	if (model == NULL)
+		shared = share_model(store, run, &size);
+	if (shared == NULL && run_pages(run) > 0)
+		bytes = blob_read(store, run, &size);
+	if (store->stale)
+	{
+		leave_context(caller);
+		return NULL;
+	}
+
 	MemoryContextSetIdentifier(context, pstrdup(RelationGetRelationName(store->index)));
 	entry = palloc(sizeof(CacheEntry));
 	*entry = (CacheEntry){.context = context,
@@ -205,7 +243,8 @@ load(Store *store, const GenerationData *data, CacheEntry *model)
 	if (model != NULL)
 		entry->value = calibration_load(model->value, bytes, size);
 	else
-		entry->value = parse_model(store, data, bytes, size);
+		entry->value =
+			parse_model(store, data, shared != NULL ? shared : bytes, size, shared != NULL);
 	if (entry->value == NULL)
 		store_damaged(store->index, "Its calibration cannot be read.");
 	MemoryContextSwitchTo(caller);

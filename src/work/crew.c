@@ -122,32 +122,42 @@ create_segment(void *arg)
 	dsm_pin_mapping(request->segment);
 }
 
-/* A container often has less shared memory than maintenance_work_mem, and a build must not fail. */
-void *
-crew_alloc(Crew *crew, Size size)
+/* A container often has less shared memory than maintenance_work_mem, and nothing must fail for
+ * that. */
+dsm_segment *
+crew_try_segment(Size size, int message_level)
 {
 	SegmentRequest request = {.size = Max(size, 1)};
-	ErrorData *error = crew_size(crew) > 1 ? attempt(create_segment, &request) : NULL;
-	MemoryContext caller;
+	ErrorData *error = attempt(create_segment, &request);
 
 	if (error != NULL && error->sqlerrcode == ERRCODE_QUERY_CANCELED)
 		ReThrowError(error);
 	if (error != NULL)
-		ereport(NOTICE, (errmsg("a step of the index build gets no parallel workers"),
-						 errdetail_internal("%s", error->message)));
-	if (request.segment == NULL)
+		ereport(message_level,
+				(errmsg("batchivf goes on with private memory, which other processes cannot use"),
+				 errdetail_internal("%s", error->message)));
+	if (request.segment != NULL)
+		dsm_unpin_mapping(request.segment);
+	return request.segment;
+}
+
+void *
+crew_alloc(Crew *crew, Size size)
+{
+	dsm_segment *segment = crew_size(crew) > 1 ? crew_try_segment(size, NOTICE) : NULL;
+	MemoryContext caller;
+
+	if (segment == NULL)
 		return MemoryContextAllocExtended(CurrentMemoryContext, size,
 										  MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
-
-	dsm_unpin_mapping(request.segment);
 	caller = MemoryContextSwitchTo(crew->context);
-	crew->segments = lappend(crew->segments, request.segment);
+	crew->segments = lappend(crew->segments, segment);
 	MemoryContextSwitchTo(caller);
 
 	/* A segment from the pool of min_dynamic_shared_memory has been used before. */
 	if (min_dynamic_shared_memory > 0)
-		memset(dsm_segment_address(request.segment), 0, size);
-	return dsm_segment_address(request.segment);
+		memset(dsm_segment_address(segment), 0, size);
+	return dsm_segment_address(segment);
 }
 
 static dsm_segment *

@@ -18,6 +18,7 @@
 #define BATCHIVF_CREW_H
 
 #include "storage/buffile.h"
+#include "storage/dsm.h"
 
 typedef struct Crew Crew;
 
@@ -58,6 +59,9 @@ extern int crew_member(const Crew *crew);
  */
 extern void *crew_alloc(Crew *crew, Size size);
 extern void crew_free(Crew *crew, void *memory);
+
+/* A segment of shared memory; or NULL, with a message at that level.  Not in parallel mode. */
+extern dsm_segment *crew_try_segment(Size size, int message_level);
 
 /*
  * Run tasks 0 .. tasks - 1, and return when all are done.  The leader's get "state"; workers get a
