@@ -29,6 +29,7 @@ def parse_options() -> argparse.Namespace:
     shapes: dict[str, Any] = {"nargs": "+", "default": [], "choices": SHAPES, "metavar": "SHAPE"}
     add("--only", **shapes, help="only statements with one of these shapes")
     add("--skip", **shapes, help="no statement with any of these")
+    add("--numbers", type=int, nargs="+", default=[], help="only these statements of the run")
     add("--times", action="store_true", help="compare times, and not answers")
     add("--rows", type=int, default=100_000, help="the size of the table, with --times")
     add("--failures", type=int, default=5, help="stop after this many")
@@ -39,7 +40,11 @@ def parse_options() -> argparse.Namespace:
 def make_plan(options: argparse.Namespace) -> Plan:
     count = options.count or (2000 if options.times else 100_000)
     plan = Plan(
-        count, options.seed, skipped=frozenset(options.skip), wanted=frozenset(options.only)
+        count,
+        options.seed,
+        skipped=frozenset(options.skip),
+        wanted=frozenset(options.only),
+        numbers=frozenset(options.numbers),
     )
     return timing_plan(plan, options.rows) if options.times else plan
 
@@ -66,7 +71,7 @@ def main() -> None:
         check = check_times if options.times else check_answers
         report = check(session, plan, options.failures, show)
     # The shares that a run must reach are those of the whole mix of shapes.
-    problems = [] if plan.wanted or report.failures else report.shortfalls()
+    problems = [] if plan.wanted or plan.numbers or report.failures else report.shortfalls()
     print(report.table(), *problems, sep="\n")
     print(f"{len(report.failures)} failed, in {time.monotonic() - start:.0f} s")
     sys.exit(1 if report.failures or problems else 0)

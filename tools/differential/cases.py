@@ -24,6 +24,8 @@ class Plan:
     skipped: frozenset[str] = frozenset()
     # If any are given, each statement has one of these shapes.
     wanted: frozenset[str] = frozenset()
+    # If any are given, only the statements with these numbers, counted from 1.
+    numbers: frozenset[int] = frozenset()
     # For timing: tables of this size, and statements that change no setting.
     rows: int | None = None
 
@@ -54,11 +56,14 @@ class Case:
 def cases(session: Session, plan: Plan) -> Iterator[Case]:
     """Yield the plan's statements, each while its schema is in the database."""
     pgvector = session.cluster.server.has_extension("vector")
-    for number in range(plan.count):
-        if number % plan.per_schema == 0:
+    created = None
+    for number in sorted(n - 1 for n in plan.numbers) or range(plan.count):
+        first = number - number % plan.per_schema
+        if first != created:
             turn = STATISTICS[number // plan.per_schema % len(STATISTICS)] if plan.rows else None
-            schema = draw_schema(Random(f"schema {plan.seed} {number}"), pgvector, plan.rows, turn)
+            schema = draw_schema(Random(f"schema {plan.seed} {first}"), pgvector, plan.rows, turn)
             session.create(schema)
+            created = first
         rng = Random(f"statement {plan.seed} {number}")
         for attempt in count():
             statement = draw_statement(rng, schema, plan.skipped, tuned=not plan.rows)

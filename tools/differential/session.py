@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from os import sched_yield
+from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -122,11 +123,18 @@ class Session:
         }
         return [name for name, holds in facts.items() if holds]
 
+    def _processor_ms(self) -> float:
+        """The backend's processor time, which Linux brings up to date as it falls asleep."""
+        process = Path("/proc", str(self.conn.info.backend_pid))
+        while (process / "stat").read_text().rpartition(")")[2].split()[0] == "R":
+            sched_yield()
+        return int((process / "schedstat").read_text().split()[0]) / 1e6
+
     def time(self, commands: list[str], explain: bool) -> float:
-        """Run a transaction, leave its rows undecoded, and return milliseconds."""
-        start = perf_counter()
+        """Run a transaction, leave its rows undecoded, and return the backend's milliseconds."""
+        start = self._processor_ms()
         self._execute(commands, explain)
-        return 1000 * (perf_counter() - start)
+        return self._processor_ms() - start
 
     @contextmanager
     def rival(self, command: str | None) -> Iterator[None]:
