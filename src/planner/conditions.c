@@ -33,6 +33,9 @@
 #include "planner/subquery_filter.h"
 #include "table/cost.h"
 
+/* An estimate that is better by this factor is believed.  A judgement. */
+#define CLEAR_GAIN 10
+
 Bitmapset *
 conditions_outer_params(const PlannerInfo *root)
 {
@@ -96,9 +99,8 @@ columns_in_parent(const Bitmapset *columns, Oid partition, Oid parent)
 	return result;
 }
 
-/* May the condition prune this partition for some outer rows?  "<>" prunes only lists. */
-static bool
-may_prune(PlannerInfo *root, const RelOptInfo *rel, Node *clause)
+bool
+conditions_may_prune(PlannerInfo *root, const RelOptInfo *rel, Node *clause)
 {
 	bool is_unequal = is_opclause(clause) && get_oprrest(((OpExpr *) clause)->opno) == F_NEQSEL;
 	Oid partition = root->simple_rte_array[rel->relid]->relid;
@@ -134,28 +136,53 @@ is_query_qual(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan, No
 	if (!bms_overlap(scan_plan_add_params(NULL, clause), outer) || contain_subplans(clause))
 		return false;
 	return (plan->distance != NULL && contains(clause, plan->distance)) ||
-		   !(equals_outer_column(clause) || may_prune(root, rel, clause));
+		   !(equals_outer_column(clause) || conditions_may_prune(root, rel, clause));
 }
 
 /*
- * Does it convert or compute, so that a condition written before it may be its
- * guard?  Operators that compare, match or extract are taken not to, and nor is
- * arithmetic with a constant.
+ * Does the node itself convert or compute?  Operators that compare, match or extract are
+ * taken not to, and nor is arithmetic with a constant.
  */
 static bool
-may_need_guard(Node *node, void *unused)
+computes(Node *node)
+{
+	return IsA(node, CoerceViaIO) || IsA(node, CoerceToDomain) ||
+		   (IsA(node, FuncExpr) && !get_func_leakproof(((FuncExpr *) node)->funcid)) ||
+		   (IsA(node, OpExpr) && exprType(node) != BOOLOID &&
+			!IsA(llast(((OpExpr *) node)->args), Const));
+}
+
+/* A subquery that is run for the row fails if it gives a value twice, or if its own parts do. */
+static bool
+body_may_fail(Node *node, void *root)
+{
+	const SubPlan *call = (const SubPlan *) node;
+
+	if (node == NULL)
+		return false;
+	if (IsA(node, Query))
+		return query_tree_walker((Query *) node, body_may_fail, root, 0);
+	if (IsA(node, SubPlan) &&
+		(call->subLinkType == EXPR_SUBLINK || call->subLinkType == ROWCOMPARE_SUBLINK ||
+		 body_may_fail((Node *) subquery_filter_query(root, call), root)))
+		return true;
+	return computes(node) || expression_tree_walker(node, body_may_fail, root);
+}
+
+static bool
+may_need_guard(Node *node, void *root)
 {
 	if (node == NULL || !contain_var_clause(node))
 		return false;
-	if (IsA(node, CoerceViaIO) || IsA(node, CoerceToDomain) || IsA(node, SubPlan) ||
-		(IsA(node, FuncExpr) && !get_func_leakproof(((FuncExpr *) node)->funcid)) ||
-		(IsA(node, OpExpr) && exprType(node) != BOOLOID &&
-		 !IsA(llast(((OpExpr *) node)->args), Const)))
-		return true;
-	return expression_tree_walker(node, may_need_guard, unused);
+	if (IsA(node, SubPlan) && contain_var_clause((Node *) ((SubPlan *) node)->args))
+		return body_may_fail(node, root);
+	return computes(node) || expression_tree_walker(node, may_need_guard, root);
 }
 
-/* Would PostgreSQL test "first" before "second", and might it be there to prevent an error? */
+/*
+ * Would PostgreSQL test "first" before "second", and might it be there to prevent an error,
+ * as in "kind = q.kind AND code::int > 1"?
+ */
 static bool
 may_guard(PlannerInfo *root, const RelOptInfo *rel, RestrictInfo *first, RestrictInfo *second)
 {
@@ -163,6 +190,10 @@ may_guard(PlannerInfo *root, const RelOptInfo *rel, RestrictInfo *first, Restric
 	QualCost first_cost;
 	QualCost second_cost;
 	ListCell *cell;
+
+	if (second->security_level < root->qual_security_level || second->pseudoconstant ||
+		!may_need_guard((Node *) second->clause, root))
+		return false;
 
 	/* As in "id <> q.id", which drops one value. */
 	if (is_opclause(guard) && get_oprrest(((OpExpr *) guard)->opno) == F_NEQSEL &&
@@ -179,9 +210,14 @@ may_guard(PlannerInfo *root, const RelOptInfo *rel, RestrictInfo *first, Restric
 	return cell != NULL && lfirst(cell) == first;
 }
 
-/* Shared conditions are tested first, so one that a pair's condition guards must follow it. */
+/*
+ * Shared conditions are tested first, so a guarded one follows its guard to the pairs.  But one
+ * whose hash table depends on the outer row would build it for each pair, so then all are shared,
+ * and the queries are grouped.
+ */
 static void
-keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, List **shared, List **pairs)
+keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *outer, List **shared,
+				  List **pairs)
 {
 	for (int i = 0; i < list_length(*pairs); i++)
 	{
@@ -190,11 +226,15 @@ keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, List **shared, List 
 		foreach (cell, *shared)
 		{
 			RestrictInfo *info = lfirst(cell);
-			Node *clause = (Node *) info->clause;
 
-			if (info->security_level < root->qual_security_level || contain_subplans(clause) ||
-				!may_need_guard(clause, NULL) || !may_guard(root, rel, list_nth(*pairs, i), info))
+			if (!may_guard(root, rel, list_nth(*pairs, i), info))
 				continue;
+			if (subquery_filter_hashes_by(root, (Node *) info->clause, outer))
+			{
+				*shared = list_concat(*shared, *pairs);
+				*pairs = NIL;
+				return;
+			}
 			*pairs = lappend(*pairs, info);
 			*shared = foreach_delete_current(*shared, cell);
 		}
@@ -240,7 +280,7 @@ conditions_sort(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **share
 		else
 			*shared = lappend(*shared, info);
 	}
-	keep_guards_first(root, rel, shared, pairs);
+	keep_guards_first(root, rel, outer, shared, pairs);
 }
 
 /* A stand-in for the relation that has only these conditions, no joins, and returns row ids. */
@@ -358,7 +398,22 @@ plan_scan(PlannerInfo *root, RelOptInfo *rel, const List *conditions, const Cond
 	return path;
 }
 
-/* A few keys may match far fewer rows than the average, and only an index can find that out. */
+/*
+ * A few keys may match far fewer rows than the average, and only an index can find that out.
+ * But unless they come from a join, PostgreSQL would not look them up, so a scan of
+ * another index that it has chosen stays, if the estimates are at all close.
+ */
+static bool
+prefers_keys(const RelOptInfo *rel, const Condition *condition, const FilterFacts *keyed,
+			 const FilterFacts *best)
+{
+	if (best->reads_whole_table)
+		return keyed->collect_cost < best->collect_cost || !condition->has_many_keys;
+	return keyed->collect_cost *
+			   (list_member_ptr(rel->baserestrictinfo, condition->original) ? CLEAR_GAIN : 1) <
+		   best->collect_cost;
+}
+
 static Path *
 plan_rows(PlannerInfo *root, RelOptInfo *rel, const List *conditions, FilterFacts *facts)
 {
@@ -375,8 +430,7 @@ plan_rows(PlannerInfo *root, RelOptInfo *rel, const List *conditions, FilterFact
 						 : NULL;
 
 		test.per_tuple += condition->test.per_row;
-		if (path != NULL && (keyed.collect_cost < facts->collect_cost ||
-							 (facts->reads_whole_table && !condition->has_many_keys)))
+		if (path != NULL && prefers_keys(rel, condition, &keyed, facts))
 		{
 			best = path;
 			*facts = keyed;
@@ -416,7 +470,13 @@ make_conditions(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan, const 
 		if (contain_subplans((Node *) lfirst_node(RestrictInfo, cell)->clause))
 			plain = foreach_delete_current(plain, cell);
 	if (list_length(plain) < count)
-		load.rows = Max(rel->tuples * clauselist_selectivity(root, plain, 0, JOIN_INNER, NULL), 1);
+	{
+		FilterFacts facts;
+
+		plan_scan(root, rel, subquery_filter_plain_forms(root, plain), NULL, &facts);
+		load.rows = Max(rel->tuples * facts.selectivity, 1);
+		load.scan_time = facts.reads_whole_table ? facts.collect_cost : 0;
+	}
 	foreach (cell, infos)
 		conditions = lappend(conditions, subquery_filter_forms(root, rel, lfirst(cell), &load));
 	return conditions;
@@ -437,6 +497,33 @@ in_order_of(const List *infos, List *conditions)
 	return list_concat_unique_ptr(ordered, conditions);
 }
 
+/*
+ * A search applies a bound on the distance last.  One that guards another condition is
+ * tested in its turn too, like any other.
+ */
+static void
+add_guarding_bounds(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan, List **shared,
+					List **pairs)
+{
+	Bitmapset *outer = scan_plan_add_join_params(conditions_outer_params(root), plan->join_params);
+	List *sorted = list_concat_copy(*shared, *pairs);
+	ListCell *cell;
+	ListCell *other;
+
+	foreach (cell, list_difference_ptr(rel->baserestrictinfo, sorted))
+	{
+		RestrictInfo *bound = lfirst(cell);
+		bool is_own = !plan->facts.volatile_filter &&
+					  bms_overlap(scan_plan_add_params(NULL, (Node *) bound->clause), outer);
+		List **list = is_own ? pairs : shared;
+
+		foreach (other, sorted)
+			if (!bound->pseudoconstant && may_guard(root, rel, bound, lfirst(other)))
+				*list = list_append_unique_ptr(*list, bound);
+	}
+	keep_guards_first(root, rel, outer, shared, pairs);
+}
+
 List *
 conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 {
@@ -449,6 +536,8 @@ conditions_plan(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 	/* While they are sorted, the joins count as the table's own, so that they can fix a key. */
 	rel->baserestrictinfo = add_join_conditions(root, list_copy(own), plan->shared_quals);
 	conditions_sort(root, rel, plan, &shared, &pairs);
+	if (plan->range_quals != NIL)
+		add_guarding_bounds(root, rel, plan, &shared, &pairs);
 	rel->baserestrictinfo = own;
 	pairs = add_join_conditions(root, pairs, plan->query_quals);
 	plan->shared_conditions = make_conditions(root, rel, plan, shared, NIL, false);

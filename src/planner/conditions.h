@@ -15,6 +15,9 @@ extern Bitmapset *conditions_outer_params(const PlannerInfo *root);
 /* The relation's columns that an expression reads, numbered as by pull_varattnos. */
 extern Bitmapset *conditions_columns(void *expression, Index relid);
 
+/* May the condition prune this partition for some outer rows?  "<>" prunes only lists. */
+extern bool conditions_may_prune(PlannerInfo *root, const RelOptInfo *rel, Node *clause);
+
 /*
  * Sort the relation's conditions into the plan, beside any query_quals that it
  * has already, and return the paths of its rows plans.

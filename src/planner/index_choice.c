@@ -6,8 +6,12 @@
 #include "postgres.h"
 
 #include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/pg_class.h"
 #include "commands/defrem.h"
 #include "optimizer/paths.h"
+#include "utils/syscache.h"
 
 #include "index/describe.h"
 #include "planner/index_choice.h"
@@ -18,6 +22,34 @@ Oid
 index_choice_method(void)
 {
 	return get_index_am_oid("batchivf", true);
+}
+
+bool
+index_choice_exists(Oid table)
+{
+	Relation relation = table_open(table, AccessShareLock);
+	List *indexes = RelationGetIndexList(relation);
+	Oid method = indexes != NIL ? index_choice_method() : InvalidOid;
+	bool found = false;
+	ListCell *cell;
+
+	table_close(relation, NoLock);
+	foreach (cell, indexes)
+	{
+		HeapTuple row = SearchSysCache1(RELOID, ObjectIdGetDatum(lfirst_oid(cell)));
+
+		if (!HeapTupleIsValid(row))
+			continue;
+		found |= ((Form_pg_class) GETSTRUCT(row))->relam == method;
+		ReleaseSysCache(row);
+	}
+	return found;
+}
+
+bool
+index_choice_is_possible(PlannerInfo *root, const RelOptInfo *rel)
+{
+	return rel->indexlist != NIL && index_choice_exists(root->simple_rte_array[rel->relid]->relid);
 }
 
 Metric

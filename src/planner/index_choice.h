@@ -22,7 +22,9 @@ typedef struct IndexChoice
 	bool other_method; /* that one is pgvector's */
 } IndexChoice;
 
-extern Oid index_choice_method(void); /* the batchivf access method, or InvalidOid */
+extern Oid index_choice_method(void);		/* the batchivf access method, or InvalidOid */
+extern bool index_choice_exists(Oid table); /* has it a batchivf index? */
+extern bool index_choice_is_possible(PlannerInfo *root, const RelOptInfo *rel); /* the same */
 extern Metric index_choice_metric(Oid index);
 extern Oid index_choice_type(Oid index); /* of its vectors */
 

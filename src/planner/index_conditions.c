@@ -22,6 +22,8 @@
 #include "optimizer/optimizer.h"
 #include "optimizer/paths.h"
 #include "optimizer/restrictinfo.h"
+#include "parser/parse_coerce.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
@@ -199,23 +201,57 @@ match_clause(const Match *match, Node *clause)
 	return qual != NULL ? qual : match_boolean(match, clause, true);
 }
 
+static bool
+is_about_time(const FormData_pg_proc *function)
+{
+	for (int i = -1; i < function->pronargs; i++)
+	{
+		char category =
+			TypeCategory(i < 0 ? function->prorettype : function->proargtypes.values[i]);
+
+		if (category == TYPCATEGORY_DATETIME || category == TYPCATEGORY_TIMESPAN)
+			return true;
+	}
+	return false;
+}
+
 /*
  * Might the function do more than compute?  Then its error on a dead row could not be caught
- * without a subtransaction.  *on_row says whether it gets a row's values.
+ * without a subtransaction.  An extension's may do anything, unless it is leakproof and so raises
+ * none.  Of the stable ones, those that read the clock, the time zone or a setting are known.
+ * *on_row says whether it gets a row's values.
  */
 static bool
 is_impure(Oid function, void *on_row)
 {
 	HeapTuple tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
 	const FormData_pg_proc *form = (Form_pg_proc) GETSTRUCT(tuple);
-	bool pure = (form->prolang == INTERNALlanguageId || form->prolang == ClanguageId) &&
-				!form->prosecdef &&
-				(form->provolatile == PROVOLATILE_IMMUTABLE ||
-				 (form->provolatile == PROVOLATILE_STABLE && form->prolang == INTERNALlanguageId &&
-				  !*(bool *) on_row));
+	bool is_built_in = function < FirstGenbkiObjectId && form->prolang == INTERNALlanguageId;
+	bool pure;
 
+	if (form->provolatile == PROVOLATILE_IMMUTABLE)
+		pure = is_built_in ||
+			   (form->proleakproof && form->prolang == ClanguageId && !form->prosecdef &&
+				heap_attisnull(tuple, Anum_pg_proc_proconfig, NULL));
+	else
+		pure = is_built_in && form->provolatile == PROVOLATILE_STABLE && !*(bool *) on_row &&
+			   (is_about_time(form) || function == F_CURRENT_SETTING_TEXT ||
+				function == F_CURRENT_SETTING_TEXT_BOOL);
 	ReleaseSysCache(tuple);
 	return !pure;
+}
+
+/* Built-in functions of arrays, ranges and rows call the functions of the types within. */
+static bool
+holds_foreign_type(Oid type)
+{
+	Oid element = get_base_element_type(type);
+
+	type = getBaseType(OidIsValid(element) ? element : type);
+	if (type == RECORDOID)
+		return true;
+	return type >= FirstGenbkiObjectId && !type_is_enum(type) &&
+		   (OidIsValid(element) || get_typtype(type) != TYPTYPE_BASE);
 }
 
 static bool
@@ -235,6 +271,12 @@ needs_table(Node *node, void *match)
 
 	if (node == NULL)
 		return false;
+	if ((IsA(node, Var) || IsA(node, Const) || IsA(node, Param) || IsA(node, ArrayExpr) ||
+		 IsA(node, RowExpr) || IsA(node, MinMaxExpr)) &&
+		holds_foreign_type(exprType(node)))
+		return true;
+	if (IsA(node, MinMaxExpr) && getBaseType(exprType(node)) >= FirstGenbkiObjectId)
+		return true;
 	if (IsA(node, Var))
 		return !is_included_column(match, (Var *) node);
 	if (IsA(node, SubPlan) || IsA(node, AlternativeSubPlan) || IsA(node, CoerceToDomain) ||

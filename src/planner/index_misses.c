@@ -52,15 +52,6 @@ static const Advice obstacles[] = {
 							"subquery that has its own LIMIT."},
 };
 
-/* pgvector's functions, which no index serves. */
-static const struct
-{
-	const char *name;
-	const char *symbol; /* of the operator */
-} distance_functions[] = {{"l2_distance", "<->"},	   {"cosine_distance", "<=>"},
-						  {"inner_product", "<#>"},	   {"l1_distance", "<+>"},
-						  {"hamming_distance", "<~>"}, {"jaccard_distance", "<%>"}};
-
 /* One distance, on values of one table that have an index. */
 typedef struct Miss
 {
@@ -70,7 +61,7 @@ typedef struct Miss
 	RelOptInfo *rel; /* a table, or the partition that has the index */
 	IndexChoice choice;
 	const char *symbol; /* of the operator */
-	bool is_function;
+	bool is_function;	/* inner_product(), which no index serves */
 	bool is_cast;
 	Node *query;
 } Miss;
@@ -136,8 +127,8 @@ static Advice
 advise_on_distance(const Miss *miss, Oid index)
 {
 	if (miss->is_function)
-		return (Advice){"The distance is written as a function.",
-						psprintf("Use the operator %s.", miss->symbol)};
+		return (Advice){"The inner product is written as a function.",
+						"Use the operator <#>, which gives its negative."};
 	if (miss->is_cast)
 		return (Advice){
 			"The operator casts the indexed values to the type of the query vector.",
@@ -218,22 +209,14 @@ report(const Miss *miss)
 static List *
 match_distance(Node *node, Miss *miss)
 {
-	const char *name;
+	Space *space = knn_distance_space(node);
 
-	miss->is_function = IsA(node, FuncExpr);
-	if (IsA(node, OpExpr) && space_for_operator(((OpExpr *) node)->opno) != NULL)
-	{
-		miss->symbol = get_opname(((OpExpr *) node)->opno);
-		return ((OpExpr *) node)->args;
-	}
-	name = miss->is_function ? get_func_name(((FuncExpr *) node)->funcid) : "";
-	for (int i = 0; i < lengthof(distance_functions); i++)
-		if (strcmp(name, distance_functions[i].name) == 0)
-		{
-			miss->symbol = distance_functions[i].symbol;
-			return ((FuncExpr *) node)->args;
-		}
-	return NIL;
+	miss->is_function = space == NULL && IsA(node, FuncExpr) &&
+						strcmp(get_func_name(((FuncExpr *) node)->funcid), "inner_product") == 0;
+	if (space == NULL && !miss->is_function)
+		return NIL;
+	miss->symbol = space != NULL ? get_opname(space->distance_op) : "<#>";
+	return IsA(node, OpExpr) ? ((OpExpr *) node)->args : ((FuncExpr *) node)->args;
 }
 
 /* Of two indexed sides, as in a self-join, either may be the one that is searched. */

@@ -62,6 +62,7 @@ typedef struct JoinFilter
 	PlannerInfo *root;
 	RelOptInfo *leaf; /* the first to be planned, which stands for all */
 	Relids table;
+	Relids joined;	 /* with it already, as the source of query vectors */
 	Relids tested;	 /* the tables whose rows a semi or anti join only looks for */
 	Relids absent;	 /* those of anti joins, whose columns are NULL above */
 	bool is_enough;	 /* the scan's rows are the joins' rows */
@@ -143,6 +144,9 @@ add_clauses(JoinFilter *filter, Block *block, Node *quals, bool is_top)
 
 		if (is_top && (bms_equal(reads, filter->table) || (reads == NULL && !is_volatile)))
 			continue;
+		if (is_top && filter->joined != NULL && !is_volatile &&
+			bms_is_subset(reads, bms_union(filter->joined, filter->table)))
+			continue;
 		if (is_null_test_of(clause, filter->absent))
 			continue;
 		if (is_volatile || is_bound_to_level(clause, NULL))
@@ -184,7 +188,9 @@ flatten(JoinFilter *filter, Node *item, Block *block, bool is_top)
 		if (!bms_is_member(relid, filter->root->all_baserels))
 			return true;
 		block->tables = bms_add_member(block->tables, relid);
-		return bms_is_member(relid, filter->table) ? is_top : can_read_twice(filter->root, relid);
+		if (bms_is_member(relid, filter->table) || bms_is_member(relid, filter->joined))
+			return is_top;
+		return can_read_twice(filter->root, relid);
 	}
 	if (IsA(item, FromExpr))
 	{
@@ -531,8 +537,11 @@ derive_conditions(JoinFilter *filter)
 	if (!flatten(filter, (Node *) filter->root->parse->jointree, &rest, true) ||
 		!bms_is_subset(bms_union(tables_read(rest.terms), filter->table), rest.tables))
 		return false;
-	filter->is_enough = joins_only_filter(filter, &rest);
-	rest.tables = bms_difference(rest.tables, filter->table);
+	if (bms_overlap(tables_read(rest.terms), filter->joined) ||
+		!bms_is_subset(filter->joined, bms_difference(rest.tables, filter->tested)))
+		return false;
+	filter->is_enough = filter->joined == NULL && joins_only_filter(filter, &rest);
+	rest.tables = bms_difference(rest.tables, bms_union(filter->table, filter->joined));
 	while ((relid = bms_next_member(rest.tables, -1)) >= 0)
 	{
 		Block block = take_connected(filter, &rest, relid);
@@ -601,6 +610,23 @@ join_filter_absorb(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 	plan->join_filter = filter;
 	plan->shared_quals = (List *) path_translate(root, (Node *) filter->shared, rel);
 	plan->query_quals = (List *) path_translate(root, (Node *) filter->per_query, rel);
+	return true;
+}
+
+/* The subqueries could not outlive a genetic search's memory. */
+bool
+join_filter_absorb_later(PlannerInfo *root, const RelOptInfo *joinrel, RelOptInfo *leaf,
+						 ScanPlan *plan)
+{
+	JoinFilter filter = {root, leaf, IS_OTHER_REL(leaf) ? leaf->top_parent_relids : leaf->relids};
+
+	filter.joined =
+		bms_difference(bms_intersect(joinrel->relids, root->all_baserels), filter.table);
+	if (CurrentMemoryContext != root->planner_cxt || !derive_conditions(&filter) ||
+		bms_overlap(filter.table, filter.tested))
+		return false;
+	plan->shared_quals = filter.shared;
+	plan->query_quals = filter.per_query;
 	return true;
 }
 

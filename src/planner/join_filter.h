@@ -16,6 +16,14 @@
  */
 extern bool join_filter_absorb(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan);
 
+/*
+ * The same where the query vector comes from the other side of "joinrel", for the joins that are
+ * still to come.  "leaf" is the searched table or its first partition, and the conditions are
+ * on the table.
+ */
+extern bool join_filter_absorb_later(PlannerInfo *root, const RelOptInfo *joinrel, RelOptInfo *leaf,
+									 ScanPlan *plan);
+
 /* For each join as it is planned: tell it how few rows such a scan has, or do without it. */
 extern void join_filter_adjust(PlannerInfo *root, RelOptInfo *joinrel);
 

@@ -31,22 +31,9 @@
 static bool
 match_distance(Expr *expression, ScanPlan *plan)
 {
-	OpExpr *distance = (OpExpr *) expression;
-	Space *space = is_opclause(expression) ? space_for_distance(distance) : NULL;
-	bool commuted;
+	Space *space = knn_distance_space((Node *) expression);
 
-	if (space == NULL)
-		return false;
-	commuted = formula_varies(lsecond(distance->args));
-	if (commuted && (formula_varies(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
-		return false;
-
-	plan->facts.type = space->type;
-	plan->facts.metric = space->metric;
-	plan->distance = expression;
-	plan->vector = list_nth(distance->args, commuted);
-	plan->query = list_nth(distance->args, !commuted);
-	return true;
+	return space != NULL && knn_take_distance(expression, space, plan);
 }
 
 /* Is the formula known to go this way as the distance grows? */
@@ -79,7 +66,7 @@ find_distance(Node *node, void *found)
 		return false;
 	if (IsA(node, RestrictInfo))
 		return find_distance((Node *) ((RestrictInfo *) node)->clause, found);
-	if (!is_opclause(node) || space_for_operator(((OpExpr *) node)->opno) == NULL)
+	if (knn_distance_space(node) == NULL)
 		return expression_tree_walker(node, find_distance, found);
 	*(Node **) found = node;
 	return true;
@@ -128,9 +115,8 @@ is_joined_optionally(const PlannerInfo *root, int relid, Relids joined)
 	return false;
 }
 
-/* Are the joins still to come all left joins, with no WHERE clause over them? */
-static bool
-later_joins_keep_rows(const PlannerInfo *root, const RelOptInfo *joinrel)
+bool
+join_keeps_rows_later(const PlannerInfo *root, const RelOptInfo *joinrel)
 {
 	Relids later = bms_difference(root->all_baserels, joinrel->relids);
 	ListCell *cell;
@@ -322,12 +308,20 @@ match_window(PlannerInfo *root, Relids outer, ScanPlan *plan)
 		WindowFunc *function = lfirst(cell);
 		bool has_ties = function->winfnoid != F_ROW_NUMBER || list_length(keys) > 1;
 
-		/* Any number of rows may lie within a dense rank, but the first is as in rank(). */
 		plan->limit = bound_as_limit(run_bound(window, function));
 		plan->facts.mode = has_ties ? SCAN_WITH_TIES : SCAN_LIMIT;
-		if (plan->limit != NULL &&
-			(function->winfnoid != F_DENSE_RANK_ || equal(plan->limit, demand_make_count(1))))
+		if (plan->limit == NULL)
+			continue;
+		if (function->winfnoid != F_DENSE_RANK_ || equal(plan->limit, demand_make_count(1)))
 			return key;
+
+		/* A dense rank counts distances, as groups.  Further keys only make it stop sooner. */
+		if (key != NULL)
+		{
+			plan->groups = list_make1(key);
+			plan->group_operators = list_make1_oid(plan->facts.order_operator);
+			return key;
+		}
 	}
 	return NULL;
 }
@@ -350,7 +344,7 @@ match_demand(PlannerInfo *root, ScanPlan *plan)
 }
 
 Expr *
-join_match_limit(PlannerInfo *root, const RelOptInfo *joinrel, Relids outer, ScanPlan *plan)
+join_match_limit(PlannerInfo *root, Relids outer, ScanPlan *plan)
 {
 	const Query *query = root->parse;
 	Expr *key = NULL;
@@ -365,5 +359,5 @@ join_match_limit(PlannerInfo *root, const RelOptInfo *joinrel, Relids outer, Sca
 									 : match_limit(root, outer, plan);
 	if (key == NULL)
 		key = match_demand(root, plan);
-	return key != NULL && later_joins_keep_rows(root, joinrel) ? key : NULL;
+	return key;
 }

@@ -14,8 +14,10 @@
  * only the first few by some sort key?  If so, return that key, and set the
  * plan's mode, limit, direction and groups.
  */
-extern Expr *join_match_limit(PlannerInfo *root, const RelOptInfo *joinrel, Relids outer,
-							  ScanPlan *plan);
+extern Expr *join_match_limit(PlannerInfo *root, Relids outer, ScanPlan *plan);
+
+/* Are the joins still to come all left joins, with no WHERE clause over them? */
+extern bool join_keeps_rows_later(const PlannerInfo *root, const RelOptInfo *joinrel);
 
 /*
  * If that key, with the outer row's values as parameters, puts the nearest rows

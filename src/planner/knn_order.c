@@ -26,7 +26,35 @@ table_of(const RelOptInfo *rel)
 	return IS_OTHER_REL(rel) ? rel->top_parent_relids : rel->relids;
 }
 
-/* The level's key, if it is a formula of an operator on this table's rows; else NULL. */
+Space *
+knn_distance_space(const Node *node)
+{
+	const FuncExpr *call = (const FuncExpr *) node;
+
+	if (is_funcclause(node))
+		return space_for_distance(
+			&(OpExpr){.opno = space_operator_of(call->funcid), .args = call->args});
+	return is_opclause(node) ? space_for_distance((const OpExpr *) node) : NULL;
+}
+
+bool
+knn_take_distance(Expr *distance, const Space *space, ScanPlan *plan)
+{
+	List *sides =
+		is_opclause(distance) ? ((OpExpr *) distance)->args : ((FuncExpr *) distance)->args;
+	bool commuted = formula_varies(lsecond(sides));
+
+	if (commuted && (formula_varies(linitial(sides)) || space->metric == METRIC_MAXSIM))
+		return false;
+	plan->facts.type = space->type;
+	plan->facts.metric = space->metric;
+	plan->distance = distance;
+	plan->vector = list_nth(sides, commuted);
+	plan->query = list_nth(sides, !commuted);
+	return true;
+}
+
+/* The level's key, if it is a formula of something on this table's rows; else NULL. */
 static Formula *
 sorting_formula(PlannerInfo *root, const RelOptInfo *rel, Demand *demand)
 {
@@ -37,8 +65,7 @@ sorting_formula(PlannerInfo *root, const RelOptInfo *rel, Demand *demand)
 		contain_volatile_functions((Node *) demand->key.expression))
 		return NULL;
 	formula = formula_parse(demand->key.expression);
-	if (!IsA(formula->input, OpExpr) || list_length(((OpExpr *) formula->input)->args) != 2 ||
-		!bms_equal(pull_varnos(root, (Node *) list_make2(formula->input, demand->groups)),
+	if (!bms_equal(pull_varnos(root, (Node *) list_make2(formula->input, demand->groups)),
 				   table_of(rel)))
 		return NULL;
 	return formula;
@@ -88,6 +115,8 @@ knn_allows_open_ended(PlannerInfo *root)
 /*
  * Rounding can disturb a formula's order in its last digit, so that is left to a Sort
  * where there is a choice.  Several tables get a Sort too, which becomes a BatchIvfMerge.
+ * So do further sort keys: a Sort starts sooner than an incremental one, and takes many ties
+ * faster.
  */
 List *
 knn_pathkeys(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan)
@@ -97,7 +126,8 @@ knn_pathkeys(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan)
 
 	if (key == NULL || plan->groups != NIL ||
 		(plan->facts.mode != SCAN_OPEN_ENDED && plan->order != NULL) ||
-		(plan->facts.mode == SCAN_LIMIT && IS_OTHER_REL(rel)))
+		(plan->facts.mode == SCAN_LIMIT && IS_OTHER_REL(rel)) ||
+		(plan->facts.mode == SCAN_WITH_TIES && list_length(root->query_pathkeys) > 1))
 		return NIL;
 	return list_make1(key);
 }
@@ -135,31 +165,23 @@ knn_match_demand(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan)
 {
 	Demand demand;
 	Formula *formula = sorting_formula(root, rel, &demand);
-	Space *space = formula != NULL ? space_for_distance((OpExpr *) formula->input) : NULL;
+	Space *space = formula != NULL ? knn_distance_space((Node *) formula->input) : NULL;
 	bool joined = bms_membership(root->all_baserels) != BMS_SINGLETON;
-	OpExpr *distance;
-	bool commuted;
 
 	if (space == NULL || !may_put_nearest_first(formula, demand.key, space->metric) ||
 		(demand.groups != NIL && !can_search_groups(rel, &demand, formula)))
 		return false;
 
-	distance = (OpExpr *) path_translate(root, (Node *) formula->input, rel);
-	commuted = formula_varies(lsecond(distance->args));
-	if (commuted && (formula_varies(linitial(distance->args)) || space->metric == METRIC_MAXSIM))
+	if (!knn_take_distance((Expr *) path_translate(root, (Node *) formula->input, rel), space,
+						   plan))
 		return false;
 
 	plan->facts.mode = joined ? SCAN_OPEN_ENDED : knn_limited_mode(root);
-	plan->facts.type = space->type;
-	plan->facts.metric = space->metric;
 	plan->facts.order_operator = demand.key.sort_operator;
 	plan->facts.descending = sort_key_descends(demand.key);
 	plan->facts.nulls_first = demand.key.nulls_first;
 	plan->facts.leaders_may_lose = demand.leaders_may_lose;
 	plan->facts.limit_level = demand.level;
-	plan->distance = (Expr *) distance;
-	plan->vector = list_nth(distance->args, commuted);
-	plan->query = list_nth(distance->args, !commuted);
 	plan->limit = demand.count;
 	plan->page = demand.page;
 	if (formula->steps != NIL)

@@ -8,6 +8,14 @@
 #include "nodes/pathnodes.h"
 
 #include "table/scan_plan.h"
+#include "types/space.h"
+
+/* If the node is a distance, as an operator or as its function: its space.  Else NULL. */
+extern Space *knn_distance_space(const Node *node);
+
+/* Put such a distance and its two sides in the plan; false unless one side is the same for all
+ * rows. */
+extern bool knn_take_distance(Expr *distance, const Space *space, ScanPlan *plan);
 
 /*
  * If the level's Demand is by a distance to this table's rows, fill in the plan's

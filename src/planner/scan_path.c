@@ -148,29 +148,16 @@ scan_path_for_batch(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, const In
 	replace_paths(rel, scan_path_make(root, rel, plan, choice));
 }
 
-static bool
-has_batchivf_index(const RelOptInfo *rel, Oid method)
-{
-	ListCell *cell;
-
-	foreach (cell, rel->indexlist)
-		if (((IndexOptInfo *) lfirst(cell))->relam == method)
-			return true;
-	return false;
-}
-
 /* A partition without an index joins the shared scan if another partition has one. */
 static bool
 sibling_has_index(PlannerInfo *root, const RelOptInfo *rel)
 {
-	Oid method = index_choice_method();
-
 	for (int i = 1; IS_OTHER_REL(rel) && i < root->simple_rel_array_size; i++)
 	{
 		RelOptInfo *other = root->simple_rel_array[i];
 		ScanPlan plan = {0};
 
-		if (other != NULL && other != rel && has_batchivf_index(other, method) &&
+		if (other != NULL && other != rel && index_choice_is_possible(root, other) &&
 			!root->simple_rte_array[i]->inh &&
 			bms_equal(other->top_parent_relids, rel->top_parent_relids) &&
 			knn_match_demand(root, other, &plan) &&
@@ -241,7 +228,7 @@ static bool
 can_search(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *rte, ScanPlan *plan,
 		   IndexChoice *choice)
 {
-	if ((!IS_OTHER_REL(rel) && !has_batchivf_index(rel, index_choice_method())) ||
+	if ((!IS_OTHER_REL(rel) && !index_choice_is_possible(root, rel)) ||
 		!knn_match_demand(root, rel, plan) || !scan_path_applies(root, rel, rte))
 		return false;
 	*choice = index_choose(rel, plan->vector, plan->facts.metric, InvalidOid);

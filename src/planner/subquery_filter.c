@@ -40,6 +40,10 @@
 #define TESTS_FOR_QUERY 50
 #define TESTS_FOR_BATCH 400
 
+/* What a hash table may cost even if it turns out to be needless: of a scan, or once in all. */
+#define HARMLESS_SHARE 0.5
+#define HARMLESS_TIME 700.0
+
 #define MANY_KEYS 1000
 
 /* Rewrites a condition with one plan for each subquery. */
@@ -113,28 +117,62 @@ names_params(Node *node, void *params)
 	return expression_tree_walker(node, names_params, params);
 }
 
-static Query *
-query_of(const PlannerInfo *root, const SubPlan *call)
+Query *
+subquery_filter_query(const PlannerInfo *root, const SubPlan *call)
 {
 	return list_nth_node(PlannerInfo, root->glob->subroots, call->plan_id - 1)->parse;
 }
 
-/* A hash table that depends on the outer row is built again for each group of queries. */
+static bool
+table_reads(const PlannerInfo *root, const SubPlan *hashed, const Bitmapset *params)
+{
+	return names_params((Node *) subquery_filter_query(root, hashed), (void *) params);
+}
+
+typedef struct HashSearch
+{
+	PlannerInfo *root;
+	const Bitmapset *params;
+} HashSearch;
+
+static bool
+find_hash_table(Node *node, void *arg)
+{
+	const HashSearch *search = arg;
+
+	if (node == NULL || IsA(node, AlternativeSubPlan))
+		return false;
+	return (IsA(node, SubPlan) && ((SubPlan *) node)->useHashTable &&
+			table_reads(search->root, (SubPlan *) node, search->params)) ||
+		   expression_tree_walker(node, find_hash_table, arg);
+}
+
+bool
+subquery_filter_hashes_by(PlannerInfo *root, Node *clause, const Bitmapset *params)
+{
+	return find_hash_table(clause, &(HashSearch){root, params});
+}
+
+/*
+ * A hash table that depends on the outer row is built again for each group of queries.  A scan
+ * may meet far more rows than were estimated, so it hashes whenever that can do little harm.
+ */
 static bool
 prefers_hashed(PlannerInfo *root, const SubqueryPlans *plans, const TestLoad *load, bool for_scan)
 {
-	double tests = load->rows;
+	bool is_once;
 
 	if (plans->hashed == NULL || plans->probe == NULL)
 		return plans->hashed != NULL;
-	if (!for_scan && load->is_per_pair)
-		return false;
-	if (!for_scan)
-		tests = Min(tests, load->is_batch && !names_params((Node *) query_of(root, plans->hashed),
-														   (void *) load->outer_params)
-							   ? TESTS_FOR_BATCH
-							   : TESTS_FOR_QUERY);
-	return plans->hash_time < tests * plans->probe_time;
+	is_once = !table_reads(root, plans->hashed, load->outer_params);
+	if (for_scan)
+		return plans->hash_time <
+			   Max(load->rows * plans->probe_time,
+				   Max(load->scan_time * HARMLESS_SHARE, is_once * HARMLESS_TIME));
+	return !load->is_per_pair &&
+		   plans->hash_time <
+			   plans->probe_time *
+				   Min(load->rows, load->is_batch && is_once ? TESTS_FOR_BATCH : TESTS_FOR_QUERY);
 }
 
 /*
@@ -349,4 +387,15 @@ subquery_filter_forms(PlannerInfo *root, RelOptInfo *rel, RestrictInfo *info, co
 	if (IS_OTHER_REL(rel) || condition->keys.startup == 0)
 		materialize(root, plans.hashed);
 	return condition;
+}
+
+List *
+subquery_filter_plain_forms(PlannerInfo *root, const List *infos)
+{
+	List *conditions = NIL;
+	ListCell *cell;
+
+	foreach (cell, infos)
+		conditions = lappend(conditions, subquery_filter_forms(root, NULL, lfirst(cell), NULL));
+	return conditions;
 }

@@ -37,6 +37,7 @@ typedef struct Condition
 typedef struct TestLoad
 {
 	double rows;	  /* that the conditions without subqueries keep */
+	double scan_time; /* of finding those, if that reads the whole table; else 0 */
 	bool is_batch;	  /* many queries may share the results */
 	bool is_per_pair; /* it is tested again for each query */
 	const Bitmapset *outer_params;
@@ -47,6 +48,15 @@ extern SubqueryPlans subquery_filter_examine(PlannerInfo *root, Node *node);
 
 extern Condition *subquery_filter_forms(PlannerInfo *root, RelOptInfo *rel, RestrictInfo *info,
 										const TestLoad *load);
+
+/* A Condition for each of these RestrictInfos, which have no subquery. */
+extern List *subquery_filter_plain_forms(PlannerInfo *root, const List *infos);
+
+/* The subquery, as the planner has left it. */
+extern Query *subquery_filter_query(const PlannerInfo *root, const SubPlan *call);
+
+/* Has the clause a subquery that can only be hashed, and that reads any of these parameters? */
+extern bool subquery_filter_hashes_by(PlannerInfo *root, Node *clause, const Bitmapset *params);
 
 /* Of an expression on one table; for a partition's column, in the whole table. */
 extern double subquery_filter_distinct_values(PlannerInfo *root, Node *key);

@@ -21,6 +21,7 @@
 #include "optimizer/tlist.h"
 
 #include "compat.h"
+#include "planner/join_filter.h"
 #include "planner/join_shapes.h"
 #include "planner/path_walk.h"
 #include "planner/scan_path.h"
@@ -29,6 +30,9 @@
 
 /* Comparing fewer rows than this with a query costs less than a search.  A judgement. */
 #define FEWEST_ROWS 100
+
+/* Without statistics, an equality is said to leave fewer rows than this of most tables. */
+#define DOUBTFUL_ROWS 5000
 
 /* A search that must return more than this share of the rows saves nothing.  A judgement. */
 #define LARGEST_SHARE 0.125
@@ -229,27 +233,6 @@ add_leaves(PlannerInfo *root, RelOptInfo *rel, List *leaves)
 	return leaves;
 }
 
-static bool
-has_batchivf_index(const List *leaves)
-{
-	Oid method = InvalidOid;
-	ListCell *leaf;
-	ListCell *cell;
-
-	foreach (leaf, leaves)
-		foreach (cell, lfirst_node(RelOptInfo, leaf)->indexlist)
-		{
-			IndexOptInfo *index = lfirst(cell);
-
-			if (index->amhasgettuple)
-				continue;
-			method = OidIsValid(method) ? method : index_choice_method();
-			if (index->relam == method)
-				return true;
-		}
-	return false;
-}
-
 /* Returns NULL unless every leaf can be scanned, and some leaf has an index for the distance. */
 static Path *
 make_inner_path(VectorJoin *join, const List *leaves)
@@ -272,6 +255,8 @@ make_inner_path(VectorJoin *join, const List *leaves)
 		plan->vector = (Expr *) path_translate(root, (Node *) plan->vector, leaf);
 		plan->order = (Expr *) path_translate(root, (Node *) plan->order, leaf);
 		plan->groups = (List *) path_translate(root, (Node *) plan->groups, leaf);
+		plan->shared_quals = (List *) path_translate(root, (Node *) plan->shared_quals, leaf);
+		plan->query_quals = (List *) path_translate(root, (Node *) plan->query_quals, leaf);
 		plan->join_params = join->params;
 		plan->facts.batching = BATCHING_NO_JOIN;
 		choice = index_choose(leaf, plan->vector, plan->facts.metric, InvalidOid);
@@ -373,12 +358,28 @@ reads_both_sides(const VectorJoin *join)
 static bool
 can_search_inner_side(const VectorJoin *join, List **leaves)
 {
+	ListCell *cell;
+
 	if (join->table->reloptkind != RELOPT_BASEREL ||
 		!bms_is_subset(join->table->lateral_relids, join->outer->relids) ||
 		contain_volatile_functions((Node *) join->extra->restrictlist))
 		return false;
 	*leaves = add_leaves(join->root, join->table, NIL);
-	return has_batchivf_index(*leaves);
+	foreach (cell, *leaves)
+		if (index_choice_is_possible(join->root, lfirst(cell)))
+			return true;
+	return false;
+}
+
+/*
+ * A filter that is said to leave few rows may leave one, the query vector's.  Then each of
+ * the many rows on the other side would start a search for it.
+ */
+static bool
+may_be_wrong_side(const VectorJoin *join, double rows_each)
+{
+	return join->table->baserestrictinfo != NIL && rows_each < DOUBTFUL_ROWS &&
+		   join->outer->rows > rows_each;
 }
 
 /* The joins that give each outer row's nearest rows, if the query level needs no others. */
@@ -394,13 +395,13 @@ join_nearest(VectorJoin join)
 	ListCell *cell;
 
 	if (can_search_inner_side(&join, &leaves))
-		key = join_match_limit(join.root, join.joinrel, join.outer->relids, &join.plan);
+		key = join_match_limit(join.root, join.outer->relids, &join.plan);
 	if (key == NULL || !join_match_key((Expr *) below_join((Node *) key, &join), &join.plan) ||
 		!reads_both_sides(&join))
 		return NIL;
 
 	join.plan.groups = (List *) below_join((Node *) join.plan.groups, &join);
-	if (join.plan.groups != NIL &&
+	if (join.plan.groups != NIL && !equal(join.plan.groups, list_make1(join.plan.distance)) &&
 		(!bms_equal(pull_varnos(join.root, (Node *) join.plan.groups), join.table->relids) ||
 		 scan_plan_add_params(NULL, (Node *) join.plan.groups) != NULL))
 		return NIL;
@@ -411,7 +412,11 @@ join_nearest(VectorJoin join)
 	limit = (const Const *) join.plan.limit;
 	if (IsA(limit, Const) && !limit->constisnull)
 		wanted = (double) DatumGetInt64(limit->constvalue);
-	if (!search_pays(&join, &rows_each) || wanted > Max(rows_each * LARGEST_SHARE, FEWEST_ROWS))
+	if (!search_pays(&join, &rows_each) || wanted > Max(rows_each * LARGEST_SHARE, FEWEST_ROWS) ||
+		may_be_wrong_side(&join, rows_each))
+		return NIL;
+	if (!join_keeps_rows_later(join.root, join.joinrel) &&
+		!join_filter_absorb_later(join.root, join.joinrel, linitial(leaves), &join.plan))
 		return NIL;
 	inner = make_inner_path(&join, leaves);
 	if (inner == NULL)

@@ -30,24 +30,6 @@
 #include "shard/shard_path.h"
 #include "shard/shard_scan.h"
 
-static bool
-has_batchivf_index(Oid table)
-{
-	Relation relation = table_open(table, AccessShareLock);
-	bool found = false;
-	ListCell *cell;
-
-	foreach (cell, RelationGetIndexList(relation))
-	{
-		Relation index = index_open(lfirst_oid(cell), AccessShareLock);
-
-		found |= index->rd_rel->relam == index_choice_method();
-		index_close(index, NoLock);
-	}
-	table_close(relation, NoLock);
-	return found;
-}
-
 /* A foreign table can have no index, so the sign is one on its parent, or its server's word. */
 static bool
 is_marked(const RelOptInfo *rel, Oid table)
@@ -57,7 +39,7 @@ is_marked(const RelOptInfo *rel, Oid table)
 	ListCell *cell;
 
 	foreach (cell, ancestors)
-		if (has_batchivf_index(lfirst_oid(cell)))
+		if (index_choice_exists(lfirst_oid(cell)))
 			return true;
 	foreach (cell, GetForeignServer(rel->serverid)->options)
 		if (strcmp(lfirst_node(DefElem, cell)->defname, "extensions") == 0)
@@ -65,23 +47,6 @@ is_marked(const RelOptInfo *rel, Oid table)
 	foreach (cell, extensions)
 		if (strcmp(lfirst(cell), "batchivf") == 0)
 			return OidIsValid(index_choice_method());
-	return false;
-}
-
-/* Can "column <> value" prune this table?  Only partitioning by list allows that. */
-static bool
-inequality_may_prune(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *columns)
-{
-	Relation table = table_open(root->simple_rte_array[rel->relid]->relid, NoLock);
-	bool is_key = bms_overlap(conditions_columns(RelationGetPartitionQual(table), 1), columns);
-
-	table_close(table, NoLock);
-	while (is_key && IS_OTHER_REL(rel))
-	{
-		rel = root->simple_rel_array[root->append_rel_array[rel->relid]->parent_relid];
-		if (rel->part_scheme != NULL && rel->part_scheme->strategy == PARTITION_STRATEGY_LIST)
-			return true;
-	}
 	return false;
 }
 
@@ -97,7 +62,8 @@ is_tested_here(PlannerInfo *root, const RelOptInfo *rel, const RestrictInfo *inf
 	ListCell *cell;
 
 	if (!is_opclause(info->clause) || get_oprrest(((OpExpr *) info->clause)->opno) != F_NEQSEL ||
-		contain_leaked_vars((Node *) info->clause) || inequality_may_prune(root, rel, columns))
+		contain_leaked_vars((Node *) info->clause) ||
+		conditions_may_prune(root, rel, (Node *) info->clause))
 		return false;
 	foreach (cell, rel->baserestrictinfo)
 	{

@@ -218,6 +218,22 @@ space_for_operator(Oid opno)
 	return metric == 0 ? NULL : make_space(left, kind, metric, opno);
 }
 
+Oid
+space_operator_of(Oid function)
+{
+	Oid *types;
+	int count;
+	VectorKind kind;
+	Metric metric;
+
+	if (function < FirstNormalObjectId ||
+		get_func_signature(function, &types, &count) != FLOAT8OID || count != 2 ||
+		types[0] != types[1] || !space_kind_of_type(types[0], &kind))
+		return InvalidOid;
+	metric = metric_of_function(function, kind);
+	return metric == 0 ? InvalidOid : find_operator(types[0], kind, metric);
+}
+
 static bool
 is_too_long(const Node *operand)
 {

@@ -43,7 +43,8 @@ extern bool space_kind_of_type(Oid type, VectorKind *kind);
  */
 extern Space *space_for_index(Relation index);
 extern Space *space_for_type(Oid type, Metric metric); /* an error if there is none */
-extern Space *space_for_operator(Oid opno);			   /* NULL if it is no distance of ours */
+extern Oid space_operator_of(Oid function); /* the distance that it is behind; or InvalidOid */
+extern Space *space_for_operator(Oid opno); /* NULL if it is no distance of ours */
 
 /* The same for an expression; NULL too if its operands are declared too long to search. */
 extern Space *space_for_distance(const OpExpr *distance);

@@ -68,3 +68,72 @@ def test_ties_in_a_view_that_is_read_whole_keep_its_order(conn):
     )
     query = "SELECT (item).id FROM batchivf_search(NULL::shown, 'v', '{0}', 303, metric => 'l2')"
     assert column(conn, query) == [*range(2, 601, 2), 1, 3, 5]
+
+
+@pytest.mark.parametrize("strategy", ["auto", "exact", "mask", "recheck"])
+def test_a_guard_on_the_outer_row_comes_before_a_subquery(conn, rng, strategy):
+    make_items(conn, rng, queries=6)
+    conn.execute(
+        f"""ALTER TABLE items ADD code text;
+            UPDATE items SET code = CASE WHEN price > 100 THEN (id % 50)::text ELSE 'none' END;
+            CREATE TABLE kinds AS SELECT n, n % 6 AS tenant FROM generate_series(0, 49) n;
+            CREATE TABLE twice AS SELECT n FROM generate_series(0, 999) n
+                UNION ALL SELECT generate_series(0, 100);
+            CREATE INDEX ON twice (n); ANALYZE; SET batchivf.filter_strategy = {strategy}"""
+    )
+    be_thorough(conn)
+    for guarded in [
+        "code::int NOT IN (SELECT n FROM kinds WHERE tenant = 1)",
+        "code::int NOT IN (SELECT n FROM kinds WHERE tenant = q.tenant)",
+        "(SELECT n FROM twice WHERE n = price) > 500",
+        "(flag OR EXISTS (SELECT FROM kinds WHERE n = code::int AND tenant = 2))",
+        "EXISTS (SELECT FROM twice WHERE n = code::int)",
+    ]:
+        assert_same_as_without_index(
+            conn,
+            f"""SELECT q.id, n.id FROM queries q, LATERAL (
+                SELECT id FROM items WHERE price > q.id + 100 AND {guarded}
+                ORDER BY v <-> q.v LIMIT 5) n""",
+        )
+
+
+def test_a_bound_on_the_distance_guards_too(conn, rng):
+    make_items(conn, rng, queries=1)
+    conn.execute(
+        """ALTER TABLE items ADD code text DEFAULT 'none'; INSERT INTO queries TABLE queries;
+           UPDATE items SET code = '7' WHERE id IN (
+               SELECT i.id FROM items i, queries q ORDER BY i.v <-> q.v, i.id LIMIT 60);
+           ANALYZE"""
+    )
+    [[v, near]] = without_index(
+        conn, "SELECT q.v::text, i.v <-> q.v FROM items i, queries q ORDER BY 2 LIMIT 1 OFFSET 20"
+    )
+    conn.execute(
+        """CREATE FUNCTION number(text) RETURNS int STABLE LANGUAGE plpgsql
+           AS 'BEGIN RETURN $1::int; END'"""
+    )
+    be_thorough(conn)
+    rows = "SELECT id FROM items WHERE v <-> {0} < {1} AND number(code) > 1 ORDER BY v <-> {0}"
+    assert_same_as_without_index(conn, rows.format(f"'{v}'", near) + " LIMIT 5")
+    for rest in "LIMIT 5", "":
+        inner = f"{rows.format('q.v', near)} {rest}"
+        assert_same_as_without_index(conn, f"SELECT n.id FROM queries q, LATERAL ({inner}) n")
+
+
+def test_a_distance_may_be_written_as_its_function(conn, pgvector, rng):
+    make_items(conn, rng, queries=6)
+    conn.execute(
+        """DROP INDEX items_v; ALTER TABLE items ALTER v TYPE vector;
+           ALTER TABLE queries ALTER v TYPE vector;
+           CREATE INDEX ON items USING batchivf (v vector_l2_ops);
+           CREATE INDEX ON items USING batchivf (v vector_cosine_ops)"""
+    )
+    be_thorough(conn)
+    one = "(SELECT v FROM queries WHERE id = 1)"
+    for query in [
+        f"SELECT id FROM items ORDER BY l2_distance(v, {one}) LIMIT 5",
+        f"SELECT id, 1 - cosine_distance({one}, v) s FROM items ORDER BY s DESC LIMIT 5",
+        "SELECT ARRAY(SELECT id FROM items ORDER BY l2_distance(v, q.v) LIMIT 5) FROM queries q",
+        "SELECT count(*) FROM queries q JOIN items i ON cosine_distance(i.v, q.v) < 0.1",
+    ]:
+        assert_same_as_without_index(conn, query)

@@ -278,6 +278,12 @@ def test_values_of_rows_that_do_not_count_raise_no_error(conn, queries):
                     AS 'BEGIN RETURN 100 / $1 > 3; END'""")
     assert "Included Cond" not in assert_selected(conn, queries[0], "cheap(price)", shown="Filter")
 
+    # Only PostgreSQL's own functions are known to leave nothing behind when they fail.
+    conn.execute("""CREATE FUNCTION share(int, int) RETURNS int IMMUTABLE STRICT LANGUAGE internal
+                    AS 'int4div'""")
+    scan = assert_selected(conn, queries[0], "share(100, price) > 3", shown="Filter")
+    assert "Included Cond" not in scan
+
 
 def test_the_best_of_several_indexes(conn, queries):
     conn.execute("CREATE INDEX plain ON items USING batchivf (v array_l2_ops)")

@@ -66,7 +66,7 @@ def test_a_partial_index_and_a_function(conn, pgvector):
     )
     for rest, reason in [
         ("ORDER BY v <-> '[1,2]'", "do not imply"),
-        ("WHERE live ORDER BY l2_distance(v, '[1,2]')", "function"),
+        ("WHERE live ORDER BY inner_product(v, '[1,2]') DESC", "function"),
         ("WHERE live ORDER BY v <-> '[1,2]'::halfvec", "casts"),
     ]:
         [(detail, _)] = notices(conn, f"EXPLAIN SELECT * FROM items {rest} LIMIT 1")

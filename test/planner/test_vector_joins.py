@@ -29,6 +29,8 @@ LIKE_ONE_ROW = [
     f"SELECT c.id, 1 - ({D}) AS s FROM items c, queries q WHERE q.id = 3 ORDER BY s DESC LIMIT 7",
     f"SELECT * FROM ({nearest('items c, queries q WHERE q.id = 3', '')}) s LIMIT 7",
     nearest("items c LEFT JOIN queries o ON o.id = c.id, queries q WHERE q.id = 3"),
+    nearest("items c JOIN queries o ON o.id = c.price % 40, queries q WHERE q.id = 3"),
+    nearest("items c, queries q WHERE q.id = 3 AND c.price IN (SELECT id * 7 FROM queries)"),
 ]
 
 FOR_MANY_ROWS = [
@@ -44,6 +46,7 @@ FOR_MANY_ROWS = [
     numbered(keep="n = 1"),
     numbered("rank()", keep="4 > n"),
     numbered("dense_rank()", keep="n = 1"),
+    numbered("dense_rank()", keep="n <= 3"),
     numbered(join="queries q JOIN items c ON c.tenant = q.tenant AND c.id <> q.id"),
     numbered(join="queries q LEFT JOIN items c ON q.id % 2 = 0 AND c.price > q.id"),
 ]
@@ -93,10 +96,14 @@ def test_ranks_keep_their_ties(conn, rng):
         "INSERT INTO items SELECT id + 1000 * n, 0, 0, true, v FROM items, generate_series(1, 2) n"
     )
     be_thorough(conn)
-    for query in numbered("rank()", keep="n <= 4"), numbered(order=f"{D}, c.id DESC"):
+    for query in [
+        numbered("rank()", keep="n <= 4"),
+        numbered(order=f"{D}, c.id DESC"),
+        numbered("dense_rank()", keep="n <= 3"),
+        numbered("dense_rank()", keep="n <= 5", order=f"{D}, c.id % 2"),
+    ]:
         assert_same_rows(conn, query)
         assert scans(conn, query)
-    assert_same_rows(conn, numbered("dense_rank()", keep="n <= 3"))
 
 
 @pytest.mark.parametrize(
