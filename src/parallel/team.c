@@ -29,7 +29,7 @@
 
 /* The sizes of slices are judgements, from the benchmark's "batches" section on two cores. */
 
-/* A process's first slice, as a part of an even share. */
+/* A worker's first slice, as a part of an even share. */
 #define FIRST_SLICE 0.8
 
 /* Slices shrink no further than this, since they would share too little. */
@@ -70,7 +70,7 @@ typedef struct Job
 
 	int processes; /* how many are expected to take slices */
 	int slice_limit;
-	int reserved; /* the first queries are the leader's, and are not copied */
+	int reserved; /* the leader starts first, so an even share is its own, and is not copied */
 	Size queue_bytes;
 
 	pg_atomic_uint32 next_query;
@@ -293,15 +293,18 @@ batchivf_worker_main(dsm_segment *segment, shm_toc *parts)
 static void
 search_as_leader(TableSearch *search, Job *job, const MicroBatch *batch, Answer *answers)
 {
-	Slice slice = {.whole = batch, .count = job->reserved};
+	Slice slice = {.whole = batch};
 
-	for (bool more = slice.count > 0 || take_slice(job, &slice); more;
-		 more = take_slice(job, &slice))
+	for (int done = 0; done < job->reserved || take_slice(job, &slice); done += slice.count)
 	{
-		Answer *found = search_slice(search, job, &slice);
+		Answer *found;
 
-		if (found != NULL)
-			memcpy(answers + slice.first, found, slice.count * sizeof(Answer));
+		if (done < job->reserved)
+			slice = (Slice){batch, done, Min(job->reserved - done, job->slice_limit)};
+		found = search_slice(search, job, &slice);
+		if (found == NULL)
+			break;
+		memcpy(answers + slice.first, found, slice.count * sizeof(Answer));
 	}
 }
 
@@ -396,7 +399,7 @@ search_with_workers(TableSearch *search, Job *own, const MicroBatch *batch, int 
 	int launched;
 
 	job.processes = workers + parallel_leader_participation;
-	job.reserved = parallel_leader_participation ? slice_size(&job, batch->count, true) : 0;
+	job.reserved = parallel_leader_participation ? batch->count / job.processes : 0;
 	job.queue_bytes = MAXALIGN(Max((Size) Min(answer_bytes, ALL_QUEUES) / workers, SMALLEST_QUEUE));
 	initStringInfo(&plan);
 	parallel_plan_write(search, batch, &plan);
