@@ -57,6 +57,7 @@ typedef struct Window
 	Answer *answers;
 	bool *searched;
 	int64 requests;
+	int64 most_exact_k;
 	int most_rows; /* that it may span, once answers of unknown size have filled it; else 0 */
 } Window;
 
@@ -68,7 +69,10 @@ struct Batcher
 	ExprState *query;
 	ExprState *gates;
 	MemoryContext scratch;
-	Window windows[MAX_DEPTHS];
+	Window first_windows[MAX_DEPTHS]; /* by depth, for step 0 */
+	List *later_windows;			  /* such an array for each later step */
+	Window *windows;				  /* the current step's */
+	int step;
 
 	ReadAhead *ahead;			/* or NULL: each query is searched alone */
 	Bitmapset *vector_params;	/* in the query vector */
@@ -156,6 +160,7 @@ batcher_begin_for(ScanPlan *plan, BatchTarget target)
 
 	batcher->plan = plan;
 	batcher->target = target;
+	batcher->windows = batcher->first_windows;
 	batcher->context = CreateExprContext(node->state);
 	batcher->query = ExecInitExpr(plan->query, node);
 	batcher->scratch =
@@ -169,8 +174,7 @@ static int
 table_batch_size(void *arg, const MicroBatch *like, int most, Size budget)
 {
 	TableSearch *search = arg;
-	Size kept =
-		table_search_answer_bytes(search, Max(like->k, like->exact_k)) * search->facts->tables;
+	Size kept = table_search_answer_bytes(search, like->k) * search->facts->tables;
 
 	return parallel_batch_size(search, like, most, kept, budget);
 }
@@ -249,6 +253,20 @@ batcher_start_query(Batcher *batcher)
 }
 
 void
+batcher_switch_step(Batcher *batcher, int step)
+{
+	MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(batcher));
+
+	while (list_length(batcher->later_windows) < step)
+		batcher->later_windows =
+			lappend(batcher->later_windows, palloc0(sizeof(batcher->first_windows)));
+	batcher->step = step;
+	batcher->windows =
+		step > 0 ? list_nth(batcher->later_windows, step - 1) : batcher->first_windows;
+	MemoryContextSwitchTo(caller);
+}
+
+void
 batcher_read_query(Batcher *batcher, Vectors *query)
 {
 	const Space *space = batcher->target.space;
@@ -260,11 +278,11 @@ batcher_read_query(Batcher *batcher, Vectors *query)
 		space_read_query(space, value, space->type, query);
 }
 
-/* Each depth that is in use gets half the memory of the one before.  Shards skip depths. */
+/* Each step, and each depth in use, gets half the memory of the one before.  Shards skip depths. */
 static Size
 window_budget(const Batcher *batcher, int depth)
 {
-	Size budget = budget_bytes(BUDGET_QUERIES);
+	Size budget = budget_bytes(BUDGET_QUERIES) >> batcher->step;
 
 	for (int earlier = 0; earlier < depth; earlier++)
 		if (batcher->windows[earlier].context != NULL)
@@ -298,6 +316,10 @@ move_window(Batcher *batcher, int depth, int row, const Vectors *query, const Mi
 	window->batch = batcher->batch_seen;
 	window->first = row;
 	window->end = row + size;
+	window->most_exact_k = batcher->ahead == NULL ? PG_INT64_MAX
+												  : (int64) (window_budget(batcher, depth) /
+															 Max(batcher->plan->facts.tables, 1) /
+															 size / (2 * sizeof(Neighbor)));
 	window->answers = MemoryContextAlloc(window->context, size * sizeof(Answer));
 	window->searched = MemoryContextAllocZero(window->context, size * sizeof(bool));
 }
@@ -414,10 +436,11 @@ batch_capacity(const Batcher *batcher, const Window *window)
 	int count = 1;
 
 	if (batcher->ahead == NULL ||
-		window->requests * DEEP_BATCH_RATIO < batcher->windows[0].requests)
+		window->requests * DEEP_BATCH_RATIO < batcher->first_windows[0].requests)
 		return 1;
 	if (!batcher->plan->facts.runs_for_every_row)
-		most = FIRST_GUESS + GUESS_GROWTH * (2 * batcher->windows[0].requests - batcher->searched);
+		most = FIRST_GUESS +
+			   GUESS_GROWTH * (2 * batcher->first_windows[0].requests - batcher->searched);
 	for (int row = batcher->next_in_group[batcher->ahead->current];
 		 row < window->end && count < most; row = batcher->next_in_group[row])
 		count++;
@@ -457,7 +480,7 @@ search_group(Batcher *batcher, int depth, int row, const Vectors *query, MicroBa
 			window->end = batcher->members[i];
 			break;
 		}
-		batcher->searched += depth == 0;
+		batcher->searched += window == batcher->first_windows;
 		window->answers[batcher->members[i] - window->first] = answers[i];
 		window->searched[batcher->members[i] - window->first] = true;
 	}
@@ -474,8 +497,15 @@ shrink_if_full(const Batcher *batcher, Window *window)
 	return true;
 }
 
+static void
+fit_exact_k(const Window *window, MicroBatch *wanted)
+{
+	if (wanted->exact_k > wanted->k)
+		wanted->exact_k = Max(Min(wanted->exact_k, window->most_exact_k), wanted->k + 1);
+}
+
 Answer
-batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted)
+batcher_answer(Batcher *batcher, int depth, MicroBatch *wanted)
 {
 	Window *window = &batcher->windows[depth];
 	int row = batcher->ahead != NULL ? batcher->ahead->current : 0;
@@ -488,7 +518,10 @@ batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted)
 	if (in_window && row + 1 < window->end && window->searched[row + 1 - window->first])
 		table_search_prefetch(&window->answers[row + 1 - window->first]);
 	if (in_window && window->searched[row - window->first])
+	{
+		fit_exact_k(window, wanted);
 		return window->answers[row - window->first];
+	}
 
 	caller = MemoryContextSwitchTo(batcher->scratch);
 	batcher_read_query(batcher, &query);
@@ -498,6 +531,7 @@ batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted)
 			window->most_rows += window->most_rows / 4 + 1;
 		if (!in_window || (wanted->k == SEARCH_ALL_ROWS && shrink_if_full(batcher, window)))
 			move_window(batcher, depth, row, &query, wanted);
+		fit_exact_k(window, wanted);
 		search_group(batcher, depth, row, &query, *wanted);
 	}
 	MemoryContextSwitchTo(caller);

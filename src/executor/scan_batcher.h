@@ -48,7 +48,16 @@ extern void batcher_start_query(Batcher *batcher);
 /* The current query, in the current memory context. */
 extern void batcher_read_query(Batcher *batcher, Vectors *query);
 
-/* The current query's answer for the k and distances in "wanted"; valid until the next rescan. */
-extern Answer batcher_answer(Batcher *batcher, int depth, const MicroBatch *wanted);
+/*
+ * Go on to another step of a page.  Each has its own answers and batches, so that they do
+ * not depend on how many steps follow.
+ */
+extern void batcher_switch_step(Batcher *batcher, int step);
+
+/*
+ * The current query's answer for the k and distances in "wanted"; valid until the next rescan.
+ * Lowers its exact_k to what memory had room for.
+ */
+extern Answer batcher_answer(Batcher *batcher, int depth, MicroBatch *wanted);
 
 #endif

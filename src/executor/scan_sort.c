@@ -149,7 +149,7 @@ add_index_row(void *arg, ItemPointer row)
 
 	if (--sort->tests_left < 0)
 		return false;
-	if (!rows_pass_shared(sort->rows, row))
+	if (!rows_peek_shared(sort->rows, row))
 		return true;
 	sort->met_unranked = true;
 	return add_row(sort, row);
@@ -216,6 +216,11 @@ row_sort_fill(RowSort *sort, const SortRequest *request)
 		!fill_from_index(sort, !request->from_index))
 	{
 		sort->rows = table_search_query_rows(search);
+
+		/* A search may follow, which need not run the rows plan again. */
+		if (request->from_index && sort->rows == search->rows &&
+			!search->facts->shared.reads_whole_table)
+			rows_collect(sort->rows);
 		if (sort->rows->cache->collected || search->facts->volatile_filter)
 			rows_visit_matches(sort->rows, add_row, sort);
 		else

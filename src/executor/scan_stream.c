@@ -44,6 +44,7 @@ typedef enum Phase
 	PHASE_LEADERS,
 	PHASE_ANSWER,
 	PHASE_REST,
+	PHASE_UNSORTED, /* straight from a rows plan */
 	PHASE_DONE
 } Phase;
 
@@ -71,6 +72,7 @@ struct Stream
 	Answer answer;
 	bool is_complete; /* the answer has every ranked row, or group */
 	bool is_exact;	  /* it comes from an exact scan, which must not be repeated */
+	double spent;	  /* on its searches */
 	int sorted_kinds; /* "rest" has taken over, for these */
 
 	/* One scan. */
@@ -81,7 +83,8 @@ struct Stream
 	bool last_is_null;
 	int doublings; /* of the answer's k */
 	int64 position;
-	RowSet *earlier; /* in SCAN_OPEN_ENDED: the rows of the shallower answers */
+	TableRows *source; /* in PHASE_UNSORTED */
+	RowSet *earlier;   /* in SCAN_OPEN_ENDED: the rows of the shallower answers */
 };
 
 static bool
@@ -135,6 +138,9 @@ stream_set_step(Stream *stream, int step, int last_step)
 	stream->step = step;
 	stream->last_step = last_step;
 	stream->is_new_step = step > 0;
+	batcher_switch_step(stream->batcher, step);
+	if (stream->plan->facts.batching != BATCHING_NEEDLESS)
+		table_search_switch_step(stream->search, step);
 }
 
 void
@@ -199,9 +205,27 @@ fill_sort(Stream *stream, RowSort *sort, int kinds, bool from_index)
 	row_sort_fill(sort, &request);
 }
 
+/* Under a NULL query all rows tie.  If the ties are wanted too, a sort could drop none. */
+static bool
+start_unsorted(Stream *stream)
+{
+	if (current_query(stream)->count > 0 || stream->last_step > 0 || is_open_ended(stream) ||
+		!(keeps_ties(stream) || stream->plan->groups != NIL) || stream->plan->range_quals != NIL ||
+		stream->search->rows->node->state->es_epq_active != NULL)
+		return false;
+	stream->source = table_search_query_rows(stream->search);
+	if (stream->source->cache->matches != NULL)
+		return false;
+	rows_start_scan(stream->source);
+	stream->phase = PHASE_UNSORTED;
+	return true;
+}
+
 static void
 hand_over_to_sort(Stream *stream, int kinds)
 {
+	if ((kinds & ROWS_NULL) && start_unsorted(stream))
+		return;
 	fill_sort(stream, stream->rest, kinds, false);
 	stream->sorted_kinds = kinds;
 	stream->phase = PHASE_REST;
@@ -281,20 +305,31 @@ k_after(const Stream *stream, int doublings)
 }
 
 /*
- * Returns false if the sort should take over.  A search for groups turns to its
- * own exact scan, and a small one in a join shares that scan with other queries.
+ * A search for groups turns to its own exact scan, and a small one in a join shares that scan
+ * with other queries, so those go on unless the index has been dear.
  */
+static bool
+deeper_search_pays(Stream *stream, int64 k)
+{
+	const Vectors *query = current_query(stream);
+
+	if (stream->plan->groups != NIL)
+		return true;
+	if (stream->plan->facts.batching == BATCHING_ON && k <= ALWAYS_SEARCHED)
+		return !table_search_has_overspent(stream->search, query, stream->spent);
+	return table_search_depth_pays(stream->search, query, k, 1, stream->spent);
+}
+
+/* Returns false if the sort should take over. */
 static bool
 search_at(Stream *stream, int depth, int64 k)
 {
 	Span range = stream->ranking->range;
 	MicroBatch batch = {.k = k, .min_distance = range.low, .max_distance = range.high};
-	bool is_shared = stream->plan->facts.batching == BATCHING_ON && k <= ALWAYS_SEARCHED;
 	int64 found;
 
 	if (depth >= MAX_DEPTHS || k > most_searched(stream) || stream->is_exact ||
-		(depth > 0 && !is_shared && stream->plan->groups == NIL &&
-		 !table_search_depth_pays(stream->search, current_query(stream), k, 1)))
+		(depth + stream->step > 0 && !deeper_search_pays(stream, k)))
 		return false;
 	if (stream->last_step > 0 || keeps_ties(stream))
 		batch.exact_k = Max(Min(k_after(stream, stream->last_step), most_searched(stream)), k + 1);
@@ -302,6 +337,7 @@ search_at(Stream *stream, int depth, int64 k)
 	stream->answer = (Answer){0};
 	if (range.low <= range.high)
 		stream->answer = batcher_answer(stream->batcher, depth, &batch);
+	stream->spent += stream->answer.cost;
 	found = stream->answer.count - stream->answer.tied;
 	stream->is_exact = found > k;
 	stream->is_complete = found < (stream->is_exact ? batch.exact_k : k);
@@ -323,7 +359,7 @@ try_shallow_range(Stream *stream)
 static bool
 search_doubled(Stream *stream)
 {
-	int depth = stream->last_step > 0 ? stream->doublings : stream->doublings / DEPTH_DOUBLINGS;
+	int depth = (stream->doublings - stream->step) / DEPTH_DOUBLINGS;
 
 	return search_at(stream, stream->range_depths + depth, k_after(stream, stream->doublings));
 }
@@ -381,6 +417,18 @@ move_past_leaders(Stream *stream)
 		hand_over_to_sort(stream, ROWS_ANY & ~stream->ranking->leading);
 }
 
+/* By inner product a zero query ties with every row, so no search can find all the ties. */
+static bool
+wants_every_row(Stream *stream)
+{
+	const Vectors *query;
+
+	if (!keeps_ties(stream) || stream->search->space->metric != METRIC_IP)
+		return false;
+	query = current_query(stream);
+	return query->count > 0 && vector_is_zero(query->values, query->dims);
+}
+
 /* Returns false if no row can be wanted.  An open-ended page must not depend on its OFFSET. */
 static bool
 start_query(Stream *stream)
@@ -400,7 +448,8 @@ start_query(Stream *stream)
 	stream->started = true;
 	stream->has_read_query = stream->is_complete = stream->is_exact = false;
 	stream->range_depths = stream->sorted_kinds = 0;
-	if (!stream->ranking->usable || stream->base == SEARCH_ALL_ROWS ||
+	stream->spent = 0;
+	if (!stream->ranking->usable || stream->base == SEARCH_ALL_ROWS || wants_every_row(stream) ||
 		(stream->ranking->leading != 0 &&
 		 (stream->search->index == NULL ||
 		  !space_has_distance(stream->search->space, current_query(stream)))))
@@ -470,6 +519,12 @@ next_row(Stream *stream, Neighbor *next, bool *isnull)
 			return false;
 		if (stream->phase == PHASE_REST)
 			return row_sort_next(stream->rest, next, isnull);
+		if (stream->phase == PHASE_UNSORTED)
+		{
+			*next = (Neighbor){0};
+			*isnull = true;
+			return rows_fetch_next(stream->search->rows, stream->source);
+		}
 		if (stream->phase == PHASE_ANSWER && next_in_answer(stream, next, isnull))
 			return true;
 		if (stream->phase == PHASE_LEADERS && row_sort_next(stream->leaders, next, isnull))

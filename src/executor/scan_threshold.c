@@ -164,8 +164,8 @@ note_if_odd(void *arg, ItemPointer row)
 		is_odd(scan->search->space, &value))
 	{
 		if (cache->odd_rows == NULL)
-			cache->odd_rows = MemoryContextAlloc(scan->rows->groups_context,
-												 MOST_ODD_ROWS * sizeof(ItemPointerData));
+			cache->odd_rows =
+				MemoryContextAlloc(cache->context, MOST_ODD_ROWS * sizeof(ItemPointerData));
 		cache->odd_rows[cache->odd_count++] = *row;
 	}
 	MemoryContextSwitchTo(caller);

@@ -31,6 +31,10 @@
 #define SHORTEST_HEAD_START 256
 #define ROUND_GROWTH 4
 
+/* This part of it will do, once the queries that still wait would have read a table between them.
+ */
+#define LEAST_HEAD_START 4
+
 /* A query leaves the head start once this many rows in range have failed its own conditions. */
 #define MOST_FAILURES 16
 
@@ -63,6 +67,7 @@ typedef struct Trial
 	int64 visible; /* rows sampled, whether or not they pass the shared conditions */
 	int64 round_end;
 	int64 last_row;
+	double enough_pairs; /* of rows and waiting queries, to end a head start early */
 
 	/* The queries that take part, and their positions in the batch. */
 	int count;
@@ -159,6 +164,9 @@ compare_row(void *arg, ItemPointer row)
 		finish_round(trial);
 		trial->round_end *= ROUND_GROWTH;
 	}
+	if (trial->batch->k == 1 && (double) trial->compared * trial->count >= trial->enough_pairs &&
+		trial->compared * LEAST_HEAD_START >= trial->last_row)
+		trial->last_row = trial->compared;
 	return trial->count > 0 && trial->compared < trial->last_row;
 }
 
@@ -227,6 +235,7 @@ give_head_start(Trial *trial)
 	double rows = has_own_index(search) ? 0 : search->facts->table_rows * HEAD_START_SHARE;
 
 	trial->round_end = 1;
+	trial->enough_pairs = Max(search->facts->table_rows, SHORTEST_HEAD_START * trial->count);
 	trial->last_row = (int64) Max(rows, SHORTEST_HEAD_START);
 	if (search->rows->cache->collected)
 		rows_visit_matches(search->rows, compare_row, trial);

@@ -43,6 +43,7 @@ typedef struct GroupSearch
 	/* The queries that have no answer yet, and the part of them that is being searched. */
 	int *pending;
 	int pending_count;
+	double spent; /* on each of them so far */
 	int first;
 	int count;
 	Vectors *queries;
@@ -164,6 +165,7 @@ search_at_depth(GroupSearch *state, int64 depth)
 	MicroBatch part = *state->batch;
 	int size = state->pending_count;
 	int left = 0;
+	double cost = 0;
 
 	part.k = depth;
 	part.exact_k = 0;
@@ -184,11 +186,13 @@ search_at_depth(GroupSearch *state, int64 depth)
 		found = parallel_search(state->search, &part);
 		if (found == NULL)
 			return false;
+		cost = found[0].cost;
 		for (int i = 0; i < part.count; i++)
 			if (!take_groups(state, state->pending[state->first + i], &found[i], depth))
 				state->pending[left++] = state->pending[state->first + i];
 	}
 	state->pending_count = left;
+	state->spent += cost;
 	return true;
 }
 
@@ -256,7 +260,7 @@ is_worth_searching(const GroupSearch *state, double depth)
 {
 	return depth * DEPTH_GROWTH * sizeof(Neighbor) <= (double) budget_bytes(BUDGET_QUERIES) &&
 		   table_search_depth_pays(state->search, &state->batch->queries[state->pending[0]],
-								   (int64) depth, state->pending_count);
+								   (int64) depth, state->pending_count, state->spent);
 }
 
 /* Returns false past max_rows. */

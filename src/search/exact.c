@@ -78,6 +78,22 @@ exact_begin(const SearchRequest *request, ExactAccept accept, void *arg)
 	return exact;
 }
 
+static void
+offer_row(ExactSearch *exact, int query, Neighbor neighbor)
+{
+	const SearchRequest *request = exact->request;
+	MemoryContext outer;
+
+	request->stats->rows_reranked++;
+	if (neighbor.distance > exact->nearest[query].limit ||
+		!distance_in_range(&request->options, neighbor.distance) ||
+		(exact->accept && !exact->accept(exact->arg, query, &neighbor.row)))
+		return;
+	outer = MemoryContextSwitchTo(exact->caller);
+	nearest_add(&exact->nearest[query], request->options.k, neighbor);
+	MemoryContextSwitchTo(outer);
+}
+
 /* Offer a query the rows whose bounds are up to "highest", and above *lowest if that is given. */
 static void
 consider_between(ExactSearch *exact, int query, const float *bounds, const float *lowest,
@@ -95,7 +111,6 @@ consider_between(ExactSearch *exact, int query, const float *bounds, const float
 	{
 		int r = exact->positions[i];
 		Neighbor neighbor = {.row = exact->rows[r]};
-		MemoryContext outer;
 
 		if (bounds[r] > limit || (lowest != NULL && bounds[r] <= *lowest))
 			continue;
@@ -104,14 +119,7 @@ consider_between(ExactSearch *exact, int query, const float *bounds, const float
 												  exact->visited, &request->queries[query]);
 		Assert(request->space->native != NULL ||
 			   bounds[r] <= float_above(key_of(&keys, neighbor.distance)));
-		request->stats->rows_reranked++;
-		if (neighbor.distance > nearest->limit ||
-			!distance_in_range(&request->options, neighbor.distance) ||
-			(exact->accept && !exact->accept(exact->arg, query, &neighbor.row)))
-			continue;
-		outer = MemoryContextSwitchTo(exact->caller);
-		nearest_add(nearest, request->options.k, neighbor);
-		MemoryContextSwitchTo(outer);
+		offer_row(exact, query, neighbor);
 		limit = float_above(key_of(&keys, nearest->limit));
 	}
 }
@@ -218,6 +226,18 @@ exact_add(ExactSearch *exact, ItemPointer row, const Vectors *value)
 		request_check_dims(exact->request, value->dims, NULL);
 	if (exact->live_queries == 0 || !space_has_distance(exact->request->space, value))
 		return;
+
+	/* A lone query shares no product, so a tile would only be one more copy. */
+	if (exact->request->query_count == 1 && value->bits == NULL)
+	{
+		const SearchRequest *request = exact->request;
+
+		request->stats->rows_scored++;
+		if (!request_gave_up(request, 0))
+			offer_row(exact, 0,
+					  (Neighbor){space_distance(request->space, value, request->queries), *row});
+		return;
+	}
 	if (exact->dims == 0)
 		start_tiles(exact, value->dims);
 	if (exact->row_count == lower_bounds_tile_rows(exact->dims) ||

@@ -105,6 +105,7 @@ typedef struct Answer
 	Neighbor *neighbors;
 	int64 count;
 	bool has_every_row; /* that passes the filter, as far as is known; the engine never sets it */
+	float cost;			/* nor this: the query's share of the work, as table/cost.h counts it */
 	int64 tied;			/* in a search for k groups: the rows that are there only as ties */
 } Answer;
 

@@ -28,6 +28,11 @@
 #define TOAST_LOOKUP 2.5	 /* finding a value's chunks */
 #define BYTE_COPY 0.0005	 /* a byte of a stored vector */
 #define PAIR_ELEMENT 3e-5	 /* an element of a query against one of a row, in a large batch */
+#define LONE_PAIR 0.06		 /* a true distance, its elements aside */
+#define FEWEST_MULTIPLIED 4	 /* with fewer queries, every pair gets its true distance */
+#define CODE_PAIR 0.001		 /* scoring a code, its elements aside */
+#define ROW_IN_ORDER 0.1	 /* one row by its id, on the page of the one before */
+#define USUAL_K 100.0		 /* up to which BATCHED_QUERY covers fetching the rows */
 #define ROW_ELEMENT 2e-4	 /* an element of a row, whatever the batch */
 #define CODE_ELEMENT 7e-6	 /* an element's share of scoring a code */
 #define LIST_READ 1.0		 /* finding and starting a list */
@@ -55,6 +60,18 @@ double
 cost_of_test(const QualCost *quals)
 {
 	return CANDIDATE + ROW_FETCH + qual_cost(quals);
+}
+
+double
+cost_of_refusal(double test_cost)
+{
+	return ROW_FETCH + test_cost;
+}
+
+double
+cost_of_test_in_order(const FilterFacts *facts)
+{
+	return facts->test_cost - CANDIDATE - ROW_FETCH + ROW_IN_ORDER;
 }
 
 double
@@ -100,10 +117,17 @@ vector_cost(double bytes)
 	return bytes > TOAST_TUPLE_THRESHOLD ? TOAST_LOOKUP + bytes * BYTE_COPY : 0;
 }
 
+/* One query against one stored vector. */
+static double
+pair_cost(const Workload *work)
+{
+	return work->dims * PAIR_ELEMENT + (work->queries < FEWEST_MULTIPLIED ? LONE_PAIR : 0);
+}
+
 static double
 compare_cost(const Workload *work)
 {
-	return work->matches * work->dims * (ROW_ELEMENT + work->queries * PAIR_ELEMENT);
+	return work->matches * (work->dims * ROW_ELEMENT + work->queries * pair_cost(work));
 }
 
 double
@@ -142,12 +166,21 @@ list_cost(const Workload *work)
 	return LIST_READ + row * work->table_rows / Max(work->index->lists, 1);
 }
 
+/* One query against one entry of a list. */
+static double
+score_cost(const Workload *work)
+{
+	return has_codes(work) ? CODE_PAIR + work->dims * CODE_ELEMENT : pair_cost(work);
+}
+
+/* A batch reranks its rows in the order of their pages, which a lone query gains little from. */
 double
 cost_so_far(const Workload *work, const SearchStats *done)
 {
 	return (double) done->lists_probed * PROBE + (double) done->lists_read * list_cost(work) +
-		   (double) done->rows_scored * work->dims * CODE_ELEMENT +
-		   (double) done->rows_reranked * (ROW_FETCH + work->dims * ROW_ELEMENT);
+		   (double) done->rows_scored * score_cost(work) +
+		   (double) done->rows_reranked *
+			   (ROW_FETCH + CANDIDATE / work->queries + work->dims * ROW_ELEMENT);
 }
 
 static double
@@ -167,14 +200,15 @@ index_search_cost(const Workload *work, double selectivity)
 	double depth = Max(rows_wanted(work) / 10, 0.5);
 	double own = BATCHED_QUERY * sqrt(depth * sqrt(1 / selectivity));
 	double shared = UNSHARED_WORK * sqrt(depth / selectivity / work->queries);
-	double element = has_codes(work) ? CODE_ELEMENT : PAIR_ELEMENT;
 	double every_list =
 		work->index->lists * list_cost(work) +
-		work->queries * (BATCHED_QUERY * depth + work->table_rows * work->dims * element);
+		work->queries * (BATCHED_QUERY * depth + work->table_rows * score_cost(work));
 
 	if (!work->index->trained)
 		return every_list;
-	return Min(work->queries * (own + shared) * cbrt(work->table_rows / NOMINAL_ROWS), every_list);
+	return Max(
+		Min(work->queries * (own + shared) * cbrt(work->table_rows / NOMINAL_ROWS), every_list),
+		every_list / Max(work->index->lists, 1));
 }
 
 bool
@@ -203,6 +237,12 @@ cost_of_answers(const Workload *work)
 }
 
 double
+cost_of_depth(const Workload *work)
+{
+	return cost_of_answers(work) * Max(1 - USUAL_K / rows_wanted(work), 0);
+}
+
+double
 cost_of_plain_search(const Workload *work)
 {
 	return index_search_cost(work, 1);
@@ -214,7 +254,7 @@ recheck_cost(const Workload *work)
 	double selectivity = matching_fraction(work);
 	double tests = work->queries * rows_wanted(work) * (TESTS_PER_MATCH / selectivity - 1);
 
-	return index_search_cost(work, selectivity) +
+	return index_search_cost(work, selectivity) + cost_of_depth(work) +
 		   Min(tests + work->tested, work->table_rows) * work->test_cost;
 }
 
@@ -249,7 +289,7 @@ cost_break_even_matches(const Workload *rival, int queries)
 FilterStrategy
 cost_choose_strategy(const Workload *work)
 {
-	double search = index_search_cost(work, matching_fraction(work));
+	double search = index_search_cost(work, matching_fraction(work)) + cost_of_depth(work);
 	double exact = cost_of_table_scan(work);
 
 	if (work->collect_cost > 0 &&

@@ -10,6 +10,7 @@
 #include "nodes/pathnodes.h"
 
 #include "index/describe.h"
+#include "table/scan_plan.h"
 #include "table/tuning.h"
 
 /* One micro-batch on one table. */
@@ -32,6 +33,12 @@ extern Cost cost_in_planner_units(double time);
 /* The costs of testing one row, and of finding all that match, from the planner's estimates. */
 extern double cost_of_test(const QualCost *quals);
 extern double cost_of_collecting(const Path *rows, const QualCost *quals);
+
+/* The cost of a candidate that is reranked, and then fails a test of this cost. */
+extern double cost_of_refusal(double test_cost);
+
+/* The cost of testing one of many rows that are fetched in the table's order. */
+extern double cost_of_test_in_order(const FilterFacts *facts);
 
 /* The cost of building the plan's bitmap, if it has one, which comes before its first row. */
 extern double cost_of_bitmap(const Path *rows);
@@ -58,6 +65,9 @@ extern double cost_of_search(const Workload *work);
 
 /* What a deep search adds to that: each of its rows is reranked, fetched and kept. */
 extern double cost_of_answers(const Workload *work);
+
+/* The part of that which is due to a k beyond those that cost_of_search is made for. */
+extern double cost_of_depth(const Workload *work);
 
 /* The cost of an unfiltered search of the index. */
 extern double cost_of_plain_search(const Workload *work);

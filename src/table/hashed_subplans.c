@@ -90,3 +90,69 @@ subplans_leave(List **stale)
 		}
 	}
 }
+
+/* Stands in for a scan's compiled conditions. */
+typedef struct WatchedQuals
+{
+	ExprState state;
+	ExprState *quals;
+	List *subplans; /* the hashed SubPlanStates that a row must match */
+	bool *is_spent;
+} WatchedQuals;
+
+static Datum
+test_and_watch(ExprState *state, ExprContext *context, bool *isnull)
+{
+	WatchedQuals *watched = (WatchedQuals *) state;
+	Datum passes = ExecEvalExpr(watched->quals, context, isnull);
+	ListCell *cell;
+
+	foreach (cell, watched->subplans)
+	{
+		const SubPlanState *subplan = lfirst(cell);
+
+		if (!subplan->havehashrows && !subplan->havenullrows && subplan->hashtable != NULL &&
+			subplan->planstate->chgParam == NULL)
+			*watched->is_spent = true;
+	}
+	return *watched->is_spent ? BoolGetDatum(true) : passes;
+}
+
+static bool
+must_match(const List *quals, const SubPlan *subplan)
+{
+	ListCell *cell;
+
+	foreach (cell, quals)
+	{
+		const BooleanTest *test = lfirst(cell);
+
+		if (lfirst(cell) == subplan || (IsA(test, BooleanTest) && test->booltesttype == IS_TRUE &&
+										(const SubPlan *) test->arg == subplan))
+			return true;
+	}
+	return false;
+}
+
+void
+subplans_watch_for_empty(PlanState *scan, bool *is_spent)
+{
+	WatchedQuals *watched;
+	List *subplans = NIL;
+	ListCell *cell;
+
+	foreach (cell, scan->subPlan)
+	{
+		const SubPlan *subplan = lfirst_node(SubPlanState, cell)->subplan;
+
+		if (subplan->useHashTable && must_match(scan->plan->qual, subplan))
+			subplans = lappend(subplans, lfirst(cell));
+	}
+	if (subplans == NIL)
+		return;
+
+	watched = palloc(sizeof(WatchedQuals));
+	*watched = (WatchedQuals){*scan->qual, scan->qual, subplans, is_spent};
+	watched->state.evalfunc = test_and_watch;
+	scan->qual = &watched->state;
+}

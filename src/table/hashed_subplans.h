@@ -19,4 +19,10 @@ extern void subplans_note_change(List **stale, List *subplans, Bitmapset *params
 extern void subplans_enter(List *stale);
 extern void subplans_leave(List **stale);
 
+/*
+ * Once a scan's condition "x IN (subquery)" has found its subquery empty, no row can pass.  Then
+ * have the scan set *is_spent and return its current row, which the caller must take as the end.
+ */
+extern void subplans_watch_for_empty(PlanState *scan, bool *is_spent);
+
 #endif

@@ -17,6 +17,7 @@
 #include "utils/array.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
+#include "utils/resowner.h"
 #include "utils/typcache.h"
 
 #include "table/index_quals.h"
@@ -448,20 +449,46 @@ must_be_raised(int code)
 	int category = ERRCODE_TO_CATEGORY(code);
 
 	return category == ERRCODE_OPERATOR_INTERVENTION || category == ERRCODE_TRANSACTION_ROLLBACK ||
-		   category == ERRCODE_INSUFFICIENT_RESOURCES || category == ERRCODE_INTERNAL_ERROR;
+		   category == ERRCODE_INSUFFICIENT_RESOURCES || category == ERRCODE_INTERNAL_ERROR ||
+		   category == ERRCODE_SYSTEM_ERROR;
+}
+
+/* Has whatever a slow test holds, such as a catalog cache's entry; NULL until it is needed. */
+static ResourceOwner test_owner;
+
+static void
+release_after_error(void)
+{
+	ResourceOwner owner = test_owner;
+
+	/* Below the top level, an owner must have a parent to release its locks. */
+	test_owner = NULL;
+	ResourceOwnerNewParent(owner, CurrentResourceOwner);
+	ResourceOwnerRelease(owner, RESOURCE_RELEASE_BEFORE_LOCKS, false, false);
+	ResourceOwnerRelease(owner, RESOURCE_RELEASE_LOCKS, false, false);
+	ResourceOwnerRelease(owner, RESOURCE_RELEASE_AFTER_LOCKS, false, false);
+	ResourceOwnerDelete(owner);
 }
 
 /*
  * A row whose values raise an error passes: if it is visible, and no other condition excludes it,
- * the filter raises the error again.  The functions only compute, so there is nothing to undo.
+ * the filter raises the error again.  A subtransaction for each row would cost too much, and
+ * parallel mode allows none.  But the planner admits only functions that compute (is_impure), so
+ * all that there is to undo is what their resource owner holds.
  */
 static bool
 passes_or_fails(const IndexQuals *quals)
 {
 	ExprContext *context = quals->context;
 	MemoryContext caller = MemoryContextSwitchTo(context->ecxt_per_tuple_memory);
+	ResourceOwner owner = CurrentResourceOwner;
+	uint32 holdoffs = InterruptHoldoffCount;
+	uint32 cancel_holdoffs = QueryCancelHoldoffCount;
 	volatile bool passes = true;
 
+	if (test_owner == NULL)
+		test_owner = ResourceOwnerCreate(NULL, "batchivf included columns");
+	CurrentResourceOwner = test_owner;
 	PG_TRY();
 	{
 		bool isnull;
@@ -470,11 +497,22 @@ passes_or_fails(const IndexQuals *quals)
 	}
 	PG_CATCH();
 	{
+		CurrentResourceOwner = owner;
+
+		/* Only an abort can clean up after these, so it gets what is held. */
 		if (must_be_raised(geterrcode()))
+		{
+			ResourceOwnerNewParent(test_owner, owner);
+			test_owner = NULL;
 			PG_RE_THROW();
+		}
 		FlushErrorState();
+		release_after_error();
+		InterruptHoldoffCount = holdoffs;
+		QueryCancelHoldoffCount = cancel_holdoffs;
 	}
 	PG_END_TRY();
+	CurrentResourceOwner = owner;
 	MemoryContextSwitchTo(caller);
 	ResetExprContext(context);
 	return passes;
@@ -512,7 +550,7 @@ index_quals_select(IndexQuals *quals)
 	if (quals == NULL)
 		return NULL;
 	cache = quals->rows->cache;
-	lasting = quals->rows->groups_context;
+	lasting = cache->context;
 	if (cache->selection == NULL)
 	{
 		caller = MemoryContextSwitchTo(quals->context->ecxt_per_tuple_memory);

@@ -24,6 +24,7 @@ typedef struct GroupingParam
 struct GroupingParams
 {
 	int count;
+	bool has_signals;
 	GroupingParam params[FLEXIBLE_ARRAY_MEMBER];
 };
 
@@ -47,6 +48,7 @@ grouping_params(EState *estate, const Bitmapset *params)
 		GroupingParam *param = &result->params[result->count];
 
 		/* A parameter without a type only signals a change. */
+		result->has_signals |= !OidIsValid(type);
 		if (!OidIsValid(type))
 			continue;
 		param->param = &estate->es_param_exec_vals[id];
@@ -56,7 +58,15 @@ grouping_params(EState *estate, const Bitmapset *params)
 	return result->count > 0 ? result : NULL;
 }
 
-/* An InitPlan that has yet to run is the same for all the queries of a batch. */
+bool
+grouping_is_certain(const GroupingParams *params)
+{
+	for (int i = 0; i < params->count; i++)
+		if (params->params[i].param->execPlan != NULL)
+			return false;
+	return !params->has_signals;
+}
+
 /* A value may be a pointer to memory, which says nothing of what is there. */
 static void
 append_varlena(StringInfo image, Datum value)
@@ -68,6 +78,7 @@ append_varlena(StringInfo image, Datum value)
 		pfree(plain);
 }
 
+/* An InitPlan that has yet to run is the same for all the queries of a batch. */
 void
 grouping_image(const GroupingParams *params, StringInfo image)
 {

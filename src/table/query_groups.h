@@ -19,6 +19,9 @@ extern GroupingParams *grouping_params(EState *estate, const Bitmapset *params);
 /* Append bytes that are equal for two queries only if their values are. */
 extern void grouping_image(const GroupingParams *params, StringInfo image);
 
+/* Do their values say all?  Not if one only signals a change, or its InitPlan has yet to run. */
+extern bool grouping_is_certain(const GroupingParams *params);
+
 /*
  * For each of "count" queries, the next one with equal values, or "count" if
  * there is none.  With NULL for either "params" or "select" they form one group.

@@ -26,9 +26,6 @@
 #include "search/answer.h"
 #include "table/strategy.h"
 
-/* Microseconds of testing rows before a rows plan is raced; building a bitmap can take as long. */
-#define RACE_START 150.0
-
 /* Microseconds that a statement may lose to a wrong estimate, since it is allowed 1,000. */
 #define AFFORDABLE_MISTAKE 600.0
 
@@ -37,6 +34,12 @@
 
 /* A query that has found no row yet is expected to need this many times its work so far. */
 #define HOPELESS_FACTOR 4
+
+/* The shared matches are collected once own searches would have cost this many times as much. */
+#define SHARING_FACTOR 1.5
+
+/* Within a round, "auto" is reconsidered after so many refused rows, and at each doubling. */
+#define FIRST_CHECK 64
 
 /* Enough to tell a filter that keeps 1% from one that keeps 5%. */
 #define SAMPLED_ROWS 256
@@ -70,8 +73,10 @@ typedef struct Attempt
 	int given_up;
 	double rounds_cost; /* of the rounds after the first, for a query that is still at work */
 	double cost_before_round;
-	int in_round; /* queries */
-	bool adapts;  /* the strategy may change between rounds */
+	int in_round;	/* queries */
+	bool adapts;	/* the strategy may change as the search goes */
+	int64 refusals; /* by the shared conditions */
+	bool abandoned; /* in the middle of a round */
 
 	ExactSearch *exact;
 	MemoryContext vector_context;
@@ -150,20 +155,25 @@ describe_work(const Attempt *attempt)
 bool
 strategy_wants_trial(TableSearch *search, double stake, int queries)
 {
-	search->staked += stake;
-	return search->facts->shared.startup_cost <= RACE_START + search->staked &&
-		   (search->trials_to_skip-- <= 0 || stake > AFFORDABLE_MISTAKE * queries);
+	Trials *trials = qual_caches_trials(search->rows->caches);
+
+	trials->staked += stake;
+	return search->facts->shared.startup_cost <= RACE_START + trials->staked &&
+		   (trials->to_skip-- <= 0 || stake > AFFORDABLE_MISTAKE * queries);
 }
 
 bool
 strategy_try_rows_plan(TableSearch *search, double most)
 {
+	Trials *trials = qual_caches_trials(search->rows->caches);
 	bool collected = rows_try_to_collect(search->rows, most);
 
-	search->trial_interval = collected ? 0 : 2 * search->trial_interval + 1;
-	search->trials_to_skip = search->trial_interval / 2;
+	trials->interval = collected ? 0 : 2 * trials->interval + 1;
+	trials->to_skip = trials->interval / 2;
 	return collected;
 }
+
+static bool reconsider(Attempt *attempt, int unfinished);
 
 /* Count a test of a query's own conditions, and give up on it once they have cost too much. */
 static bool
@@ -177,12 +187,14 @@ count_test(Attempt *attempt, int query, bool passed)
 	work = &attempt->work[query];
 	work->tests_passed += passed;
 	work->tests_failed += !passed;
-	spent = work->tests_failed * attempt->search->facts->own.test_cost + attempt->rounds_cost;
+	spent = work->tests_failed * cost_of_refusal(attempt->search->facts->own.test_cost) +
+			attempt->rounds_cost;
 	if (!passed && !attempt->allowances->given_up[query] &&
 		spent * Max(Min(HOPELESS_FACTOR, attempt->batch->k) / (work->tests_passed + 1), 1) >
 			attempt->allowances->costs[query])
 	{
 		attempt->allowances->given_up[query] = true;
+		attempt->allowances->left_exact_scan[query] = attempt->strategy == STRATEGY_EXACT;
 		attempt->given_up++;
 	}
 	return passed;
@@ -209,22 +221,42 @@ accept_match(void *arg, int query, ItemPointer row)
 	return true;
 }
 
-/* A RowFilter's "accept".  Once BUDGET_PAYLOADS is spent, rows are fetched again to be returned. */
+/* One round can test any number of rows.  Returns false, for the row that was refused. */
+static bool
+count_refusal(Attempt *attempt)
+{
+	int64 count = ++attempt->refusals;
+
+	if (attempt->adapts && count >= FIRST_CHECK && (count & (count - 1)) == 0)
+		attempt->abandoned = !reconsider(attempt, 0);
+	return false;
+}
+
+/*
+ * A RowFilter's "accept".  Once BUDGET_PAYLOADS is spent, rows are fetched again to be returned.
+ * An abandoned search takes any row, which ends its round soonest.
+ */
 static bool
 accept_row(void *arg, int query, ItemPointer row, void **payload)
 {
 	Attempt *attempt = arg;
 	MinimalTuple saved = NULL;
 
+	if (attempt->abandoned)
+	{
+		if (payload != NULL)
+			*payload = NULL;
+		return true;
+	}
 	if (payload == NULL && attempt->rows->query_quals == NULL)
-		return rows_pass_shared(attempt->rows, row);
+		return rows_pass_shared(attempt->rows, row) || count_refusal(attempt);
 	micro_batch_select(attempt->batch, query);
 	if (request_gave_up(&attempt->request, query))
 		return false;
 	switch (rows_test_all(attempt->rows, row))
 	{
 		case ROW_FAILS_SHARED:
-			return false;
+			return count_refusal(attempt);
 		case ROW_FAILS_QUERY:
 			return count_test(attempt, query, false);
 		case ROW_PASSES:
@@ -291,6 +323,14 @@ fails_near_queries(const Attempt *attempt, const Workload *work)
 		   SELECTIVITY_PROBE_REFUSED_SHARE * (cache->tested - tested);
 }
 
+/* Would the least search of the index be more than its share of collecting the matches? */
+static bool
+is_dear_to_start(const Workload *work)
+{
+	return cost_of_plain_search(work) >
+		   RACE_START + INDEX_SHARE * work->collect_cost * work->queries;
+}
+
 /* A first round under "recheck" is dear if few rows pass, so check the estimate beforehand. */
 static bool
 prefers_recheck(Attempt *attempt)
@@ -298,8 +338,7 @@ prefers_recheck(Attempt *attempt)
 	TableRows *rows = attempt->rows;
 	Workload work = describe_work(attempt);
 
-	if (cost_choose_strategy(&work) != STRATEGY_RECHECK ||
-		cost_of_plain_search(&work) > RACE_START + INDEX_SHARE * work.collect_cost * work.queries)
+	if (cost_choose_strategy(&work) != STRATEGY_RECHECK || is_dear_to_start(&work))
 		return false;
 	if (rows->cache->sampled_selectivity > 0 || attempt->search->facts->volatile_filter ||
 		!cost_allows_sample(&work, SAMPLED_ROWS))
@@ -311,14 +350,15 @@ prefers_recheck(Attempt *attempt)
 
 /*
  * Collect the rows that pass the shared conditions, unless the queries' own rows
- * plans would together cost less.  Then all of them give up, and this returns false.
+ * plans would together cost little more.  Then all of them give up, and this returns false.
  */
 static bool
 collect(Attempt *attempt)
 {
 	Allowances *allowances = attempt->allowances;
 
-	if (allowances == NULL || allowances->own_cost >= describe_work(attempt).collect_cost)
+	if (allowances == NULL ||
+		attempt->rows->cache->own_cost >= SHARING_FACTOR * describe_work(attempt).collect_cost)
 	{
 		rows_collect(attempt->rows);
 		return true;
@@ -360,6 +400,7 @@ cost_of_attempt(const Attempt *attempt, const Workload *work)
 	SearchStats done = attempt->search->counters.stats;
 
 	done.lists_probed -= attempt->stats_before.lists_probed;
+	done.lists_read -= attempt->stats_before.lists_read;
 	done.rows_scored -= attempt->stats_before.rows_scored;
 	done.rows_reranked -= attempt->stats_before.rows_reranked;
 	return cost_so_far(work, &done);
@@ -384,12 +425,12 @@ race_rows_plan(Attempt *attempt, const Workload *work, double worth)
 }
 
 /*
- * Correct "auto" between rounds: collect the matches once testing rows has cost
+ * Correct "auto" as the search goes: collect the matches once testing rows has cost
  * as much as that, or the average query its share of it, and give up on the index once it
  * costs more than comparing with every match.  The next round is taken to be twice as wide.
  */
 static bool
-reconsider(Attempt *attempt, RowFilter *filter, int unfinished)
+reconsider(Attempt *attempt, int unfinished)
 {
 	Workload work = describe_work(attempt);
 	double with_next_round = 1 + 2.0 * unfinished / work.queries;
@@ -411,9 +452,6 @@ reconsider(Attempt *attempt, RowFilter *filter, int unfinished)
 		work = describe_work(attempt);
 		if (cost_choose_strategy(&work) == STRATEGY_EXACT)
 			return false;
-		filter->mask = rows_mask(attempt->rows);
-		if (filter->mask != NULL)
-			attempt->strategy = STRATEGY_MASK;
 	}
 	return work.options->max_probes > 0 || spent <= cost_of_table_scan(&work);
 }
@@ -433,8 +471,15 @@ start_round(void *arg, RowFilter *filter, int unfinished)
 		attempt->cost_before_round = cost;
 		attempt->in_round = unfinished;
 	}
-	return !has_overflowed(attempt) &&
-		   (!attempt->adapts || reconsider(attempt, filter, unfinished));
+	if (has_overflowed(attempt) || attempt->abandoned ||
+		(attempt->adapts && !reconsider(attempt, unfinished)))
+		return false;
+
+	if (attempt->adapts && filter->mask == NULL && attempt->rows->cache->collected)
+		filter->mask = rows_mask(attempt->rows);
+	if (filter->mask != NULL && attempt->adapts)
+		attempt->strategy = STRATEGY_MASK;
+	return true;
 }
 
 static void
@@ -478,6 +523,9 @@ search_with_index(Attempt *attempt, bool use_mask, bool adapt)
 	answers = search_index(attempt->search->index, maxsim_method_for(attempt->request.space),
 						   &attempt->request, &filter);
 	REFUSE_OLD_SNAPSHOT(rows->snapshot, rows->table);
+	if (attempt->abandoned)
+		answers = NULL;
+	attempt->abandoned = false;
 	if (answers != NULL)
 		count_in_statistics(attempt->search->index, answers, attempt->batch->count);
 	return answers;
@@ -568,6 +616,23 @@ search_exactly(Attempt *attempt)
 	return search_with_index(attempt, filtered, false);
 }
 
+/*
+ * A selection leaves the index few rows to score, so a search starts on those.  Not so if they
+ * are most of the table and other conditions remain, or if the answers alone cost too much.
+ */
+static bool
+starts_on_selection(const Attempt *attempt)
+{
+	const Selection *selection = attempt->request.selection;
+	Workload work = describe_work(attempt);
+
+	if (selection == NULL || attempt->rows->cache->collected)
+		return false;
+	return index_quals_suffice(attempt->search->index_quals) ||
+		   ((selection->fixes_keys || !is_dear_to_start(&work)) &&
+			cost_of_depth(&work) <= RACE_START + INDEX_SHARE * work.collect_cost * work.queries);
+}
+
 static FilterStrategy
 first_strategy(Attempt *attempt)
 {
@@ -579,9 +644,19 @@ first_strategy(Attempt *attempt)
 		return search->strategy;
 	if (is_exact(search))
 		return STRATEGY_EXACT;
-	if (attempt->request.selection != NULL && !search->rows->cache->collected)
+	if (starts_on_selection(attempt))
 		return STRATEGY_RECHECK;
 	return cheapest_strategy(attempt);
+}
+
+static void
+note_costs(const Attempt *attempt, Answer *answers)
+{
+	Workload work = describe_work(attempt);
+	double cost = cost_of_attempt(attempt, &work) / work.queries;
+
+	for (int query = 0; query < work.queries; query++)
+		answers[query].cost = (float) cost;
 }
 
 Answer *
@@ -622,7 +697,9 @@ strategy_search(TableSearch *search, const MicroBatch *batch, Allowances *allowa
 			&attempt, attempt.strategy == STRATEGY_MASK,
 			search->strategy == STRATEGY_AUTO &&
 				!(selection_beats_rows_plan(&attempt) && index_quals_suffice(search->index_quals)));
-	if (answers == NULL && !has_overflowed(&attempt))
+	if (answers != NULL)
+		note_costs(&attempt, answers);
+	else if (!has_overflowed(&attempt))
 		answers = search_exactly(&attempt);
 	if (answers == NULL)
 		return NULL;

@@ -14,12 +14,15 @@
  */
 #define INDEX_SHARE 0.4
 
+/* Microseconds of testing rows before a rows plan is raced; building a bitmap can take as long. */
+#define RACE_START 150.0
+
 /* What each query may spend because of its own conditions, and whether it has given up. */
 typedef struct Allowances
 {
 	double *costs;
 	bool *given_up;
-	double own_cost; /* of all the own searches that collecting the shared matches could save */
+	bool *left_exact_scan; /* it gave up there, so its answer stays exact */
 } Allowances;
 
 /* The options in force for the batch; the recall is 1 if they ask for the exact answer. */

@@ -24,21 +24,6 @@
 #include "table/table_rows.h"
 
 #define MIN_SET_BYTES 4096
-#define FIRST_MATCHES 32 /* a power of 2 */
-
-typedef struct KeptGroup
-{
-	uint32 hash;
-	char *key;
-	int key_length;
-	QualCache *cache;
-} KeptGroup;
-
-static QualCache *
-make_qual_cache(TableRows *rows)
-{
-	return MemoryContextAllocZero(rows->groups_context, sizeof(QualCache));
-}
 
 /* A group whose matches are collected at once never needs these sets. */
 RowSet *
@@ -48,7 +33,7 @@ rows_refused(TableRows *rows)
 
 	if (cache->refused == NULL)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(rows->groups_context);
+		MemoryContext caller = MemoryContextSwitchTo(rows->cache->context);
 
 		cache->refused = rowset_create(rows->set_bytes);
 		if (rows->shared_quals != NULL)
@@ -95,6 +80,16 @@ compile_expressions(TableRows *rows, const ScanPlan *plan, List *columns)
 	foreach (cell, rows->query_subplans)
 		rows->query_params = bms_add_members(
 			rows->query_params, lfirst_node(SubPlanState, cell)->planstate->plan->extParam);
+
+	/* Those that a subquery's call sets for itself hold no value between calls. */
+	foreach (cell, rows->query_subplans)
+	{
+		const SubPlan *call = lfirst_node(SubPlanState, cell)->subplan;
+		ListCell *param;
+
+		foreach (param, list_concat_copy(call->parParam, call->paramIds))
+			rows->query_params = bms_del_member(rows->query_params, lfirst_int(param));
+	}
 	rows->shared_quals = ExecInitQual(plan->shared_quals, node);
 	rows->vector = ExecInitExpr(plan->vector, node);
 	rows->columns = ExecBuildProjectionInfo(columns, rows->context, result, node,
@@ -121,10 +116,9 @@ rows_begin(CustomScanState *node, const ScanPlan *plan, Plan *rows_plan, const S
 	rows->vector_slot = table_slot_create(rows->table, &estate->es_tupleTable);
 	rows->context = CreateExprContext(estate);
 	rows->context->ecxt_scantuple = rows->row_slot;
-	rows->groups_context = AllocSetContextCreate(CurrentMemoryContext, "batchivf qual caches",
-												 ALLOCSET_START_SMALL_SIZES);
+	rows->caches = qual_caches_create(2 * rows->set_bytes);
 	compile_expressions(rows, plan, columns);
-	rows->cache = make_qual_cache(rows);
+	rows->cache = qual_caches_forget(rows->caches);
 	return rows;
 }
 
@@ -141,44 +135,32 @@ rows_end(TableRows *rows)
 		ReleaseBuffer(rows->buffer);
 }
 
+/* The rows plan may point to the old values, so a paused collection cannot go on. */
+static void
+switch_cache(TableRows *rows, QualCache *cache)
+{
+	rows->cache = cache;
+	rows->paused = NULL;
+	rows->params_changed = true;
+}
+
 void
 rows_forget(TableRows *rows)
 {
-	MemoryContextReset(rows->groups_context);
-	rows->groups = NULL;
-	rows->params_changed = true;
-	rows->cache = make_qual_cache(rows);
+	switch_cache(rows, qual_caches_forget(rows->caches));
 }
 
-/* Groups are found by a hash of their key; of two that collide, the later one stays. */
 void
 rows_switch_group(TableRows *rows, const char *key, int key_length)
 {
-	uint32 hash = hash_bytes((const unsigned char *) key, key_length);
-	KeptGroup *group;
-	bool found;
+	switch_cache(rows, qual_caches_switch_group(rows->caches, key, key_length));
+}
 
-	if (MemoryContextMemAllocated(rows->groups_context, false) > 2 * rows->set_bytes)
-		rows_forget(rows);
-	if (rows->groups == NULL)
-	{
-		HASHCTL control = {.keysize = sizeof(uint32),
-						   .entrysize = sizeof(KeptGroup),
-						   .hcxt = rows->groups_context};
-
-		rows->groups =
-			hash_create("batchivf groups", 16, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	}
-
-	group = hash_search(rows->groups, &hash, HASH_ENTER, &found);
-	if (!found || group->key_length != key_length || memcmp(group->key, key, key_length) != 0)
-	{
-		group->cache = make_qual_cache(rows);
-		group->key = memcpy(MemoryContextAlloc(rows->groups_context, key_length), key, key_length);
-		group->key_length = key_length;
-	}
-	rows->cache = group->cache;
-	rows->params_changed = true;
+void
+rows_switch_step(TableRows *rows, int step)
+{
+	rows->cache = qual_caches_switch_step(rows->caches, step);
+	rows->paused = NULL;
 }
 
 bool
@@ -315,6 +297,16 @@ rows_pass_shared(TableRows *rows, ItemPointer row)
 	return look_up_cached(rows, row, &passes) ? passes : test_shared(rows, row);
 }
 
+bool
+rows_peek_shared(TableRows *rows, ItemPointer row)
+{
+	bool passes;
+
+	if (look_up_cached(rows, row, &passes))
+		return passes;
+	return rows_fetch(rows, row) && evaluate(rows, rows->shared_quals);
+}
+
 RowTest
 rows_test_all(TableRows *rows, ItemPointer row)
 {
@@ -399,245 +391,4 @@ rows_sample(TableRows *rows, int count, double table_rows)
 
 	rows_visit_sample(rows, count, table_rows, test_sampled, &sample);
 	rows->cache->sampled_selectivity = (sample.passed + 0.5) / (sample.visible + 1);
-}
-
-/* The id under which indexes know the row that a scan of the table has just returned. */
-static ItemPointerData
-root_of(TableRows *rows, TupleTableSlot *slot)
-{
-	BufferHeapTupleTableSlot *scanned = (BufferHeapTupleTableSlot *) slot;
-	ItemPointerData row = slot->tts_tid;
-	BlockNumber block = ItemPointerGetBlockNumber(&row);
-	bool heap_only;
-
-	Assert(TTS_IS_BUFFERTUPLE(slot));
-	heap_only = HeapTupleIsHeapOnly(scanned->base.tuple);
-	if (heap_only && block != rows->roots_block)
-	{
-		LockBuffer(scanned->buffer, BUFFER_LOCK_SHARE);
-		heap_get_root_tuples(BufferGetPage(scanned->buffer), rows->roots);
-		LockBuffer(scanned->buffer, BUFFER_LOCK_UNLOCK);
-		rows->roots_block = block;
-	}
-	if (heap_only)
-		ItemPointerSetOffsetNumber(&row, rows->roots[ItemPointerGetOffsetNumber(&row) - 1]);
-	return row;
-}
-
-/* Most searches never run the rows plan, so it is set up on first use. */
-static void
-start_rows_plan(TableRows *rows)
-{
-	CustomScanState *node = (CustomScanState *) rows->node;
-	EState *estate = rows->node->state;
-
-	if (rows->plan_state == NULL)
-	{
-		rows->roots = palloc(MaxHeapTuplesPerPage * sizeof(OffsetNumber));
-		rows->plan_state = ExecInitNode(rows->plan, estate, 0);
-		node->custom_ps = lappend(node->custom_ps, rows->plan_state);
-	}
-	else
-	{
-		UpdateChangedParamSet(rows->plan_state, rows->shared_params);
-		ExecReScan(rows->plan_state);
-	}
-	rows->roots_block = InvalidBlockNumber;
-	subplans_note_change(&rows->stale_in_plan, rows->plan_state->subPlan, rows->shared_params);
-}
-
-static TupleTableSlot *
-run_rows_plan(TableRows *rows)
-{
-	TupleTableSlot *result;
-
-	if (rows->stale_in_plan == NIL)
-		return ExecProcNode(rows->plan_state);
-	subplans_enter(rows->stale_in_plan);
-	result = ExecProcNode(rows->plan_state);
-	subplans_leave(&rows->stale_in_plan);
-	return result;
-}
-
-void
-rows_start_scan(TableRows *rows)
-{
-	MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
-
-	start_rows_plan(rows);
-	MemoryContextSwitchTo(caller);
-}
-
-bool
-rows_fetch_next(TableRows *rows, TableRows *source)
-{
-	TupleTableSlot *result = run_rows_plan(source);
-	BufferHeapTupleTableSlot *scanned =
-		(BufferHeapTupleTableSlot *) ((ScanState *) source->plan_state)->ss_ScanTupleSlot;
-
-	if (TupIsNull(result))
-		return false;
-	ResetExprContext(rows->context);
-
-	/* A recheck's row is a version that the snapshot does not see, and is in no scan's slot. */
-	if (rows->node->state->es_epq_active != NULL)
-	{
-		slot_getsomeattrs(result, 1);
-		return table_tuple_fetch_row_version(rows->table,
-											 (ItemPointer) DatumGetPointer(result->tts_values[0]),
-											 SnapshotAny, rows->row_slot);
-	}
-	rows->row_tuple = *scanned->base.tuple;
-	rows->row_slot->tts_tableOid = RelationGetRelid(rows->table);
-	ExecStoreBufferHeapTuple(&rows->row_tuple, rows->row_slot, scanned->buffer);
-	return true;
-}
-
-void
-rows_scan(TableRows *rows, RowVisitor visit, void *arg)
-{
-	MemoryContext caller = MemoryContextSwitchTo(rows->node->state->es_query_cxt);
-
-	start_rows_plan(rows);
-	for (bool wants_more = true; wants_more;)
-	{
-		TupleTableSlot *result = run_rows_plan(rows);
-		ItemPointerData row;
-
-		if (TupIsNull(result))
-			break;
-		result = ((ScanState *) rows->plan_state)->ss_ScanTupleSlot;
-		rows->scanned = (BufferHeapTupleTableSlot *) result;
-		rows->scanned_id = row = root_of(rows, result);
-		MemoryContextSwitchTo(caller);
-		wants_more = visit(arg, &row);
-		rows->scanned = NULL;
-		MemoryContextSwitchTo(rows->node->state->es_query_cxt);
-	}
-	MemoryContextSwitchTo(caller);
-}
-
-#define ST_SORT sort_row_ids
-#define ST_ELEMENT_TYPE ItemPointerData
-#define ST_COMPARE(a, b) ((row_number(a) > row_number(b)) - (row_number(a) < row_number(b)))
-#define ST_CHECK_FOR_INTERRUPTS
-#define ST_SCOPE static
-#define ST_DEFINE
-#include "lib/sort_template.h"
-
-typedef struct Collection
-{
-	TableRows *rows;
-	double most;
-} Collection;
-
-/* Leaves the mask NULL if it outgrows its memory. */
-static void
-add_to_mask(QualCache *cache, ItemPointer row)
-{
-	if (cache->mask != NULL && !rowset_add(cache->mask, row))
-	{
-		rowset_free(cache->mask);
-		cache->mask = NULL;
-	}
-}
-
-static void
-mask_from_matches(TableRows *rows)
-{
-	QualCache *cache = rows->cache;
-	MemoryContext caller = MemoryContextSwitchTo(rows->groups_context);
-
-	cache->mask = rowset_create(rows->set_bytes);
-	for (int64 i = 0; i < cache->match_count && cache->mask != NULL; i++)
-		add_to_mask(cache, &cache->matches[i]);
-	MemoryContextSwitchTo(caller);
-}
-
-/* Matches go into an array that doubles and, once that is too large, into the denser mask. */
-static bool
-collect_match(void *arg, ItemPointer row)
-{
-	const Collection *collection = arg;
-	TableRows *rows = collection->rows;
-	QualCache *cache = rows->cache;
-	int64 count = cache->match_count;
-
-	if (cache->matches != NULL && count >= FIRST_MATCHES && (count & (count - 1)) == 0)
-	{
-		Size bytes = 2 * count * sizeof(ItemPointerData);
-
-		if (bytes <= rows->set_bytes)
-			cache->matches = repalloc_huge(cache->matches, bytes);
-		else
-		{
-			mask_from_matches(rows);
-			pfree(cache->matches);
-			cache->matches = NULL;
-		}
-	}
-
-	if (cache->matches != NULL)
-		cache->matches[count] = *row;
-	else
-		add_to_mask(cache, row);
-	cache->match_count++;
-	return (double) cache->match_count <= collection->most &&
-		   (cache->matches != NULL || cache->mask != NULL);
-}
-
-bool
-rows_try_to_collect(TableRows *rows, double most)
-{
-	QualCache *cache = rows->cache;
-
-	if (cache->collected)
-		return true;
-	cache->match_count = 0;
-	cache->matches =
-		MemoryContextAlloc(rows->groups_context, FIRST_MATCHES * sizeof(ItemPointerData));
-	rows_scan(rows, collect_match, &(Collection){rows, most});
-	cache->collected = (double) cache->match_count <= most;
-	if (cache->collected && cache->matches != NULL)
-		sort_row_ids(cache->matches, cache->match_count);
-	if (cache->collected)
-		return true;
-
-	if (cache->matches != NULL)
-		pfree(cache->matches);
-	if (cache->mask != NULL)
-		rowset_free(cache->mask);
-	cache->matches = NULL;
-	cache->mask = NULL;
-	return false;
-}
-
-void
-rows_collect(TableRows *rows)
-{
-	rows_try_to_collect(rows, DBL_MAX);
-}
-
-const RowSet *
-rows_mask(TableRows *rows)
-{
-	rows_collect(rows);
-	if (rows->cache->mask == NULL && rows->cache->matches != NULL)
-		mask_from_matches(rows);
-	return rows->cache->mask;
-}
-
-void
-rows_visit_matches(TableRows *rows, RowVisitor visit, void *arg)
-{
-	QualCache *cache = rows->cache;
-
-	rows_collect(rows);
-	if (cache->matches == NULL)
-	{
-		rows_scan(rows, visit, arg);
-		return;
-	}
-	for (int64 i = 0; i < cache->match_count && visit(arg, &cache->matches[i]); i++)
-		CHECK_FOR_INTERRUPTS();
 }

@@ -14,37 +14,10 @@
 #include "search/rowset.h"
 #include "storage/recent_buffers.h"
 #include "table/budget.h"
+#include "table/qual_caches.h"
 #include "table/scan_plan.h"
 #include "types/space.h"
 #include "work/read_queue.h"
-
-/*
- * What is known of the shared conditions, for one set of values of the
- * parameters in them.  Any of the sets may be partial or, for lack of memory, absent.
- */
-typedef struct QualCache
-{
-	RowSet *passed;
-	RowSet *refused;
-	double tested; /* rows tested one at a time */
-	double dead;   /* of those, the ones that were not visible */
-
-	double sampled_selectivity;		   /* or 0 */
-	const struct Selection *selection; /* once index_quals_select has made it */
-
-	bool collected;			  /* the rows plan has run to its end, or to that of the memory */
-	int64 match_count;		  /* what it found; a lower bound if both of these are NULL */
-	ItemPointerData *matches; /* all of them, sorted */
-	RowSet *mask;			  /* all of them */
-
-	bool all_have_distance; /* known of every match */
-
-	/* For thresholds: what their plain scans have read, and the matches that may give NaN. */
-	double rows_scanned;
-	bool knows_odd_rows;
-	int odd_count;
-	ItemPointerData *odd_rows;
-} QualCache;
 
 typedef struct TableRows
 {
@@ -67,8 +40,7 @@ typedef struct TableRows
 	bool params_changed;  /* since the conditions were last tested */
 	List *stale_in_quals; /* see hashed_subplans.h */
 	List *stale_in_plan;
-	struct HTAB *groups; /* the QualCaches, by the values of shared_params */
-	MemoryContext groups_context;
+	QualCaches *caches; /* by the values of shared_params; "cache" is the current one */
 
 	Buffer buffer; /* pinned: the page last fetched from */
 	TupleTableSlot *row_slot;
@@ -86,6 +58,15 @@ typedef struct TableRows
 	ItemPointerData scanned_id;
 	BlockNumber roots_block;
 	OffsetNumber *roots;
+	bool plan_is_spent; /* no later row of it can pass */
+
+	/* A collection that gave up, while the rows plan can still go on from there; or NULL. */
+	QualCache *paused;
+	ItemPointerData *paused_matches;
+
+	/* Rows under fewer conditions.  Up to so many of their matches stand in for the rows plan. */
+	struct TableRows *wider;
+	double most_wider_matches;
 } TableRows;
 
 typedef enum RowTest
@@ -111,6 +92,9 @@ extern ExprState *rows_compile(TableRows *rows, Expr *expression);
  */
 extern void rows_switch_group(TableRows *rows, const char *key, int key_length);
 
+/* Go on to another step of a page; see qual_caches.h. */
+extern void rows_switch_step(TableRows *rows, int step);
+
 /* These parameters of the conditions on the outer row have been set to other values. */
 extern void rows_switch_query(TableRows *rows, Bitmapset *params);
 
@@ -125,6 +109,9 @@ extern bool rows_fetch(TableRows *rows, ItemPointer row);
 
 /* Is the row visible, and does it pass the shared conditions?  It is fetched only if need be. */
 extern bool rows_pass_shared(TableRows *rows, ItemPointer row);
+
+/* The same, but the QualCache learns nothing, so no later choice depends on it. */
+extern bool rows_peek_shared(TableRows *rows, ItemPointer row);
 
 /*
  * The same for all conditions, under the current parameters.  If it passes, it
@@ -150,7 +137,7 @@ extern void rows_sample(TableRows *rows, int count, double table_rows);
 
 /*
  * Run the rows plan, unless that was done, and note its rows in the QualCache.
- * The second gives up, and returns false, once it has found more than "most".
+ * The second gives up, and returns false, if there are more than "most".
  */
 extern void rows_collect(TableRows *rows);
 extern bool rows_try_to_collect(TableRows *rows, double most);

@@ -78,7 +78,7 @@ table_search_begin(CustomScanState *node, const ScanPlan *plan, List *columns)
 	TableSearch *search = begin_search(node, plan, linitial(rows_plans), columns);
 
 	search->query_params = grouping_params(node->ss.ps.state, search->rows->query_params);
-	search->trials_to_skip = 1;
+	qual_caches_trials(search->rows->caches)->to_skip = 1;
 	return search;
 }
 
@@ -162,6 +162,7 @@ static TableSearch *
 own_search(TableSearch *search)
 {
 	CustomScanState *node = (CustomScanState *) search->rows->node;
+	const FilterFacts *own = &search->facts->own;
 	MemoryContext caller;
 	ScanPlan *plan;
 
@@ -176,17 +177,43 @@ own_search(TableSearch *search)
 							   search->columns);
 	search->own->options = search->options;
 	search->own->strategy = search->strategy;
+	search->own_params = grouping_params(node->ss.ps.state, search->own->rows->shared_params);
+	initStringInfo(&search->own_image);
+
+	search->own->rows->wider = search->rows;
+	search->own->rows->most_wider_matches =
+		FEW_TESTS + own->reads_whole_table * own->collect_cost / cost_of_test_in_order(own);
+	rows_switch_step(search->own->rows, qual_caches_step(search->rows->caches));
 	MemoryContextSwitchTo(caller);
 	return search->own;
 }
 
+void
+table_search_switch_step(TableSearch *search, int step)
+{
+	rows_switch_step(search->rows, step);
+	if (search->own != NULL)
+		rows_switch_step(search->own->rows, step);
+}
+
+/* A query's own matches are kept, for its deeper searches and its rows without a distance. */
 TableRows *
 table_search_query_rows(TableSearch *search)
 {
+	TableRows *rows;
+
 	if (search->plan->query_quals == NIL)
 		return search->rows;
-	rows_forget(own_search(search)->rows);
-	return search->own->rows;
+	rows = own_search(search)->rows;
+	if (search->own_params == NULL || !grouping_is_certain(search->own_params))
+	{
+		rows_forget(rows);
+		return rows;
+	}
+	resetStringInfo(&search->own_image);
+	grouping_image(search->own_params, &search->own_image);
+	rows_switch_group(rows, search->own_image.data, search->own_image.len);
+	return rows;
 }
 
 /* What a rows plan through an index costs is not known, so it is taken to be cheap. */
@@ -206,25 +233,58 @@ table_search_tests_allowed(TableSearch *search)
 }
 
 /* A strategy or a number of probes that the caller has named is kept, whatever it costs. */
+static bool
+keeps_to_index(TableSearch *search, const SearchOptions *options)
+{
+	if (search->index != NULL && options->recall < 1 && search->strategy != STRATEGY_EXACT &&
+		(search->strategy != STRATEGY_AUTO || options->probes > 0 || options->max_probes > 0))
+		return true;
+	return index_quals_suffice(search->index_quals) &&
+		   index_quals_select(search->index_quals)->fixes_keys && search->plan->query_quals == NIL;
+}
+
+/* One query under all its conditions. */
+static Workload
+lone_workload(const TableSearch *search, const Vectors *query, const SearchOptions *options)
+{
+	Workload work = strategy_workload(search, options, 1);
+
+	work.dims = scanned_floats(search->space->metric, query->dims) * query->count;
+	if (search->plan->query_quals != NIL)
+	{
+		work.matches = Min(work.matches, work.table_rows * search->facts->own.selectivity);
+		work.collect_cost = Min(work.collect_cost, search->facts->own.collect_cost);
+	}
+	return work;
+}
+
 bool
-table_search_depth_pays(TableSearch *search, const Vectors *query, int64 k, int count)
+table_search_has_overspent(TableSearch *search, const Vectors *query, double spent)
+{
+	SearchOptions options = strategy_options(search, &(MicroBatch){.k = 1});
+	Workload work = lone_workload(search, query, &options);
+	const ScanFacts *facts = search->facts;
+	const FilterFacts *filter = search->plan->query_quals != NIL ? &facts->own : &facts->shared;
+
+	work.table_rows = work.matches;
+	return spent > RACE_START && !keeps_to_index(search, &options) &&
+		   spent > INDEX_SHARE * (filter->collect_cost + cost_without_index(&work));
+}
+
+bool
+table_search_depth_pays(TableSearch *search, const Vectors *query, int64 k, int count, double spent)
 {
 	SearchOptions options = strategy_options(search, &(MicroBatch){.k = k});
-	Workload work = strategy_workload(search, &options, count);
-	double searching;
+	Workload work = lone_workload(search, query, &options);
+	double exact = cost_of_table_scan(&work);
 
-	if (search->index != NULL && options.recall < 1 && search->strategy != STRATEGY_EXACT &&
-		(search->strategy != STRATEGY_AUTO || options.probes > 0 || options.max_probes > 0))
+	if (keeps_to_index(search, &options))
 		return true;
-	if (index_quals_suffice(search->index_quals) &&
-		index_quals_select(search->index_quals)->fixes_keys && search->plan->query_quals == NIL)
-		return true;
-	if (search->plan->query_quals != NIL)
-		work.matches = Min(work.matches, work.table_rows * search->facts->own.selectivity);
-	work.dims = scanned_floats(search->space->metric, query->dims) * query->count;
-	searching = table_search_cost(search, query, k, count) + cost_of_answers(&work);
-	work.queries = 1;
-	return searching <= INDEX_SHARE * count * cost_of_table_scan(&work);
+	if (search->rows->shared_quals != NULL)
+		exact += work.collect_cost;
+	return !table_search_has_overspent(search, query, spent) &&
+		   table_search_cost(search, query, k, count) / count + cost_of_answers(&work) <=
+			   INDEX_SHARE * exact;
 }
 
 /* A micro-batch whose queries have conditions of their own, while it is searched. */
@@ -241,6 +301,7 @@ typedef struct Pairs
 	int64 rows_held;
 
 	/* One group. */
+	int started; /* the first query of the one that the own search is set to; or -1 */
 	int *members;
 	Vectors *queries;
 } Pairs;
@@ -261,14 +322,14 @@ gather_group(Pairs *pairs, int first, const bool *flagged)
 }
 
 static TableSearch *
-start_group(Pairs *pairs)
+start_group(Pairs *pairs, int first)
 {
-	TableSearch *own = own_search(pairs->search);
-
 	CHECK_FOR_INTERRUPTS();
 	micro_batch_select(pairs->batch, pairs->members[0]);
-	rows_forget(own->rows);
-	return own;
+	if (pairs->started != first)
+		table_search_query_rows(pairs->search);
+	pairs->started = first;
+	return pairs->search->own;
 }
 
 /* Answer the gathered queries by their own search.  Returns false past max_rows. */
@@ -329,15 +390,38 @@ try_groups(Pairs *pairs, double *allowances)
 					own->startup_cost + group.matches * own->test_cost + cost_of_table_scan(&group);
 			}
 			if (strategy_wants_trial(own_search(pairs->search), stake, work.queries) &&
-				strategy_try_rows_plan(start_group(pairs), group.matches) &&
+				strategy_try_rows_plan(start_group(pairs, first), group.matches) &&
 				!finish_group(pairs, count))
 				return false;
 			stake = 0;
 		}
 		if (count > 0 && pairs->open[pairs->members[0]].count > 0)
-			pairs->search->own_cost += Max(other_way, own->collect_cost);
+			pairs->search->rows->cache->own_cost += Max(other_way, own->collect_cost);
 		for (int i = 0; i < count; i++)
 			allowances[pairs->members[i]] = Max(INDEX_SHARE * other_way / count, least);
+	}
+	return true;
+}
+
+/* Answer the flagged queries by their own searches.  Returns false past max_rows. */
+static bool
+finish_groups(Pairs *pairs, const bool *flagged, FilterStrategy strategy)
+{
+	for (int first = 0; first < pairs->batch->count; first++)
+	{
+		int count = pairs->is_first[first] ? gather_group(pairs, first, flagged) : 0;
+		TableSearch *own;
+		bool fits;
+
+		if (count == 0)
+			continue;
+		own = start_group(pairs, first);
+		rows_collect(own->rows);
+		own->strategy = strategy;
+		fits = finish_group(pairs, count);
+		own->strategy = pairs->search->strategy;
+		if (!fits)
+			return false;
 	}
 	return true;
 }
@@ -345,8 +429,9 @@ try_groups(Pairs *pairs, double *allowances)
 static Answer *
 search_pairs(TableSearch *search, const MicroBatch *batch)
 {
-	Pairs pairs = {search, batch, strategy_options(search, batch)};
+	Pairs pairs = {search, batch, strategy_options(search, batch), .started = -1};
 	Allowances allowances = {palloc0(batch->count * sizeof(double)),
+							 palloc0(batch->count * sizeof(bool)),
 							 palloc0(batch->count * sizeof(bool))};
 	MicroBatch together = *batch;
 	Answer *answers;
@@ -370,7 +455,6 @@ search_pairs(TableSearch *search, const MicroBatch *batch)
 	if (pairs.open_count == 0)
 		return pairs.answers;
 	together.queries = pairs.open;
-	allowances.own_cost = search->own_cost;
 	answers = strategy_search(search, &together, &allowances);
 	if (answers == NULL)
 		return NULL;
@@ -381,16 +465,9 @@ search_pairs(TableSearch *search, const MicroBatch *batch)
 			pairs.rows_held += answers[query].count;
 		}
 
-	for (int first = 0; first < batch->count; first++)
-	{
-		int count = pairs.is_first[first] ? gather_group(&pairs, first, allowances.given_up) : 0;
-
-		if (count == 0)
-			continue;
-		rows_collect(start_group(&pairs)->rows);
-		if (!finish_group(&pairs, count))
-			return NULL;
-	}
+	if (!finish_groups(&pairs, allowances.left_exact_scan, STRATEGY_EXACT) ||
+		!finish_groups(&pairs, allowances.given_up, STRATEGY_AUTO))
+		return NULL;
 	return pairs.answers;
 }
 

@@ -27,8 +27,16 @@ extern Size table_search_answer_bytes(TableSearch *search, int64 k);
 /* About how long "count" such queries take, in the units of cost.h. */
 extern double table_search_cost(TableSearch *search, const Vectors *query, int64 k, int count);
 
-/* Is a search for k rows, with the shallower ones before it, worth trying before an exact scan? */
-extern bool table_search_depth_pays(TableSearch *search, const Vectors *query, int64 k, int count);
+/*
+ * Is a search for k rows, with the shallower ones before it, worth trying before an exact scan?
+ * "spent" is the sum of their Answers' costs.  The second function asks only about that.
+ */
+extern bool table_search_depth_pays(TableSearch *search, const Vectors *query, int64 k, int count,
+									double spent);
+extern bool table_search_has_overspent(TableSearch *search, const Vectors *query, double spent);
+
+/* Go on to another step of a page; see qual_caches.h. */
+extern void table_search_switch_step(TableSearch *search, int step);
 
 /* The rows under all the conditions as shared ones, for the query whose parameters are set. */
 extern TableRows *table_search_query_rows(TableSearch *search);

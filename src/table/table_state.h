@@ -45,14 +45,10 @@ typedef struct TableSearch
 	 */
 	struct TableSearch *own;
 	GroupingParams *query_params;
-	double own_cost; /* of the own searches of all the queries so far, had they run; an estimate */
+	GroupingParams *own_params; /* all that the own search's conditions read; or NULL */
+	StringInfoData own_image;
 
 	struct Grouping *grouping; /* see group_search.h; or NULL */
-
-	/* See strategy_try_rows_plan. */
-	int64 trials_to_skip;
-	int64 trial_interval;
-	double staked;
 
 	/* For EXPLAIN. */
 	TableCounters counters;

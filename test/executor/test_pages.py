@@ -87,3 +87,17 @@ def test_pages_under_lateral_are_batched(conn, rng):
     plan = explain(conn, page.format(40))
     assert nodes(plan, "BatchIvfPages")
     assert nodes(plan, "BatchIvfScan")[0]["Batches"] <= 12
+
+
+@pytest.mark.parametrize("batching", ["on", "off"])
+def test_pages_of_a_filtered_join_do_not_overlap(conn, rng, batching):
+    """One query's deep steps collect the matches; the next one's first step must not know."""
+    make_items(conn, rng, rows=8000, queries=12)
+    conn.execute(f"SET batchivf.recall = 0.5; SET batchivf.enable_batching = {batching}")
+    for where in ["price < 300", "price < 150", "price < 200 AND id <> q.id", "price < q.id + 200"]:
+        page = f"""SELECT q.id, n.id FROM queries q, LATERAL (
+                   SELECT id FROM items WHERE {where} ORDER BY v <-> q.v LIMIT 4 OFFSET {{}}) n"""
+        found = [
+            row for n in (0, 1, 2, 3, 4, 8, 16, 70) for row in conn.execute(page.format(4 * n))
+        ]
+        assert len(set(found)) == 12 * 32, where

@@ -88,3 +88,26 @@ def test_rows_without_a_vector_are_found_through_the_filter(conn, rng, where):
     [[[plan]]] = conn.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {query}")
     [[pages]] = conn.execute("SELECT relpages FROM pg_class WHERE relname = 'items'")
     assert plan["Plan"]["Shared Hit Blocks"] < 2 * pages + 20 * 100
+
+
+def rows_read(scan):
+    """By the scan's rows plans."""
+    plans = [plan for plan in scan.get("Plans", []) if plan.get("Relation Name") == "items"]
+    return sum(
+        (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
+        for plan in plans
+    )
+
+
+def test_no_statement_reads_the_table_twice_for_a_query(conn, rng):
+    make_items(conn, rng, rows=ROWS, queries=1)
+    conn.execute("UPDATE items SET v = NULL WHERE id % 10 = 0; ANALYZE items")
+    for where in ["id + 0 < 50 AND id + 0 > q.id + 20", "id + 0 BETWEEN q.id AND q.id + 20"]:
+        query = join(where, k=40).replace("SELECT id", "SELECT v <-> q.v AS id")
+        assert rows_read(exact_scan(conn, query)) == ROWS, where
+
+
+def test_an_empty_subquery_ends_the_scan(conn, rng):
+    make_items(conn, rng, rows=ROWS, queries=1)
+    scan = exact_scan(conn, join("price IN (SELECT id FROM queries WHERE tenant = 9)"))
+    assert rows_read(scan) <= 1

@@ -36,6 +36,7 @@ class Case:
     number: int
     schema: Schema
     statement: Statement
+    is_timed: bool
 
     def script(self, fault: str) -> str:
         """SQL for a scratch database, which runs the statement with the index and without."""
@@ -48,7 +49,9 @@ class Case:
         ]
         if statement.rival:
             parts.append(f"\n-- First, in another session: BEGIN; {statement.rival};\n")
-        for title, commands in ("With", statement.tested()), ("Without", statement.reference()):
+        timed = statement.tested("batchivf.enable_scan = off")
+        without = timed if self.is_timed else statement.reference()
+        for title, commands in ("With", statement.tested()), ("Without", without):
             parts += [f"\n-- {title} the index\n", *(f"{command};\n" for command in commands)]
         return "".join(parts)
 
@@ -71,4 +74,4 @@ def cases(session: Session, plan: Plan) -> Iterator[Case]:
                 break
             if attempt > 10000:
                 raise ValueError(f"no statement has any of the shapes {sorted(plan.wanted)}")
-        yield Case(plan.seed, number + 1, schema, statement)
+        yield Case(plan.seed, number + 1, schema, statement, is_timed=bool(plan.rows))
