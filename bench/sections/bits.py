@@ -102,7 +102,7 @@ class Hnsw(InPostgres):
 
 
 class BinaryIvf(Library):
-    """FAISS's binary IVF, with each of its ways to keep the best rows."""
+    """FAISS's binary IVF, with the best rows kept by counting or in a heap."""
 
     name = "FAISS binary IVF"
     package = "faiss-cpu"
@@ -110,7 +110,7 @@ class BinaryIvf(Library):
 
     def ladders(self) -> Iterator[list[Setting]]:
         for lists in (self.data.root_lists * factor for factor in (4, 2, 1, 8)):
-            for way in ("heap", "counting", "by list"):
+            for way in ("counting", "heap"):
                 yield [{"index": f"BIVF{lists}", "way": way, "probes": n} for n in rungs(1, lists)]
 
     def write(self, index: str, folder: Path) -> None:
@@ -126,8 +126,7 @@ class BinaryIvf(Library):
         index = self.open(setting)
 
         def search(queries: Floats) -> Ints:
-            index.nprobe, index.use_heap = setting["probes"], setting["way"] != "counting"
-            index.per_invlist_search = setting["way"] == "by list"
+            index.nprobe, index.use_heap = setting["probes"], setting["way"] == "heap"
             return np.asarray(index.search(queries, K)[1])
 
         return search

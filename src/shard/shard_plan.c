@@ -180,7 +180,7 @@ write_rows(StringInfo out, const Shard *shard)
 
 /* A foreign table may declare another type than its shard has, if the text is the same. */
 static void
-write_check(StringInfo out, const Shard *shard)
+write_check(StringInfo out, const Shard *shard, Metric metric)
 {
 	appendStringInfo(out,
 					 "1, 0 FROM pg_proc WHERE proname = 'batchivf_search'"
@@ -192,6 +192,10 @@ write_check(StringInfo out, const Shard *shard)
 					 remote_table(shard->relation),
 					 quote_identifier(remote_column(shard->relation, shard->vector)),
 					 quote_literal_cstr(format_type_be_qualified(shard->vector->vartype)));
+
+	/* Release 0.1.0 has neither these metrics nor this function. */
+	if (metric_is_direct(metric))
+		appendStringInfoString(out, " AND EXISTS (SELECT FROM pg_proc WHERE proname = 'batchivf_stats')");
 }
 
 static char *
@@ -210,7 +214,7 @@ write_statement(const Shard *shard, ShardStatement statement, List *columns, Met
 	else if (statement == SHARD_ROWS)
 		write_rows(&out, shard);
 	else
-		write_check(&out, shard);
+		write_check(&out, shard, metric);
 	return out.data;
 }
 
