@@ -12,7 +12,7 @@ SECTIONS = {
     "recall": "recall with no tuning: targets, k, inner product, unlike queries, ranges",
     "awkward": "recall, and batchivf_recall's own figure, on 200 generated data sets",
     "quantizers": "size and speed of each quantizer, and of store_vectors = off",
-    "maxsim": "multivector search against its exact scan",
+    "maxsim": "multivector search beside its exact scan and 0.1.0; data: wordnet, unrelated, zipf",
     "bits": "Hamming search of quantized embeddings beside hnsw and FAISS's binary IVF",
     "filters": "filters by share and strategy beside pgvector, deleted rows, the exact scan",
     "tenants": "key and included columns: Zipf tenants beside FAISS and pgvector, 200,000 tenants",

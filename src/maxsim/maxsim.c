@@ -3,195 +3,47 @@
  *	  Searching an index whose rows have several vectors each, by ColBERT's
  *	  MaxSim (Khattab and Zaharia, 2020).
  *
- * Candidates come from the scan that every search uses.  Their gains bound no
- * distance, so rerank.c's stopping rule cannot serve.  Instead they are
- * reranked in order of gain until some beyond the last winner have brought
- * nothing, and the distances so far predict few more.  A query that runs out of
- * candidates searches again more widely, and in the end is compared with every
- * row.  The constants here are judgements; tests check the recall that results.
+ * Queries go in waves, each through all its stages.  Those that cost too much
+ * give way to one exact scan at the end, and so do the waves still to come if
+ * those so far were no cheaper.  The constants here are judgements.
  */
 #include "postgres.h"
 
 #include "maxsim/maxsim.h"
+#include "maxsim/maxsim_state.h"
 
-#define STAGES 3
-#define NEEDS_WIDER_SEARCH (-1)
+#define FIRST_WAVE 4
+#define WAVE_GROWTH 4
+#define LARGEST_WAVE 256
 
-/* The most entries that a query vector keeps; beyond that, every row is compared. */
-#define DEEPEST 16384
+/* Twice as many are held for a while, and then each has a place in its row's gain. */
+#define BYTES_FOR_A_KEPT_ENTRY 80
 
-/* The prediction is rough, so it aims at only this share of the misses allowed. */
-#define SHARE_OF_MISSES 0.5
+/* Where fewer rows than this pass, the caller may know a better way to find them. */
+#define SELECTIVE_SHARE 0.25
 
-#define BYTES_FOR_AN_ENTRY 96
+/* If this share of the queries give way, the caller's own exact scan serves them all. */
+#define MOST_QUERIES 0.75
 
-typedef struct MaxsimQuery
+/* What the waves so far have shown. */
+typedef struct Ledger
 {
-	int number; /* in the request */
-	CandidateRows candidates;
-	int examined;
-	int64 passed;
-	int64 vectors; /* in the rows reranked */
-	DistanceFit fit;
-	Nearest nearest; /* a neighbour's payload points to its place among the candidates */
-} MaxsimQuery;
+	int queries;
+	double spent; /* with the comparing of those that gave way */
+	double comparing;
+	double passing;
 
-typedef struct Maxsim
-{
-	Batch *batch;
-	const SearchOptions *options;
-	double strictness; /* 1 at a recall of 0.95 */
-	double entries;
-	MaxsimQuery *states;
-} Maxsim;
+	int32 *given_way; /* their numbers */
+	int given_way_count;
+} Ledger;
 
-static double
-strictness_for(const SearchOptions *options)
-{
-	return Max(0.4, log(1 - Min(options->recall, 0.9999)) / log(0.05));
-}
-
-static double
-rows_expected(const SearchOptions *options)
-{
-	return options->k == SEARCH_ALL_ROWS ? 10 : (double) options->k;
-}
-
-static int
-first_depth(const SearchOptions *options)
-{
-	double strictness = strictness_for(options);
-
-	return (int) Min(DEEPEST, (400 + 60 * rows_expected(options)) * strictness * strictness);
-}
-
+/* Stages take their memory from the request's, a few queries at a time. */
 static double
 maxsim_bytes_per_query(const GenerationView *view, const SearchOptions *options,
 					   const Vectors *query)
 {
-	double entries = Min(first_depth(options), view->entries + 1000);
-
-	return query->count * (sizeof(QueryState) + 12.0 * query->dims + BYTES_FOR_AN_ENTRY * entries);
-}
-
-static bool
-is_short(const Maxsim *maxsim, const MaxsimQuery *state)
-{
-	return state->nearest.answer.count < maxsim->options->k &&
-		   maxsim->options->max_distance == INFINITY;
-}
-
-/* How many candidates the fit says to examine, if later rows are like those so far. */
-static int
-predicted_depth(const Maxsim *maxsim, const MaxsimQuery *state)
-{
-	const Nearest *nearest = &state->nearest;
-	double reranked = Max(state->fit.count, 1);
-	double rows = maxsim->entries * reranked / (double) Max(state->vectors, 1);
-	double misses =
-		(1 - Min(maxsim->options->recall, 0.9999)) * (double) Max(nearest->answer.count, 1);
-
-	return distance_fit_depth(&state->fit, &state->candidates,
-							  Max(0, rows - state->candidates.count),
-							  Min(nearest->limit, maxsim->options->max_distance),
-							  misses * SHARE_OF_MISSES * state->examined / reranked);
-}
-
-/* How many candidates a query should have examined, given its results; or NEEDS_WIDER_SEARCH. */
-static double
-wanted_depth(const Maxsim *maxsim, const MaxsimQuery *state)
-{
-	const Answer *answer = &state->nearest.answer;
-	double k = rows_expected(maxsim->options);
-	int64 deepest = 0;
-	double wanted;
-	int predicted;
-
-	if (maxsim->options->refine > 0)
-		return state->examined +
-			   Max(0, ceil((double) maxsim->options->k * Max(1, maxsim->options->refine)) -
-						  (double) state->passed);
-	if (is_short(maxsim, state))
-		return 2 * (state->examined + k);
-	for (int64 i = 0; i < answer->count; i++)
-		deepest =
-			Max(deepest, (uint64 *) answer->neighbors[i].payload - state->candidates.rows + 1);
-	wanted = (double) deepest * (1 + maxsim->strictness / 2) + 12 * maxsim->strictness;
-	if (wanted > state->examined)
-		return ceil(wanted);
-
-	/* If rows that are not candidates look likely to win too, a wider search is cheaper. */
-	predicted = predicted_depth(maxsim, state);
-	if (predicted > state->candidates.count && state->examined >= 2 * wanted)
-		return NEEDS_WIDER_SEARCH;
-	return ceil(Min(predicted, 1.5 * state->examined + k));
-}
-
-static void
-rerank_candidate(void *arg, const Task *task, const Vectors *value)
-{
-	const Maxsim *maxsim = arg;
-	const SearchRequest *request = maxsim->batch->request;
-	MaxsimQuery *state = &maxsim->states[task->query];
-	double distance = space_distance(request->space, value, &request->queries[state->number]);
-
-	request->stats->rows_reranked++;
-	state->vectors += value->count;
-	distance_fit_add(&state->fit, state->candidates.gains[task->item], distance);
-	state->passed += distance >= maxsim->options->min_distance;
-	if (distance_in_range(maxsim->options, distance))
-		nearest_add(&state->nearest, maxsim->options->k,
-					(Neighbor){distance, row_from_number(task->key), 0,
-							   &state->candidates.rows[task->item]});
-}
-
-static bool
-passes(const Batch *batch, int number, ItemPointer row)
-{
-	return (batch->filter->mask == NULL || rowset_contains(batch->filter->mask, row)) &&
-		   row_filter_accept(batch, number, row, NULL);
-}
-
-/* Rerank candidates in steps, until each query has seen enough or has no more. */
-static void
-rerank_in_steps(Maxsim *maxsim, int count)
-{
-	TaskList tasks = {0};
-	bool moved = true;
-
-	while (moved)
-	{
-		moved = false;
-		tasks.count = 0;
-		for (int c = 0; c < count; c++)
-		{
-			MaxsimQuery *state = &maxsim->states[c];
-			int end;
-
-			nearest_trim(&state->nearest, maxsim->options->k);
-			end = (int) Min(wanted_depth(maxsim, state), state->candidates.count);
-			for (; state->examined < end; state->examined++, moved = true)
-			{
-				uint64 number = state->candidates.rows[state->examined];
-				ItemPointerData row = row_from_number(number);
-
-				if (passes(maxsim->batch, state->number, &row))
-					tasks_add(&tasks, number, c, state->examined);
-			}
-		}
-		row_filter_fetch_each(maxsim->batch, &tasks, rerank_candidate, maxsim);
-	}
-}
-
-static bool
-is_decided(const Maxsim *maxsim, const MaxsimQuery *state, bool all_lists)
-{
-	double wanted;
-
-	if (maxsim->options->probes > 0 && !all_lists)
-		return !is_short(maxsim, state);
-	wanted = wanted_depth(maxsim, state);
-	return wanted != NEEDS_WIDER_SEARCH && wanted <= state->examined;
+	return 8192 + 200 * maxsim_rows_expected(options) +
+		   2 * sizeof(float) * query->dims * (double) query->count;
 }
 
 static void
@@ -217,52 +69,107 @@ most_lists(const Reader *reader)
 	return lists;
 }
 
-/* Search for some queries; those left undecided are appended to "undecided". */
+/* Take as many queries at a time as fit in memory. */
 static void
-run_group(Maxsim *maxsim, const int32 *numbers, int count, SearchWidth width, Answer *answers,
-		  int32 *undecided, int *undecided_count)
+run_stage(Maxsim *maxsim, MaxsimQuery *const *queries, int count)
 {
-	MemoryContext outer = enter_new_context("batchivf maxsim");
-	CandidateRows *candidates = palloc(sizeof(CandidateRows) * count);
-	bool all_lists = maxsim->options->probes >= most_lists(maxsim->batch->reader);
-
-	maxsim_generate_candidates(maxsim->batch, numbers, count, width, candidates);
-	maxsim->states = palloc(sizeof(MaxsimQuery) * count);
-	for (int c = 0; c < count; c++)
-		maxsim->states[c] = (MaxsimQuery){numbers[c], candidates[c], .nearest.limit = INFINITY};
-	rerank_in_steps(maxsim, count);
-	for (int c = 0; c < count; c++)
-	{
-		const MaxsimQuery *state = &maxsim->states[c];
-
-		keep_answer(maxsim->batch, &state->nearest.answer, &answers[state->number]);
-		if (!request_gave_up(maxsim->batch->request, state->number) &&
-			!is_decided(maxsim, state, all_lists))
-			undecided[(*undecided_count)++] = state->number;
-	}
-	leave_context(outer);
-}
-
-/* Take as many queries at a time as fit in memory.  Returns how many are left in "numbers". */
-static int
-run_stage(Maxsim *maxsim, int32 *numbers, int count, int stage, Answer *answers)
-{
-	const SearchRequest *request = maxsim->batch->request;
-	SearchWidth width = {first_depth(maxsim->options) << 2 * stage, 1 << stage};
-	Size room = request_memory(request) * (stage == 0 ? 2 : 1);
-	int undecided = 0;
-
 	for (int first = 0, end = 0; first < count && !maxsim->batch->reader->stale; first = end)
 	{
-		Size vectors = request->queries[numbers[end++]].count;
+		double room = (double) request_memory(maxsim->batch->request);
 
-		while (end < count && (vectors += request->queries[numbers[end]].count) * width.depth *
-									  BYTES_FOR_AN_ENTRY <=
-								  room)
-			end++;
-		run_group(maxsim, numbers + first, end - first, width, answers, numbers, &undecided);
+		for (; end < count; end++)
+		{
+			const Vectors *query = queries[end]->value;
+
+			room -= query->count *
+					(sizeof(QueryState) + 12.0 * query->dims +
+					 BYTES_FOR_A_KEPT_ENTRY * maxsim_stage_work(maxsim, maxsim->stage, query).kept);
+			if (room < 0 && end > first)
+				break;
+		}
+		maxsim_generate_candidates(maxsim, queries + first, end - first);
+		maxsim_rerank(maxsim, queries + first, end - first);
+		for (int q = first; q < end; q++)
+			pfree(queries[q]->stage.candidates.rows);
 	}
-	return undecided;
+}
+
+/* Take some queries through their stages.  Returns false if the search was abandoned. */
+static bool
+run_stages(Maxsim *maxsim, MaxsimQuery *wave, int count)
+{
+	const SearchOptions *options = maxsim->options;
+	bool capped =
+		options->max_probes > 0 && options->max_probes < most_lists(maxsim->batch->reader);
+	MaxsimQuery **open = palloc(sizeof(MaxsimQuery *) * count);
+
+	for (maxsim->stage = 0; !maxsim->batch->reader->stale; maxsim->stage++)
+	{
+		int open_count = 0;
+		bool selective = false;
+
+		/* Fixed probes are a wish for that much work, and no more unless rows are lacking. */
+		maxsim->is_widest = maxsim_stage_work(maxsim, maxsim->stage, wave->value).is_widest;
+		maxsim->may_give_way =
+			!capped && (options->probes == 0 || maxsim->stage > 0 || maxsim->is_widest);
+		for (MaxsimQuery *query = wave; query < wave + count; query++)
+		{
+			if (query->verdict != VERDICT_WIDEN ||
+				!maxsim_spend(maxsim, query, maxsim_cost_of_stage(maxsim, maxsim->stage, query)))
+				continue;
+			query->verdict = VERDICT_OPEN;
+			open[open_count++] = query;
+			selective |= query->passing < SELECTIVE_SHARE;
+		}
+		if (open_count == 0)
+			break;
+		if (selective && !row_filter_next_round(maxsim->batch, open_count))
+			return false;
+		run_stage(maxsim, open, open_count);
+	}
+	return true;
+}
+
+static bool
+run_wave(Maxsim *maxsim, const int32 *numbers, int count, Ledger *ledger, Answer *answers)
+{
+	MemoryContext outer = enter_new_context("batchivf maxsim");
+	MaxsimQuery *wave = palloc(sizeof(MaxsimQuery) * count);
+	bool finished;
+
+	for (int q = 0; q < count; q++)
+		wave[q] = (MaxsimQuery){numbers[q], &maxsim->batch->request->queries[numbers[q]],
+								VERDICT_WIDEN, .nearest.limit = INFINITY, .passing = 1};
+	finished = run_stages(maxsim, wave, count);
+	for (const MaxsimQuery *query = wave; query < wave + count; query++)
+	{
+		double comparing = maxsim_cost_of_comparing(maxsim, query);
+
+		ledger->queries++;
+		ledger->spent += query->spent + (query->verdict == VERDICT_EXACT ? comparing : 0);
+		ledger->comparing += comparing;
+		ledger->passing += query->passing;
+		maxsim_settle(maxsim, query);
+		if (query->verdict == VERDICT_EXACT)
+			ledger->given_way[ledger->given_way_count++] = query->number;
+		else
+			keep_answer(maxsim->batch, &query->nearest.answer, &answers[query->number]);
+	}
+	leave_context(outer);
+	return finished;
+}
+
+/* Would so many more queries like those so far cost less than their exact scan? */
+static bool
+stages_pay(const Maxsim *maxsim, const Ledger *ledger, int count)
+{
+	double reading = 0;
+
+	if (ledger->queries == 0 || maxsim->options->probes > 0 || maxsim->options->max_probes > 0)
+		return true;
+	if (ledger->given_way_count == 0)
+		reading = maxsim_cost_of_reading(maxsim, ledger->passing / ledger->queries);
+	return (ledger->spent - ledger->comparing) / ledger->queries * count < reading;
 }
 
 typedef struct Exhaustive
@@ -290,6 +197,15 @@ add_value(void *arg, const Task *task, const Vectors *value)
 	exact_add(((Exhaustive *) arg)->exact, &row, value);
 }
 
+static bool
+passes_shared(const Exhaustive *all, ItemPointer row)
+{
+	const RowSet *mask = all->batch->filter->mask;
+
+	return (mask == NULL || rowset_contains(mask, row)) &&
+		   row_filter_accept(all->batch, all->numbers[0], row, NULL);
+}
+
 /* For ALL_LISTS, the rows of the request's keys. */
 static void
 compare_list(Exhaustive *all, int generation, int list)
@@ -310,7 +226,7 @@ compare_list(Exhaustive *all, int generation, int list)
 			ItemPointer row = chunk_row_id(&chunk, entry);
 
 			if (selector_takes(batch->selector, &chunk, entry) && rowset_add_new(all->met, row) &&
-				(batch->filter->per_query || passes(batch, all->numbers[0], row)))
+				(batch->filter->per_query || passes_shared(all, row)))
 				tasks_add(&all->rows, row_number(row), 0, 0);
 		}
 		row_filter_fetch_each(batch, &all->rows, add_value, all);
@@ -364,37 +280,57 @@ fetch_winners(const Batch *batch, Answer *answers)
 	}
 }
 
+static Maxsim
+start_search(Batch *batch)
+{
+	const SearchOptions *options = &batch->request->options;
+	Maxsim maxsim = {batch, options, .slack = 1};
+	double vectors_in_a_row = 1;
+
+	maxsim.strictness = Max(0.4, log(1 - Min(options->recall, HIGHEST_RECALL)) / log(0.05));
+	for (int g = 0; g < batch->reader->generation_count; g++)
+	{
+		maxsim.entries += selector_entries(batch->selector, g);
+		vectors_in_a_row = Max(vectors_in_a_row, batch->reader->generations[g].entries_for_a_row);
+	}
+	maxsim.rows = maxsim.entries / vectors_in_a_row;
+	return maxsim;
+}
+
 static bool
 maxsim_search(Batch *batch, Answer *answers)
 {
 	const SearchRequest *request = batch->request;
 	const SearchOptions *options = &request->options;
-	Maxsim maxsim = {batch, options, strictness_for(options)};
+	Maxsim maxsim = start_search(batch);
 	int lists = most_lists(batch->reader);
 	bool capped = options->max_probes > 0 && options->max_probes < lists;
 	bool exact = lists == 0 || (options->recall >= 1 && options->probes == 0 && !capped);
 	int32 *numbers = palloc(sizeof(int32) * request->query_count);
+	Ledger ledger = {.given_way = palloc(sizeof(int32) * request->query_count)};
 	int count = 0;
+	int done = 0;
 
-	for (int g = 0; g < batch->reader->generation_count; g++)
-		maxsim.entries += selector_entries(batch->selector, g);
-	exact |= selector_fixes_keys(batch->selector) && maxsim.entries <= first_depth(options);
-	capped &= !exact;
 	for (int q = 0; q < request->query_count; q++)
 		if (space_has_distance(request->space, &request->queries[q]))
 			numbers[count++] = q;
-	for (int stage = 0; stage < STAGES && count > 0 && !exact; stage++)
+	for (int wave = FIRST_WAVE;
+		 done < count && !exact && stages_pay(&maxsim, &ledger, count - done);
+		 wave = Min(wave * WAVE_GROWTH, LARGEST_WAVE))
 	{
-		if (first_depth(options) << 2 * stage > DEEPEST)
-			break;
-		count = run_stage(&maxsim, numbers, count, stage, answers);
+		if (!run_wave(&maxsim, numbers + done, Min(wave, count - done), &ledger, answers))
+			return false;
 		if (batch->reader->stale)
 			return true;
-		if (count > 0 && !row_filter_next_round(batch, count))
-			return false;
+		done += Min(wave, count - done);
 	}
-	if (count > 0 && !capped)
-		compare_all_rows(batch, numbers, count, answers);
+	while (done < count)
+		ledger.given_way[ledger.given_way_count++] = numbers[done++];
+
+	if (!exact && request->selection == NULL && ledger.given_way_count > MOST_QUERIES * count)
+		return false;
+	if (ledger.given_way_count > 0)
+		compare_all_rows(batch, ledger.given_way, ledger.given_way_count, answers);
 	if (!batch->reader->stale)
 		fetch_winners(batch, answers);
 	return true;

@@ -591,7 +591,7 @@ fit_optimism(const Calibrator *calibrator)
 	float *cosines = palloc(sizeof(float) * samples * K_FOR_OPTIMISM);
 	int count = 0;
 
-	for (int s = 0; s < samples && calibrator->model->metric == METRIC_IP; s++)
+	for (int s = 0; s < samples && pretransform_is_ip(calibrator->model->transform); s++)
 	{
 		const TrueNeighbor *neighbors = calibrator->samples[s].neighbors;
 		int k = Min(K_FOR_OPTIMISM, calibrator->samples[s].count);

@@ -82,6 +82,12 @@ candidates_start(Candidates *candidates, int keep, int wanted, float limit)
 }
 
 void
+candidates_expect(Candidates *candidates, int count)
+{
+	set_full(candidates, Max(candidates->full, count));
+}
+
+void
 candidates_continue(Candidates *candidates, int keep, float limit)
 {
 	candidates_start(candidates, keep, 0, limit);

@@ -53,6 +53,9 @@ typedef struct Candidates
 extern void candidates_start(Candidates *candidates, int keep, int wanted, float limit);
 extern void candidates_continue(Candidates *candidates, int keep, float limit);
 
+/* Make room at once for this many rows, which is at most twice those to keep. */
+extern void candidates_expect(Candidates *candidates, int count);
+
 /* Up to BLOCK_ROWS may be added between calls of candidates_make_room. */
 static inline void
 candidates_add(Candidates *candidates, float score, float upper_bound, VectorRef vector, uint64 row)

@@ -129,7 +129,7 @@ typedef struct SearchMethod SearchMethod;
 
 /*
  * Search an index.  Returns an Answer per query in the current memory context,
- * or NULL if next_round abandoned the search.  Row ids are those in the index:
+ * or NULL if next_round or the method left it to the exact scan.  Row ids are those in the index:
  * the roots of HOT chains.
  */
 extern Answer *search_index(Relation index, const SearchMethod *method,

@@ -195,7 +195,8 @@ write_check(StringInfo out, const Shard *shard, Metric metric)
 
 	/* Release 0.1.0 has neither these metrics nor this function. */
 	if (metric_is_direct(metric))
-		appendStringInfoString(out, " AND EXISTS (SELECT FROM pg_proc WHERE proname = 'batchivf_stats')");
+		appendStringInfoString(
+			out, " AND EXISTS (SELECT FROM pg_proc WHERE proname = 'batchivf_stats')");
 }
 
 static char *

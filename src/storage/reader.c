@@ -71,6 +71,7 @@ open_generation(ReaderState *state, int number)
 		generation_is_trained(data) ? model_cache_get_calibration(store, data) : NULL;
 	view->has_vectors = data->vector_bytes > 0;
 	view->entries = data->entries;
+	view->entries_for_a_row = data->entries_at_training / Max(data->rows_at_training, 1);
 }
 
 Reader *

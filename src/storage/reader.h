@@ -59,6 +59,7 @@ typedef struct GenerationView
 	const Calibration *calibration; /* NULL only if untrained */
 	bool has_vectors;				/* always true for a flat model */
 	double entries;					/* an estimate */
+	double entries_for_a_row;		/* at training; 0 before */
 } GenerationView;
 
 typedef struct Reader

@@ -64,6 +64,44 @@ def test_recall_holds_when_single_vectors_say_little(conn, rng):
     assert recall(search(conn, queries), maxsim(rows, queries)) >= 0.95
 
 
+def unrelated(rng, count, tokens, words, zipf):
+    """Each token is a word drawn by itself, evenly or by Zipf's law, with some noise."""
+    chances = 1 / np.arange(1, words + 1) ** zipf
+    chosen = rng.choice(words, (count, tokens), p=chances / chances.sum())
+    vectors = rng.standard_normal((words, 32), np.float32)[chosen]
+    vectors += np.float32(0.6) * rng.standard_normal(vectors.shape, np.float32)
+    return vectors / np.linalg.norm(vectors, axis=2, keepdims=True)
+
+
+def test_recall_holds_when_tokens_are_unrelated(conn, rng):
+    data = unrelated(rng, 8100, 12, 600, zipf=0)
+    rows, queries = data[:8000], data[8000:, :6].copy()
+    create_tagged_table(conn, rows)
+    create_index(conn, "maxsim")
+    truth = maxsim(rows, queries)
+    assert counters(conn, queries)["Rows Reranked"] < len(queries) * len(rows) / 20
+    assert recall(search(conn, queries), truth) >= 0.95
+    assert recall(search(conn, queries, recall=0.99), truth) >= 0.985
+    assert recall([search(conn, query[None])[0] for query in queries], truth) >= 0.95
+    assert recall(search(conn, queries[:30], k=100), truth[:30], k=100) >= 0.95
+
+
+def test_a_hard_batch_soon_gives_way_to_the_exact_scan(conn, rng):
+    data = unrelated(rng, 3100, 12, 2000, zipf=1)
+    rows, queries = data[:3000], data[3000:, :6].copy()
+    create_tagged_table(conn, rows)
+    create_index(conn, "maxsim")
+    assert search(conn, queries) == search(conn, queries, exact=True)
+    work, exact = counters(conn, queries), counters(conn, queries, exact=True)
+    assert work["Lists Probed"] < 10 * len(queries)
+    assert work["Rows Reranked"] < 1.5 * exact["Rows Reranked"]
+
+    # A limit on the probes forbids that.
+    work = counters(conn, queries, max_probes=5)
+    assert work["Lists Probed"] == 5 * 6 * len(queries)
+    assert {len(answer) for answer in search(conn, queries, max_probes=5)} == {10}
+
+
 def test_an_untrained_index_is_exact(conn, rng):
     data = texts(rng, 45, 3)
     create_tagged_table(conn, data[:40])
