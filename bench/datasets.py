@@ -146,7 +146,7 @@ def make_wordnet() -> Arrays:
 def make_lemmas() -> Arrays:
     lemmas = sources.wordnet_lemmas()
     chosen = shuffled(len(lemmas))[: QUERIES + LEMMA_ROWS]
-    vectors = sources.mpnet_embeddings([lemmas[i] for i in chosen])
+    vectors = sources.sentence_embeddings([lemmas[i] for i in chosen], sources.MPNET)
     return with_truth(vectors[QUERIES:], vectors[:QUERIES], "cosine")
 
 
@@ -216,8 +216,7 @@ def token_sets() -> tuple[list[Floats], list[Floats]]:
             ("base", glosses[QUERIES : QUERIES + TOKEN_ROWS]),
             ("queries", glosses[:TOKEN_QUERIES]),
         ):
-            embedded = dict(sources.token_embeddings(texts))
-            rows = [embedded[i] for i in range(len(texts))]
+            rows = sources.token_embeddings(texts)
             arrays[key] = sources.normalized(np.concatenate(rows))
             arrays[f"{key}_offsets"] = np.cumsum([0] + [len(row) for row in rows])
         return arrays

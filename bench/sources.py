@@ -1,7 +1,7 @@
 """Raw vectors from public sources: Fashion-MNIST, SIFT of photographs, WordNet, .fvecs files."""
 
 import gzip
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +13,12 @@ Ints = NDArray[np.int64]
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 WORDNET = Path("/usr/share/wordnet")
 PHOTO_FOLDERS = (Path("/usr/share/wallpapers"), Path("/usr/share/backgrounds"))
-MINILM = "Xenova/all-MiniLM-L6-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 
 SIFT_CONTRAST = 0.01
 SIFT_PER_PHOTO = 60_000
 SIFT_MAX_SIDE = 3200
-MINILM_BATCH_TOKENS = 1024
-MINILM_MAX_TOKENS = 128
 
 
 def fashion(part: str) -> tuple[Floats, Ints]:
@@ -92,55 +90,24 @@ def wordnet_lemmas() -> list[str]:
     return sorted({line.split()[0].replace("_", " ") for line in lines if not line.startswith(" ")})
 
 
-def token_embeddings(texts: Sequence[str]) -> Iterator[tuple[int, Floats]]:
-    """Yield each text's position and MiniLM's output for its tokens, shortest text first."""
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).compile()
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    model = onnxruntime.InferenceSession(
-        hf_hub_download(MINILM, "onnx/model.onnx"), options, providers=["CPUExecutionProvider"]
-    )
-
-    # Texts of one length are run together, so that nothing is padded.
-    by_length: dict[int, list[tuple[int, list[int]]]] = {}
-    for position, text in enumerate(texts):
-        tokens = [token for token in tokenizer.encode(text).ids if token][:MINILM_MAX_TOKENS]
-        by_length.setdefault(len(tokens), []).append((position, tokens))
-    for length, group in sorted(by_length.items()):
-        step = MINILM_BATCH_TOKENS // length
-        for start in range(0, len(group), step):
-            positions, rows = zip(*group[start : start + step], strict=True)
-            ids = np.array(rows, np.int64)
-            feed = {
-                "input_ids": ids,
-                "attention_mask": np.ones_like(ids),
-                "token_type_ids": np.zeros_like(ids),
-            }
-            yield from zip(positions, model.run(None, feed)[0], strict=True)
-
-
 def normalized(vectors: Floats) -> Floats:
     """Scale vectors to length 1."""
     return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True), np.float32)
 
 
-def sentence_embeddings(texts: Sequence[str]) -> Floats:
-    """Embed texts as all-MiniLM-L6-v2 does: the mean over tokens, normalized."""
-    result = np.empty((len(texts), 384), np.float32)
-    for position, tokens in token_embeddings(texts):
-        result[position] = tokens.mean(axis=0)
-    return normalized(result)
-
-
-def mpnet_embeddings(texts: Sequence[str]) -> Floats:
-    """Embed texts with all-mpnet-base-v2, in 768 dimensions."""
+def sentence_embeddings(texts: Sequence[str], model: str = MINILM) -> Floats:
+    """Embed each text as one vector of length 1."""
     from sentence_transformers import SentenceTransformer
 
-    return np.asarray(SentenceTransformer(MPNET).encode(list(texts), batch_size=256), np.float32)
+    return np.asarray(SentenceTransformer(model).encode(list(texts), batch_size=128), np.float32)
+
+
+def token_embeddings(texts: Sequence[str]) -> list[Floats]:
+    """Embed each text as MiniLM's output for each of its tokens."""
+    from sentence_transformers import SentenceTransformer
+
+    rows = SentenceTransformer(MINILM).encode(list(texts), output_value="token_embeddings")
+    return [np.asarray(row, np.float32) for row in rows]
 
 
 def read_vecs(path: Path) -> NDArray[np.int32]:
