@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from random import Random
 
 OPERATORS = {"l2": "<->", "cosine": "<=>", "ip": "<#>", "maxsim": "<@#>"}
+# pgvector's functions that are behind its operators.
+FUNCTIONS = {"l2": "l2_distance", "cosine": "cosine_distance", "l1": "l1_distance"}
 DIRECT_OPERATORS = {"l1": "<+>", "hamming": "<~>", "jaccard": "<%>"}
 QUANTIZERS = ["auto", "flat", "sq8", "pq4", "pq8", "rabitq"]
 STATISTICS = ["fresh", "stale", "absent"]
@@ -52,6 +54,10 @@ class Schema:
     @property
     def operator(self) -> str:
         return (OPERATORS | DIRECT_OPERATORS)[self.metric]
+
+    @property
+    def function(self) -> str | None:
+        return FUNCTIONS.get(self.metric) if "vec" in self.indexed_type else None
 
     def indexed(self, vector: str) -> str:
         return self.expression.format(vector)

@@ -50,7 +50,10 @@ class Search:
         self.source = self.expand(
             "<table> <t> <join>" if joins and draw.chance(0.1) else "<table> <t>"
         )
-        self.d = self.scope["d"] = f" {schema.operator} ".join(sides)
+        self.d = f" {schema.operator} ".join(sides)
+        if schema.function and draw.chance(0.1):
+            self.d = f"{schema.function}({', '.join(sides)})"
+        self.scope["d"] = self.d
         self.id = self.expand("<id>")
 
         count = min(draw.pick(0, 0, 1, 1, 1, 2, 2, 3, 3), most_conditions)
