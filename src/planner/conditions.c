@@ -366,6 +366,39 @@ look_up_keys(PlannerInfo *root, RelOptInfo *narrow, const RestrictInfo *keys)
 	return NULL;
 }
 
+/*
+ * PostgreSQL tests a join after its scan, so what that costs must not count against reading
+ * the whole table.  The costs are put back, since they give the order of the tests.
+ */
+static Path *
+cheapest_scan(PlannerInfo *root, const RelOptInfo *rel, RelOptInfo *narrow, const List *conditions)
+{
+	QualCost *costs = palloc(list_length(conditions) * sizeof(QualCost));
+	ListCell *cell;
+
+	foreach (cell, conditions)
+	{
+		const Condition *condition = lfirst(cell);
+
+		costs[foreach_current_index(cell)] = condition->scan.info->eval_cost;
+		if (!list_member_ptr(rel->baserestrictinfo, condition->original))
+			condition->scan.info->eval_cost = (QualCost){0};
+	}
+	cost_qual_eval(&narrow->baserestrictcost, narrow->baserestrictinfo, root);
+
+	add_path(narrow, create_seqscan_path(root, narrow, NULL, 0));
+	if (conditions != NIL)
+	{
+		create_index_paths(root, narrow);
+		create_tidscan_paths(root, narrow);
+	}
+	set_cheapest(narrow);
+
+	foreach (cell, conditions)
+		((Condition *) lfirst(cell))->scan.info->eval_cost = costs[foreach_current_index(cell)];
+	return narrow->cheapest_total_path;
+}
+
 /* With "keyed", NULL unless an index can look up that condition's keys. */
 static Path *
 plan_scan(PlannerInfo *root, RelOptInfo *rel, const List *conditions, const Condition *keyed,
@@ -374,21 +407,9 @@ plan_scan(PlannerInfo *root, RelOptInfo *rel, const List *conditions, const Cond
 	QualCost cost;
 	RelOptInfo *narrow =
 		narrow_relation(root, rel, scan_forms(conditions, keyed, &cost, &facts->startup_cost));
-	Path *path;
+	Path *path = keyed != NULL ? look_up_keys(root, narrow, keyed->keys.info)
+							   : cheapest_scan(root, rel, narrow, conditions);
 
-	if (keyed != NULL)
-		path = look_up_keys(root, narrow, keyed->keys.info);
-	else
-	{
-		add_path(narrow, create_seqscan_path(root, narrow, NULL, 0));
-		if (conditions != NIL)
-		{
-			create_index_paths(root, narrow);
-			create_tidscan_paths(root, narrow);
-		}
-		set_cheapest(narrow);
-		path = narrow->cheapest_total_path;
-	}
 	if (path == NULL)
 		return NULL;
 	facts->selectivity = Min(narrow->rows / Max(rel->tuples, 1), 1);

@@ -395,7 +395,11 @@ try_groups(Pairs *pairs, double *allowances)
 				return false;
 			stake = 0;
 		}
-		if (count > 0 && pairs->open[pairs->members[0]].count > 0)
+
+		/* Until a trial has failed, a plan through an index may cost next to nothing. */
+		if (count > 0 && pairs->open[pairs->members[0]].count > 0 &&
+			(own->reads_whole_table ||
+			 qual_caches_trials(pairs->search->own->rows->caches)->interval > 0))
 			pairs->search->rows->cache->own_cost += Max(other_way, own->collect_cost);
 		for (int i = 0; i < count; i++)
 			allowances[pairs->members[i]] = Max(INDEX_SHARE * other_way / count, least);
