@@ -140,7 +140,7 @@ fill_and_attach(const Training *training, const Sample *held_out)
 	bins = distribute_plan(source, &generation, leaves_vectors(training, &generation),
 						   training->regrouping.origins);
 	pass = encoder_run(source, last, held_out, &bins);
-	skew = health_skew(distribute_write(source, &bins), (int) generation.data.lists);
+	skew = health_skew(pass.counts, (int) generation.data.lists);
 	if (store_has_keys(store))
 		write_buckets(source, &generation);
 

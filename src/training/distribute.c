@@ -71,6 +71,8 @@ typedef struct BinPacker
 	Size room;
 	Scratch loaded; /* one bin; kept, since fresh memory is slow to touch */
 	MemoryContext context;
+	void (*meanwhile)(void *arg); /* the leader's */
+	void *arg;
 } BinPacker;
 
 /* Files whose parts ascend, read as one. */
@@ -378,7 +380,15 @@ end_worker(void *state)
 	source_close(((BinPacker *) state)->source);
 }
 
-CREW_JOB(batchivf_pack_job, PackJob, BINS_POINTERS, begin_worker, pack_bin, end_worker);
+static void
+lead(void *state)
+{
+	const BinPacker *packer = state;
+
+	packer->meanwhile(packer->arg);
+}
+
+CREW_JOB(batchivf_pack_job, PackJob, BINS_POINTERS, begin_worker, pack_bin, end_worker, lead);
 
 /* Give lists their origins' runs where those are right for them, and forget the other origins. */
 static void
@@ -405,12 +415,12 @@ take_over_runs(Generation *generation, Bins *bins)
 	stream_close(&before.directory);
 }
 
-uint64 *
-distribute_write(const Source *source, Bins *bins)
+void
+distribute_write(const Source *source, Bins *bins, uint64 *counts, void (*meanwhile)(void *arg),
+				 void *arg)
 {
 	const Meta *meta = &source->store->meta;
 	int lists = (int) meta->generations[meta->generation_count - 1].lists;
-	uint64 *counts = palloc(lists * sizeof(uint64));
 	MemoryContext caller = enter_new_context("batchivf packing");
 	BinPacker *packer = open_packer(bins, unconstify(Source *, source));
 
@@ -423,6 +433,8 @@ distribute_write(const Source *source, Bins *bins)
 		}
 		counts[list] = bins->tallies[list].entries;
 	}
+	packer->meanwhile = meanwhile;
+	packer->arg = arg;
 	progress_phase(source->store->index, PHASE_WRITE, (int64) source->entries);
 	if (bins->origins != NULL)
 		take_over_runs(&packer->generation, bins);
@@ -430,5 +442,4 @@ distribute_write(const Source *source, Bins *bins)
 			 bin_count(lists, bins->width));
 	crew_free(source->crew, bins->tallies);
 	leave_context(caller);
-	return counts;
 }

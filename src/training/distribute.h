@@ -41,9 +41,10 @@ extern void distribute_end(Distributor *distributor);
 
 /*
  * Give every list of the last generation its packed run, in which entries have the source's order.
- * A list that has just the entries of its origin takes over that one's run.  Returns the number
- * of entries in each list, and frees the bins.
+ * A list that has just the entries of its origin takes over that one's run.  The leader first calls
+ * "meanwhile".  Fills in the number of entries in each list, and frees the bins.
  */
-extern uint64 *distribute_write(const Source *source, Bins *bins);
+extern void distribute_write(const Source *source, Bins *bins, uint64 *counts,
+							 void (*meanwhile)(void *arg), void *arg);
 
 #endif

@@ -42,6 +42,7 @@ typedef struct Encoder
 	Calibrator *calibrator;	  /* NULL if untrained */
 	Distributor *distributor; /* NULL if only calibrating */
 	uint32 calibration_queries;
+	RunRef calibration;
 	uint64 unreadable;
 	int part;
 
@@ -210,13 +211,17 @@ end_worker(void *state)
 
 CREW_JOB(batchivf_encode_job, EncoderJob, 3 + BINS_POINTERS, begin_worker, encode_part, end_worker);
 
-static RunRef
-write_calibration(const Encoder *encoder)
+/* Fitting the calibration is the leader's work, so it does that while the workers start to pack. */
+static void
+write_calibration(void *arg)
 {
+	Encoder *encoder = arg;
 	Crew *crew = encoder->source->crew;
 	Size size;
 	char *bytes;
 
+	if (encoder->calibrator == NULL)
+		return;
 	for (int member = 1; member < crew_size(crew); member++)
 	{
 		BufFile *file = crew_open_file(crew, CALIBRATOR_FILE(member));
@@ -228,12 +233,14 @@ write_calibration(const Encoder *encoder)
 		crew_delete_file(crew, CALIBRATOR_FILE(member));
 	}
 	bytes = calibrator_finish(encoder->calibrator, &size);
-	return blob_write(encoder->source->store, bytes, size);
+	encoder->calibration = blob_write(encoder->source->store, bytes, size);
 }
 
 EncodedPass
-encoder_run(const Source *source, int generation, const Sample *held_out, const Bins *bins)
+encoder_run(const Source *source, int generation, const Sample *held_out, Bins *bins)
 {
+	Size lists = source->store->meta.generations[generation].lists;
+	EncodedPass pass = {.counts = bins != NULL ? palloc(lists * sizeof(uint64)) : NULL};
 	MemoryContext caller = enter_new_context("batchivf encoder");
 	int parts = source_parts(source);
 	EncoderJob job = {.totals = crew_alloc(source->crew, parts * sizeof(PartTotal)),
@@ -245,15 +252,18 @@ encoder_run(const Source *source, int generation, const Sample *held_out, const 
 					  .generation = generation,
 					  .source = source_name(source)};
 	Encoder *encoder;
-	EncodedPass pass = {0};
 
 	progress_phase(source->store->index, PHASE_ENCODE, (int64) source->entries);
 	encoder = open_encoder(&job, unconstify(Source *, source));
 	crew_run(source->crew, &batchivf_encode_job, &job, encoder, parts);
-	if (encoder->distributor != NULL)
+	if (bins != NULL)
+	{
 		distribute_end(encoder->distributor);
-	if (encoder->calibrator != NULL)
-		pass.calibration = write_calibration(encoder);
+		distribute_write(source, bins, pass.counts, write_calibration, encoder);
+	}
+	else
+		write_calibration(encoder);
+	pass.calibration = encoder->calibration;
 	pass.calibration_queries = encoder->calibration_queries;
 	for (int part = 0; part < parts; part++)
 	{

@@ -14,12 +14,13 @@ typedef struct EncodedPass
 	RunRef calibration; /* none if the model is untrained */
 	uint32 calibration_queries;
 	double entries;
-	double error; /* the sum of their squared distances to their centroids */
+	double error;	/* the sum of their squared distances to their centroids */
+	uint64 *counts; /* of each list's entries, if it filled the runs */
 } EncodedPass;
 
-/* Each entry goes to the bins, unless those are NULL.  A spool is deleted if they take its vectors.
- */
+/* It fills the runs through the bins, unless those are NULL.  A spool is deleted if they take its
+ * vectors. */
 extern EncodedPass encoder_run(const Source *source, int generation, const Sample *held_out,
-							   const Bins *bins);
+							   Bins *bins);
 
 #endif

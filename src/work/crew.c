@@ -324,6 +324,8 @@ run_with_workers(Crew *crew, const CrewJob *job, const Run *plan, const void *ar
 	ereport(DEBUG1, (errmsg_internal("%s: %d tasks with %d parallel workers", job->name,
 									 plan->tasks, parallel->nworkers_launched)));
 
+	if (job->lead != NULL)
+		job->lead(state);
 	run_tasks(crew, job, state, next_task(crew, 0), plan->tasks);
 	WaitForParallelWorkersToFinish(parallel);
 	for (int i = 0; i < parallel->nworkers_launched; i++)
@@ -345,6 +347,8 @@ crew_run(Crew *crew, const CrewJob *job, const void *argument, void *state, int 
 	if (Min(crew_size(crew), tasks) <= 1 || argument == NULL ||
 		!find_places(crew, job, argument, plan.places))
 	{
+		if (job->lead != NULL)
+			job->lead(state);
 		run_tasks(NULL, job, state, 0, tasks);
 		return;
 	}

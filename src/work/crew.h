@@ -38,6 +38,9 @@ typedef struct CrewJob
 
 	/* In a worker that began, after its last task.  May be NULL. */
 	void (*end)(void *state);
+
+	/* In the leader, before its first task: work of its own, beside the workers'.  May be NULL. */
+	void (*lead)(void *state);
 } CrewJob;
 
 /* Workers find a job by its exported name. */
