@@ -16,6 +16,7 @@ from tools.released import released_server
 
 LEVEL = 0.95
 RELEASED = "release 0.1.0"
+UNLINKED = "batchivf, graph = off"
 PEER_QUERIES = 50  # pgvector shares no work, and each query takes long
 READS = """SELECT sum(reads), sum(read_bytes) FROM pg_stat_io
            WHERE object = 'relation' AND backend_type = 'client backend'"""
@@ -24,6 +25,8 @@ READS = """SELECT sum(reads), sum(read_bytes) FROM pg_stat_io
 def open_system(name: str, run: Run, old: Cluster, data: Dataset) -> Batchivf | Pgvector:
     if name == RELEASED:
         return Batchivf(old, data)
+    if name == UNLINKED:
+        return Batchivf(run.cluster, data, "graph = off", f"{data.name}_unlinked")
     if name == "batchivf":
         return run.batchivf(data)
     return {"hnsw": Hnsw, "ivfflat": Ivfflat}[name](run.cluster, data)
@@ -58,7 +61,7 @@ def timed(
         ratio = speeds["batchivf"] / speeds[name]
         if name == "batchivf" or not settings["debug_io_direct"]:
             return f"{ratio:.1f}x"
-        return Target(ratio, 3 if name == RELEASED else 10)
+        return Target(ratio, {RELEASED: 3, UNLINKED: 1}.get(name, 10))
 
     return [
         {
@@ -74,7 +77,12 @@ def timed(
 
 
 def measure(run: Run) -> None:
-    names = ["batchivf", RELEASED, *(name for name in ("hnsw", "ivfflat") if name in run.peers)]
+    names = [
+        "batchivf",
+        UNLINKED,
+        RELEASED,
+        *(name for name in ("hnsw", "ivfflat") if name in run.peers),
+    ]
     for data in run.datasets("sift"):
         with run.scratch_cluster(server=released_server(run.cluster.server)) as old:
             points = {

@@ -52,7 +52,11 @@ def build_row(run: Run, data: Dataset, workers: int) -> Row:
     load_table(conn, data.name, data)
     indexes = {
         "batchivf": (data.name, batchivf_definition(data.metric, run.index_options)),
-        "with equal lists": (data.name, batchivf_definition(data.metric, f"lists = {lists}")),
+        "with no graph": (data.name, batchivf_definition(data.metric, "graph = off")),
+        "with equal lists": (
+            data.name,
+            batchivf_definition(data.metric, f"graph = off, lists = {lists}"),
+        ),
     }
     if "ivfflat" in run.peers:
         table = f"{data.name}_ivfflat{lists}"
@@ -68,7 +72,8 @@ def build_row(run: Run, data: Dataset, workers: int) -> Row:
     row |= {f"{name}, s": time for name, time in times.items()}
     if "ivfflat" in times:
         row["its lists"] = lists
-        row["gain"] = Target(times["ivfflat"] / times["batchivf"], 2)
+        gain = times["ivfflat"] / times["with no graph"]
+        row["gain with no graph"] = Target(gain, 2) if workers else f"{gain:.2f}x"
         row["gain with equal lists"] = f"{times['ivfflat'] / times['with equal lists']:.2f}x"
     return row
 

@@ -19,8 +19,12 @@
 #define SHARE_OF_BUFFERS 32
 #define CAPACITY (2 * MOST_PAGES)
 
-/* Reading so many pages that nobody wants takes less time than one more request. */
-#define LARGEST_GAP 3
+/* Reading so many pages that nobody wants takes less time than one more request; measured with
+ * direct I/O. */
+#define LARGEST_GAP 1
+
+/* A backend that may pin fewer buffers than this can neither merge reads nor overlap them. */
+#define FEWEST_PINS 4
 
 bool
 read_queue_has_room(const ReadQueue *queue)
@@ -79,7 +83,11 @@ read_all(const ReadQueue *queue, Relation relation, BufferAccessStrategy strateg
 	Walk walk = {.queue = queue};
 	ReadStream *stream;
 	Buffer buffer;
+	uint32 pins = FEWEST_PINS;
 
+	LimitAdditionalPins(&pins);
+	if (pins < FEWEST_PINS)
+		return;
 	sort_blocks(queue->blocks, queue->count);
 	walk.next = queue->blocks[0];
 	stream = read_stream_begin_relation(READ_STREAM_FULL, strategy, relation, MAIN_FORKNUM,
