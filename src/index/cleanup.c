@@ -30,6 +30,7 @@
 #include "index/am.h"
 #include "index/describe.h"
 #include "index/maintain.h"
+#include "index/table_scan.h"
 #include "work/attempt.h"
 
 #define MAX_ANALYZE_PAGES ((BlockNumber) (1024 * 1024 * 1024 / BLCKSZ))
@@ -71,12 +72,14 @@ maintain(void *arg)
 						   security | SECURITY_RESTRICTED_OPERATION);
 	RESTRICT_SEARCH_PATH();
 	PushActiveSnapshot(GetTransactionSnapshot());
-	maintain_index(&maintenance);
+	describe_index(index, &summary);
+	if (!cleanup->info.analyze_only || summary.has_vectors ||
+		table_scan_bytes(maintenance.table) <= (double) MAX_ANALYZE_PAGES * BLCKSZ)
+		maintain_index(&maintenance);
 	PopActiveSnapshot();
 	AtEOXact_GUC(false, nesting);
 	SetUserIdAndSecContext(user, security);
 
-	describe_index(index, &summary);
 	table_close(maintenance.table, NoLock);
 	index_close(index, NoLock);
 
@@ -159,7 +162,8 @@ postpone(const Cleanup *cleanup)
 /*
  * Autovacuum's ANALYZE maintains the index too, as it does for GIN: it holds
  * the same lock, and comes after far fewer inserts than a VACUUM does.  But it
- * also holds a transaction id, so it leaves a large index to VACUUM.
+ * also holds a transaction id, so it leaves a large index to VACUUM, and one that
+ * would have to read a large table.
  */
 static bool
 is_time_to_maintain(const IndexVacuumInfo *info)

@@ -97,7 +97,7 @@ total_drift(const ListEntry *entry)
 ListState *
 health_list_states(Store *store)
 {
-	int lists;
+	int lists = 0;
 	ListEntry *entries = read_directory(store, 0, &lists);
 	ListState *states = palloc(lists * sizeof(ListState));
 

@@ -266,7 +266,7 @@ warn_if_starved(const Training *training, const ModelSpec *spec, int sample_size
 					RelationGetRelationName(training->source.store->index), sample_size, wanted),
 			 errdetail("Searches will be slower than they could be."),
 			 errhint("Raise maintenance_work_mem to about %.0fMB, and retrain or REINDEX.",
-					 ceil(1.25 * wanted * spec->dims * sizeof(float) / 1024 / 1024) + 4)));
+					 ceil(1.3 * wanted * spec->dims * sizeof(float) / 1024 / 1024) + 4)));
 }
 
 bool

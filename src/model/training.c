@@ -321,12 +321,16 @@ model_planned_lists(const ModelSpec *spec)
 	return allowed_lists(lists, spec->dims);
 }
 
-/* In training, a list takes the memory of a row and a half, and needs two rows to train on. */
+/*
+ * In training, a list takes the memory of a row and a half, and needs two rows to train on.  A row
+ * also has its place in k-means, or later its keys in find_neighbors.
+ */
 int
 model_sample_size(const ModelSpec *spec, Size budget)
 {
-	Size row_bytes = sizeof(float) * spec->dims + 10 * sizeof(int32);
-	double room = (double) (budget - Min(budget, TRAINING_OVERHEAD)) / (double) row_bytes;
+	Size row_bytes = sizeof(float) * (spec->dims + Max(10, queries_at_once(spec->dims) + 5));
+	Size overhead = Max(TRAINING_OVERHEAD, budget / 32);
+	double room = (double) (budget - Min(budget, overhead)) / (double) row_bytes;
 	double lists = Min(model_planned_lists(spec), room / 3.5);
 	double wanted = Max(SAMPLE_ROWS_AT_LEAST, lists * SAMPLE_ROWS_FOR_A_LIST) + MOST_HELD_OUT;
 

@@ -127,7 +127,7 @@ def test_workers_come_by_default_and_keep_out_of_unsafe_expressions(conn, rng):
     check(conn)
 
     conn.execute("DROP INDEX items_idx; INSERT INTO items VALUES (-1, '{1}')")
-    with pytest.raises(psycopg.errors.DataException, match="has 1 dimensions, but .* 700"):
+    with pytest.raises(psycopg.errors.DataException, match=r"has 1 dimensions, but .* 700"):
         create_index(conn)
 
 
