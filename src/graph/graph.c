@@ -71,7 +71,7 @@ read_bytes(const Graph *graph, const Stream *stream, uint64 position, Size size,
 		   !reader_is_stale(graph->reader);
 }
 
-/* Ask the processor for up to "most" bytes in each page of a range, and for those pages' heads. */
+/* Announce the pages of a range, and prefetch their heads and up to "most" of its bytes in each. */
 static inline void
 prefetch_bytes(const Graph *graph, const Stream *stream, uint64 position, Size size, Size most)
 {
@@ -80,8 +80,7 @@ prefetch_bytes(const Graph *graph, const Stream *stream, uint64 position, Size s
 		PageOffset spot = stream_locate(graph->store, stream, position);
 		Size piece = Min(size, PAYLOAD_BYTES - spot.offset);
 
-		if (most < PAYLOAD_BYTES)
-			store_read_ahead(graph->store, spot.page.block);
+		store_read_ahead(graph->store, spot.page.block);
 		recent_prefetch(&graph->store->recent, spot.page.block, sizeof(PageHead) + spot.offset,
 						Min(piece, most));
 		position += piece;
@@ -115,13 +114,6 @@ graph_read_homes(const Graph *graph, uint32 first_node, uint32 count, uint32 *ho
 					  sizeof(uint32) * count, homes);
 }
 
-void
-graph_prefetch_homes(const Graph *graph, uint32 first_node, uint32 count)
-{
-	prefetch_bytes(graph, &graph->stream, home_position(graph, first_node), sizeof(uint32) * count,
-				   PAYLOAD_BYTES / 4);
-}
-
 static inline uint64
 block_position(const Graph *graph, uint32 home)
 {
@@ -135,10 +127,25 @@ graph_announce_block(const Graph *graph, uint32 home)
 }
 
 void
-graph_prefetch_block(const Graph *graph, uint32 home)
+graph_queue_prefetch(const Graph *graph, uint32 home, PrefetchQueue *queue)
 {
-	prefetch_bytes(graph, &graph->stream, block_position(graph, home), graph->block_bytes,
-				   PAYLOAD_BYTES);
+	PageOffset spot = stream_locate(graph->store, &graph->stream, block_position(graph, home));
+	uint32 pages = Min(graph->stream.pages - spot.page.sequence, PREFETCH_QUEUE_PARTS);
+
+	queue->part_bytes = PAYLOAD_BYTES;
+	queue->offset = spot.offset - spot.offset % CACHE_LINE;
+	queue->left = queue->part = 0;
+	for (uint32 i = 0; i < pages && i * PAYLOAD_BYTES < spot.offset + graph->block_bytes; i++)
+	{
+		const char *page = recent_address(&graph->store->recent,
+										  stream_block(&graph->stream, spot.page.sequence + i));
+
+		if (page == NULL)
+			return;
+		queue->parts[i] = page + sizeof(PageHead);
+		queue->left =
+			Min((i + 1) * PAYLOAD_BYTES, spot.offset + graph->block_bytes) - queue->offset;
+	}
 }
 
 bool

@@ -140,11 +140,10 @@ extern WalkPoint graph_point_for(const Graph *graph, int64 k, double recall);
 
 extern bool graph_list_nodes(const Graph *graph, uint32 list, ListNodes *nodes);
 extern bool graph_read_homes(const Graph *graph, uint32 first_node, uint32 count, uint32 *homes);
-extern void graph_prefetch_homes(const Graph *graph, uint32 first_node, uint32 count);
 
-/* Say well before that a block will be read, then shortly before, and then copy it out. */
+/* Say well before that a block will be read, prefetch it shortly before, and then copy it out. */
 extern void graph_announce_block(const Graph *graph, uint32 home);
-extern void graph_prefetch_block(const Graph *graph, uint32 home);
+extern void graph_queue_prefetch(const Graph *graph, uint32 home, PrefetchQueue *queue);
 extern bool graph_read_block(const Graph *graph, uint32 home, uint8 *block);
 
 /* Open a node's list, so that its vector can be read. */

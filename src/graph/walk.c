@@ -23,11 +23,14 @@
 /* How many steps before its own a block is prefetched. */
 #define STEPS_AHEAD 2
 
+/* The best estimate or two say too little of how far apart the rows are. */
+#define LEAST_K 4
+
 #define FIRST_CAPACITY 256
 #define SLOTS_FOR_A_ROW 2
 
 /* The correlation between the errors of one row's estimates: the anchors lie near each other. */
-#define SHARED_ERROR 0.3f
+#define SHARED_ERROR 0.4f
 
 #define STEP_COST 220.0
 #define STEP_BYTE_COST 0.08
@@ -51,6 +54,10 @@ typedef struct Walker
 	uint32 queued;
 	uint32 prefetched;
 	uint32 taken;
+
+	/* A later step's block.  Asking for it all at once would stall the processor. */
+	PrefetchQueue ahead;
+	Size pace;
 
 	uint8 *block;
 	int16 *panel;
@@ -181,7 +188,7 @@ meet_row(Walk *walk, Link link, float estimate, float error)
 }
 
 static void
-score_block(const Walker *walker, Walk *walk)
+score_block(Walker *walker, Walk *walk)
 {
 	const Model *model = walker->graph->model;
 	const BlockLinks *block = graph_block_links(model, walker->block);
@@ -197,8 +204,10 @@ score_block(const Walker *walker, Walk *walk)
 	float scores[BLOCK_ROWS] pg_attribute_aligned(32);
 	uint32 hits;
 
+	prefetch_step(&walker->ahead, walker->pace);
 	codes_score(model, walker->block, codes_open_block(model, walker->block, walker->panel), &table,
 				&lane, 1, scores, &hits);
+	prefetch_step(&walker->ahead, walker->pace);
 	if (walk->count + BLOCK_ROWS > walk->capacity)
 		grow(walk);
 
@@ -210,6 +219,7 @@ score_block(const Walker *walker, Walk *walk)
 		int at =
 			meet_row(walk, block->links[slot], scores[slot] + walk->margin * own_error, own_error);
 
+		prefetch_step(&walker->ahead, 2 * CACHE_LINE);
 		walk->open[at] = block->members >> slot & 1 ? INFINITY : walk->open[at];
 	}
 }
@@ -218,9 +228,9 @@ static void
 update_limit(const Walker *walker, Walk *walk)
 {
 	const WalkParams *params = walker->params;
+	int k = Max(params->k, LEAST_K);
 
-	walk->kth = walk->count < params->k ? INFINITY
-										: select_limit(walk->estimates, walk->count, params->k, 0);
+	walk->kth = walk->count < k ? INFINITY : select_limit(walk->estimates, walk->count, k, 0);
 
 	/* Products have no zero to measure from, but the rows have a length of about 1. */
 	if (walk->kth == INFINITY)
@@ -326,6 +336,7 @@ walk_all(const Graph *graph, const WalkParams *params, const WalkSource *source)
 	Walker walker = {.graph = graph,
 					 .params = params,
 					 .source = source,
+					 .pace = TYPEALIGN(CACHE_LINE, graph->block_bytes / 6),
 					 .width = Min(4 + params->k / 8, WIDEST),
 					 .block = palloc_cache_aligned(graph->block_bytes),
 					 .panel = palloc_cache_aligned(codes_panel_bytes(graph->model))};
@@ -338,10 +349,16 @@ walk_all(const Graph *graph, const WalkParams *params, const WalkSource *source)
 
 		while (walker.prefetched != walker.queued &&
 			   walker.prefetched - walker.taken <= STEPS_AHEAD)
-			graph_prefetch_block(graph, walker.queue[walker.prefetched++ % QUEUE_LENGTH].home);
+		{
+			prefetch_step(&walker.ahead, walker.ahead.left);
+			graph_queue_prefetch(graph, walker.queue[walker.prefetched++ % QUEUE_LENGTH].home,
+								 &walker.ahead);
+		}
+		prefetch_step(&walker.ahead, walker.pace);
 		walker.taken++;
 		if (!graph_read_block(graph, step.home, walker.block))
 			return;
+		prefetch_step(&walker.ahead, walker.pace);
 		score_block(&walker, step.walk);
 		if (step.last && !choose_steps(&walker, step.walk))
 		{

@@ -205,6 +205,9 @@ extern void rerank_start_probe_set(Batch *batch, QueryState *query);
 /* Turn the active queries' candidates into their best k results. */
 extern void rerank_candidates(Batch *batch);
 
+/* How many queries it takes through that together. */
+extern int rerank_group_size(const Batch *batch);
+
 /* If rows beyond the candidates' window could matter, move the window on and return true. */
 extern bool rerank_needs_rescan(Batch *batch, QueryState *query);
 

@@ -146,6 +146,19 @@ candidates_cut(Candidates *candidates)
 											  candidates->wanted, 0));
 }
 
+void
+candidates_preview(Candidates *candidates, const float *scores, const float *upper_bounds,
+				   int count)
+{
+	if (candidates->has_start)
+		return;
+	if (candidates->wanted > 0 && count >= candidates->wanted + LEAST_ROOM)
+		cut_to_score(candidates, select_limit(upper_bounds, count, candidates->wanted, 2));
+	else if (candidates->wanted == 0 && count / 2 >= candidates->keep)
+		cut_to_score(candidates,
+					 select_limit(scores, count, candidates->keep, candidates->keep / 4));
+}
+
 static void
 cut_by_count(Candidates *candidates)
 {

@@ -43,7 +43,7 @@ typedef struct GraphSearch
 	int seed_lists;
 	int most_refused;
 	int started;
-	int kept;
+	int group_end;
 	bool *walked;
 	Scratch homes;
 } GraphSearch;
@@ -319,7 +319,7 @@ start_walk(void *arg, Walk *walk)
 
 	do
 	{
-		if (search->started == search->batch.query_count)
+		if (search->started == search->group_end)
 			return false;
 		walk->query = search->started++;
 		query = &search->batch.queries[walk->query];
@@ -385,6 +385,22 @@ finish_walk(void *arg, const Walk *walk)
 	}
 }
 
+/* The next queries are reranked while their candidates are still in the processor's cache. */
+static void
+walk_and_rerank_group(GraphSearch *search)
+{
+	Batch *batch = &search->batch;
+	int first = search->started;
+
+	search->group_end = first + Min(rerank_group_size(batch), batch->query_count - first);
+	walk_all(&search->graph, &search->walk, &(WalkSource){search, start_walk, finish_walk});
+	batch->active_count = 0;
+	for (int q = first; q < search->group_end; q++)
+		if (search->walked[q])
+			batch->active[batch->active_count++] = q;
+	rerank_candidates(batch);
+}
+
 static bool
 is_answered(GraphSearch *search, int q)
 {
@@ -411,12 +427,8 @@ graph_search(Batch *all, const WalkTrial *trial)
 
 	scan_for_seeds(&search);
 	search.walked = palloc0(sizeof(bool) * batch->query_count);
-	walk_all(&search.graph, &search.walk, &(WalkSource){&search, start_walk, finish_walk});
-	batch->active_count = 0;
-	for (int q = 0; q < batch->query_count; q++)
-		if (search.walked[q])
-			batch->active[batch->active_count++] = q;
-	rerank_candidates(batch);
+	while (search.started < batch->query_count && !all->reader->stale)
+		walk_and_rerank_group(&search);
 	if (!graph_is_current(&search.graph))
 		return all->query_count;
 

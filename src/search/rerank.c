@@ -24,6 +24,12 @@
 #define RESULT_SEEN 0x08	/* its vector was read */
 #define RESULT_GONE 0x10	/* it does not count, and has returned its share of the budget */
 
+/* Queries are reranked in groups whose state takes about so much. */
+#define GROUP_BYTES (384 * 1024)
+#define BYTES_FOR_A_QUERY 1024
+#define BYTES_FOR_A_ROW 200
+#define SMALLEST_GROUP 16
+
 #define BYTES_FOR_A_CANDIDATE 128
 #define WINDOW_GROWTH 4
 #define DEAD_ROWS_MATTER 6 /* from one dead row in this many, probe as under a filter */
@@ -638,27 +644,19 @@ prefetch_queries(const Batch *batch, const int32 *queries, int at, int count)
 }
 
 /* Fetches wait until no query has anything else to do, so that they are made in one pass. */
-void
-rerank_candidates(Batch *batch)
+static void
+rerank_group(Reranker *reranker, const int32 *group, int busy)
 {
-	Reranker *reranker = batch->reranker;
-	int busy = batch->active_count;
+	Batch *batch = reranker->batch;
 	int waiting = 0;
-	int32 *waiters;
+	int32 *waiters = reranker->busy + batch->query_count;
 
-	if (reranker == NULL)
-	{
-		batch->reranker = reranker = palloc0(sizeof(Reranker));
-		reranker->batch = batch;
-		reranker->busy = palloc(sizeof(int32) * 2 * batch->query_count);
-	}
-	waiters = reranker->busy + batch->query_count;
-	memcpy(reranker->busy, batch->active, sizeof(int32) * busy);
+	memcpy(reranker->busy, group, sizeof(int32) * busy);
 	for (int a = 0; a < busy; a++)
 	{
-		prefetch_queries(batch, batch->active, a, busy);
-		candidates_sort(&batch->queries[batch->active[a]].candidates);
-		batch->queries[batch->active[a]].admitted = 0;
+		prefetch_queries(batch, group, a, busy);
+		candidates_sort(&batch->queries[group[a]].candidates);
+		batch->queries[group[a]].admitted = 0;
 	}
 	while (busy > 0 && !batch->reader->stale)
 	{
@@ -690,5 +688,39 @@ rerank_candidates(Batch *batch)
 			busy = waiting;
 			waiting = 0;
 		}
+	}
+}
+
+/*
+ * While pages are in memory, it matters more that the queries' own state stays in the processor's
+ * cache than that each page is visited once.
+ */
+int
+rerank_group_size(const Batch *batch)
+{
+	Size each = sizeof(float) * batch->reader->dims +
+				BYTES_FOR_A_ROW * (Size) Min(batch->request->options.k, GROUP_BYTES) +
+				BYTES_FOR_A_QUERY;
+
+	if (!batch->view->has_vectors || reader_store(batch->reader)->recent.cold > 0)
+		return batch->query_count;
+	return (int) Max(GROUP_BYTES / each, SMALLEST_GROUP);
+}
+
+void
+rerank_candidates(Batch *batch)
+{
+	Reranker *reranker = batch->reranker;
+
+	if (reranker == NULL)
+	{
+		batch->reranker = reranker = palloc0(sizeof(Reranker));
+		reranker->batch = batch;
+		reranker->busy = palloc(sizeof(int32) * 2 * batch->query_count);
+	}
+	for (int done = 0, size; done < batch->active_count; done += size)
+	{
+		size = Min(rerank_group_size(batch), batch->active_count - done);
+		rerank_group(reranker, batch->active + done, size);
 	}
 }

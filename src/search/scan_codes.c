@@ -7,10 +7,24 @@
 #include "miscadmin.h"
 #include "port/pg_bitutils.h"
 
+#include "kernels/select.h"
 #include "search/scanner.h"
 
 /* Moving a row to another block costs about as much as scoring this many blocks: a judgement. */
 #define MOVE_COST 5
+
+/* So many blocks are scored before any hit is looked at, which spares branches and candidates. */
+#define BLOCKS_AT_ONCE 12
+#define ROWS_AT_ONCE (BLOCKS_AT_ONCE * BLOCK_ROWS)
+
+/* One query's hits in those blocks. */
+typedef struct Hits
+{
+	int32 slots[ROWS_AT_ONCE]; /* in the chunk */
+	float scores[ROWS_AT_ONCE];
+	float upper_bounds[ROWS_AT_ONCE];
+	int32 kept[ROWS_AT_ONCE + SELECT_SLACK];
+} Hits;
 
 typedef struct CodedScan
 {
@@ -27,6 +41,11 @@ typedef struct CodedScan
 	int32 *origins;
 	bool packed;
 
+	/* For each of those blocks. */
+	float (*scores)[KERNEL_LANES][BLOCK_ROWS];
+	uint32 (*hits)[KERNEL_LANES];
+	Hits *found;
+
 	int16 *panel;
 	uint8 *code;
 } CodedScan;
@@ -40,6 +59,9 @@ coded_scan_for(Scanner *scanner)
 	if (scan == NULL)
 	{
 		scanner->coded = scan = palloc0(sizeof(CodedScan));
+		scan->scores = palloc_cache_aligned(sizeof(*scan->scores) * BLOCKS_AT_ONCE);
+		scan->hits = palloc0(sizeof(*scan->hits) * BLOCKS_AT_ONCE);
+		scan->found = palloc(sizeof(Hits));
 		scan->lanes = palloc(sizeof(Lane) * scanner->batch->query_count);
 		scan->headroom = palloc(sizeof(float) * scanner->batch->query_count);
 		scan->tables = palloc(sizeof(void *) * scanner->batch->query_count);
@@ -129,46 +151,82 @@ choose_rows(const Scanner *scanner, CodedScan *scan, const Chunk *chunk)
 	return scan->packed ? pack_wanted_rows(scan, chunk, blocks) : blocks;
 }
 
-static inline void
-collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int block,
-			 int member, uint32 hits, const float *scores)
+/* Gather a lane's hits in some blocks, with their scores and upper bounds; returns how many. */
+static inline int
+gather_hits(const CodedScan *scan, const Chunk *chunk, int first, int end, int lane, float headroom)
+{
+	int count = 0;
+
+	for (int block = first; block < end; block++)
+	{
+		const float *scores = scan->scores[block - first][lane];
+		const float *scales = ((const RowTerms *) block_at(chunk, block))->scale;
+
+		for (uint32 bits = scan->hits[block - first][lane] & scan->wanted[block]; bits != 0;
+			 bits &= bits - 1, count++)
+		{
+			int slot = pg_rightmost_one_pos32(bits);
+
+			scan->found->slots[count] = block * BLOCK_ROWS + slot;
+			scan->found->scores[count] = scores[slot];
+			scan->found->upper_bounds[count] = scores[slot] + headroom * scales[slot];
+		}
+	}
+	return count;
+}
+
+/* Make candidates of a member's hits.  Where all are sure to pass, the worst need not be tried. */
+static void
+collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int member,
+			 int count)
 {
 	Candidates *candidates = &scanner->batch->queries[scanner->members[member]].candidates;
-	ItemPointerData *rows = chunk_row_ids(chunk, block);
-	const float *scales = ((const RowTerms *) block_at(chunk, block))->scale;
-	float headroom = scan->headroom[member];
+	Hits *found = scan->found;
 
-	for (; hits != 0; hits &= hits - 1)
+	if (scanner->refused == NULL && scanner->batch->selector->selection == NULL && !chunk->has_dead)
+		candidates_preview(candidates, found->scores, found->upper_bounds, count);
+	count = kernels()->positions_at_most(found->scores, count, candidates->limit, found->kept);
+	for (int i = 0; i < count; i++)
 	{
-		int slot = pg_rightmost_one_pos32(hits);
-		int entry =
-			scan->packed ? scan->origins[block * BLOCK_ROWS + slot] : block * BLOCK_ROWS + slot;
+		int at = found->kept[i];
+		int slot = found->slots[at];
+		int entry = scan->packed ? scan->origins[slot] : slot;
+		ItemPointer row = chunk_row_id(chunk, (uint32) slot);
 
-		if (scanner_may_pass(scanner, &rows[slot], entry))
-			candidates_add(candidates, scores[slot], scores[slot] + headroom * scales[slot],
-						   chunk_vector(chunk, entry), row_number(&rows[slot]));
+		if (found->scores[at] <= candidates->limit && scanner_may_pass(scanner, row, entry))
+		{
+			candidates_add(candidates, found->scores[at], found->upper_bounds[at],
+						   chunk_vector(chunk, entry), row_number(row));
+			candidates_make_room(candidates);
+		}
 	}
-	candidates_make_room(candidates);
 	scan->lanes[member].limit = candidates->limit;
 }
 
 /* Score a block for the members from "first" on that fit in the kernel's lanes. */
 static inline void
-score_block(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int block,
-			const void *opened, int first)
+score_block(const CodedScan *scan, const uint8 *block, const void *opened, int first, int lanes,
+			int place)
 {
-	int lanes = Min(KERNEL_LANES, scanner->member_count - first);
-	float scores[KERNEL_LANES][BLOCK_ROWS] pg_attribute_aligned(32);
-	uint32 hits[KERNEL_LANES];
-	uint32 wanted = scan->wanted[block];
+	codes_score(scan->model, block, opened, scan->tables + first, scan->lanes + first, lanes,
+				scan->scores[place][0], scan->hits[place]);
+}
 
-	if ((codes_score(scan->model, block_at(chunk, block), opened, scan->tables + first,
-					 scan->lanes + first, lanes, scores[0], hits) &
-		 wanted) == 0)
-		return;
-	for (int l = 0; l < lanes; l++)
-		if (hits[l] & wanted)
-			collect_hits(scanner, scan, chunk, block, first + l, hits[l] & wanted, scores[l]);
+static inline void
+collect_lanes(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int first,
+			  int first_block, int end_block)
+{
+	for (int l = 0; l < Min(KERNEL_LANES, scanner->member_count - first); l++)
+	{
+		uint32 any = 0;
+
+		for (int block = first_block; block < end_block; block++)
+			any |= scan->hits[block - first_block][l] & scan->wanted[block];
+		if (any != 0)
+			collect_hits(
+				scanner, scan, chunk, first + l,
+				gather_hits(scan, chunk, first_block, end_block, l, scan->headroom[first + l]));
+	}
 }
 
 static inline PrefetchQueue
@@ -195,14 +253,20 @@ score_by_tables(Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int
 	{
 		PrefetchQueue tables = tables_from(scanner, scan, first + KERNEL_LANES);
 		Size tables_pace = prefetch_step_bytes(&tables, blocks);
+		int lanes = Min(KERNEL_LANES, scanner->member_count - first);
 
 		for (int block = 0; block < blocks; block++)
 		{
+			const uint8 *codes = block_at(chunk, block);
+			int place = block % BLOCKS_AT_ONCE;
+
 			prefetch_step(&scanner->next_list, pace);
 			prefetch_step(&tables, tables_pace);
 			if (scan->wanted[block] != 0)
-				score_block(scanner, scan, chunk, block,
-							codes_open_block(scan->model, block_at(chunk, block), NULL), first);
+				score_block(scan, codes, codes_open_block(scan->model, codes, NULL), first, lanes,
+							place);
+			if (place == BLOCKS_AT_ONCE - 1 || block == blocks - 1)
+				collect_lanes(scanner, scan, chunk, first, block - place, block + 1);
 		}
 	}
 }
@@ -219,7 +283,11 @@ score_by_panels(const Scanner *scanner, const CodedScan *scan, const Chunk *chun
 			continue;
 		opened = codes_open_block(scan->model, block_at(chunk, block), scan->panel);
 		for (int first = 0; first < scanner->member_count; first += KERNEL_LANES)
-			score_block(scanner, scan, chunk, block, opened, first);
+		{
+			score_block(scan, block_at(chunk, block), opened, first,
+						Min(KERNEL_LANES, scanner->member_count - first), 0);
+			collect_lanes(scanner, scan, chunk, first, block, block + 1);
+		}
 	}
 }
 

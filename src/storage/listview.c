@@ -138,6 +138,7 @@ listview_advance(ListCursor *cursor, Chunk *chunk)
 		return false;
 
 	*chunk = (Chunk){.count = (int) Min(left, Max(CHUNK_BYTES / block_bytes, 1) * BLOCK_ROWS),
+					 .has_dead = view->entry.packed_dead > 0 || view->entry.pending_dead > 0,
 					 .block_stride = generation->block_stride,
 					 .first_vector = cursor->place};
 	cursor->chunk_place = cursor->place;

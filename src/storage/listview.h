@@ -34,6 +34,7 @@ typedef struct ListView
 typedef struct Chunk
 {
 	int count;	   /* entries, dead ones included */
+	bool has_dead; /* as far as its list has counted them */
 	uint8 *blocks; /* 64-byte aligned */
 	Size block_stride;
 	uint64 first_vector; /* the first entry's place; from a Reader, see chunk_vector */

@@ -247,7 +247,7 @@ recent_prefetch(const RecentBuffers *recent, BlockNumber block, Size offset, Siz
 		return;
 	__builtin_prefetch(page);
 	for (Size at = offset - offset % CACHE_LINE; at < offset + length; at += CACHE_LINE)
-		__builtin_prefetch(page + at);
+		__builtin_prefetch(page + at, 0, 2);
 }
 
 /* The page is not pinned, so the line pointer may be anything; a prefetch cannot fault. */
