@@ -1,8 +1,9 @@
 """Runs sections of the benchmark: make bench ARGS="filters batches --data fashion"."""
 
 import argparse
-import importlib
+import importlib.util
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -28,7 +29,7 @@ SECTIONS = {
     "stream": "a million queries through the Python package",
     "frameworks": "a batch in LangChain and LlamaIndex against their own loops over hnsw",
 }
-PEERS = ("faiss", "scann", "lance", "hnsw", "ivfflat")
+PEERS = ("faiss", "faiss-reduced", "symphonyqg", "lorann", "scann", "lance", "hnsw", "ivfflat")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LANCE_CPU_THREADS")
 
 
@@ -41,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("sections", nargs="*", help="any of the above, or all; by default, headline")
-    add("--data", nargs="+", help="fashion, sift, wordnet, or the path of a NAME_base.fvecs")
+    add("--data", nargs="+", help="fashion, sift, wordnet, lemmas, or a NAME_base.fvecs")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="by default, all")
     add("--rows", type=int, help="cut each data set to this many rows, for a trial")
     add("--with", dest="index", default="", help='batchivf\'s index options, as in "lists = 512"')
@@ -49,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
         "--rounds",
         type=int,
         default=5,
-        help="timed repeats, of which the best or the median counts",
+        help="timed repeats, of which the median counts",
     )
     add(
         "--against",
@@ -83,6 +84,9 @@ def main() -> None:
     if not server.has_extension("vector"):
         print("This server has no pgvector, so hnsw and ivfflat are left out.\n")
         peers = [peer for peer in peers if peer not in ("hnsw", "ivfflat")]
+    if "lorann" in peers and not importlib.util.find_spec("lorann"):
+        print(f"LoRANN is left out. To compile it: {sys.executable} -m pip install lorann\n")
+        peers.remove("lorann")
     cpuinfo = Path("/proc/cpuinfo").read_text()
     context = {
         "processor": cpuinfo.partition("model name")[2].partition("\n")[0].strip("\t: "),

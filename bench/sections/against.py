@@ -12,8 +12,9 @@ import numpy as np
 from bench.extensions import Batchivf
 from bench.report import Row
 from bench.run import Run
+from bench.sections.lateral import count_self_join
 from bench.sources import Floats, Ints
-from bench.sweep import BATCH, K, Setting, Sweep, interleave
+from bench.sweep import BATCH, K, Setting, Sweep, interleave, seconds
 from tools.package import unpacked, write_archive
 
 LEVEL = 0.95
@@ -80,6 +81,15 @@ def compare(systems: Mapping[str, Batchivf], measurement: str, rounds: int) -> R
     return row | {"ratio of speeds": f"{speeds[0] / speeds[1]:.2f}x"}
 
 
+def cost_row(side: str, system: Batchivf) -> Row:
+    return {
+        "side": side,
+        "build, CPU s": system.cost.seconds,
+        "size, MB": system.cost.size / 1e6,
+        "self-join, s": seconds(partial(count_self_join, system.client, system)),
+    }
+
+
 def measure(run: Run) -> None:
     assert run.against
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +101,9 @@ def measure(run: Run) -> None:
                 with run.scratch_cluster() as here, run.scratch_cluster(server=other) as there:
                     systems = {
                         "this tree": Batchivf(here, data, run.index_options),
-                        run.against: Batchivf(there, data, run.index_options),
+                        run.against: Batchivf(there, data),
                     }
                     rows = [compare(systems, name, run.rounds) for name in MEASUREMENTS]
+                    costs = [cost_row(side, system) for side, system in systems.items()]
                 run.report.table(f"{data.name}: medians of {run.rounds} rounds", rows)
+                run.report.table(f"{data.name}: the index, and one self-join", costs)

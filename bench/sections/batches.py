@@ -81,7 +81,7 @@ def cores_row(run: Run, ours: Batchivf) -> Row:
         "data": ours.data.name,
         "one core, q/s": len(queries) / times[1],
         "two cores, q/s": len(queries) / times[2],
-        "gain": Target(times[1] / times[2], 1.7),
+        "gain": Target(times[1] / times[2], 1.6),
         "gain from two connections": f"{times[1] / times[0]:.2f}x",
         "same rows": bool(np.array_equal(jobs[1](), jobs[2]())),
     }

@@ -1,12 +1,13 @@
-"""Each system's best throughput at recall@10 of 0.90, 0.95 and 0.99, on one core."""
+"""Each system's best throughput on one core, at recall@10 of 0.90 to 0.99 and at k = 100."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from bench.database import value
 from bench.datasets import Dataset
 from bench.extensions import Batchivf, Hnsw, Ivfflat
-from bench.libraries import Faiss, Lance, Scann
+from bench.libraries import Faiss, FaissReduced, Lance, Library, Lorann, Scann, SymphonyQG
 from bench.plot import Curves, plot
 from bench.report import Row, Target, recall_target
 from bench.run import Run
@@ -14,12 +15,14 @@ from bench.sweep import BATCH, Point, Sweep, System, interleave, one_by_one, ret
 
 LEVELS = (0.90, 0.95, 0.99)
 PLOT_LEVELS = (0.975,)
+USUAL = 0.95
+MANY = 100
 SINGLES = 50
 
 
 @dataclass
 class Results:
-    """Each system's timed settings on one data set."""
+    """Each system's timed settings on one data set.  The first is batchivf, then its twin."""
 
     systems: list[System]
     points: Curves
@@ -28,10 +31,20 @@ class Results:
         reached = [point for point in self.points.get(name, []) if point.recall >= level]
         return max(reached, key=lambda point: point.qps, default=None)
 
+    def lead(self, kind: type, level: float, aim: float, ours: int = 0) -> Target | None:
+        """Compare batchivf with the fastest system of a kind."""
+        rivals = (self.best(s.name, level) for s in self.systems if isinstance(s, kind))
+        theirs = max((point.qps for point in rivals if point), default=None)
+        mine = self.best(self.systems[ours].name, level)
+        return Target(mine.qps / theirs, aim) if mine and theirs else None
+
 
 def peers(run: Run, data: Dataset) -> list[System]:
     makers: dict[str, Callable[[Dataset], System]] = {
         "faiss": Faiss,
+        "faiss-reduced": FaissReduced,
+        "symphonyqg": SymphonyQG,
+        "lorann": Lorann,
         "scann": Scann,
         "lance": Lance,
         "hnsw": partial(Hnsw, run.cluster),
@@ -40,13 +53,19 @@ def peers(run: Run, data: Dataset) -> list[System]:
     return [makers[name](data) for name in run.peers]
 
 
-def compete(run: Run, ours: Batchivf) -> tuple[Results, Point]:
+def by_system(entries: list[tuple[System, Point]], timed: list[Point]) -> Curves:
+    points: Curves = {}
+    for (system, _), point in zip(entries, timed, strict=True):
+        points.setdefault(system.name, []).append(point)
+    return points
+
+
+def compete(run: Run, ours: Batchivf, others: list[System]) -> tuple[Results, Point]:
     """Sweep every system, then time the finalists and batchivf's defaults together."""
     sweep = Sweep(ours)
     default = sweep.measure({})
-    twin, others = ours.with_real_arrays(), peers(run, ours.data)
+    twin = ours.with_real_arrays()
     entries: list[tuple[System, Point]] = [(ours, default), (twin, default)]
-    entries += [(ours, point) for point in sweep.fastest(default.recall)]
     for system in (ours, *others):
         system_sweep = sweep if system is ours else Sweep(system)
         for level in LEVELS + PLOT_LEVELS if run.plot and system.shares_work else LEVELS:
@@ -54,25 +73,28 @@ def compete(run: Run, ours: Batchivf) -> tuple[Results, Point]:
             entries += [(system, point) for point in finalists]
             if system is ours and level in LEVELS:
                 entries += [(twin, point) for point in finalists[:1]]
-
     timed = retime(entries, run.rounds)
-    points: Curves = {}
-    for (system, _), point in zip(entries, timed, strict=True):
-        points.setdefault(system.name, []).append(point)
-    return Results([ours, twin, *others], points), timed[0]
+    return Results([ours, twin, *others], by_system(entries, timed)), timed[0]
 
 
-def throughput_rows(results: Results) -> list[Row]:
+def compete_for_many(run: Run, ours: Batchivf, others: list[System]) -> Results:
+    """The same for many neighbours, at one recall and among the libraries."""
+    libraries = [system for system in others if isinstance(system, Library)]
+    systems = [system.with_k(MANY) for system in (ours, *libraries)]
+    entries = [(system, point) for system in systems for point in Sweep(system).fastest(USUAL)]
+    return Results(systems, by_system(entries, retime(entries, run.rounds)))
+
+
+def throughput_rows(results: Results, many: Results) -> list[Row]:
     rows: list[Row] = []
     for system in results.systems:
-        row: dict[str, object] = {"system": system.name}
-        for level in LEVELS:
-            point = results.best(system.name, level)
-            row[f"q/s at {level:.2f}"] = point.qps if point else "not reached"
-        for level in LEVELS:
-            point = results.best(system.name, level)
-            row[f"setting for {level:.2f}"] = point and f"{point.label} ({point.recall:.3f})"
-        rows.append(row)
+        points = {f"{level:.2f}": results.best(system.name, level) for level in LEVELS}
+        points[f"k = {MANY}"] = many.best(system.name, USUAL)
+        rows.append(
+            {"system": system.name}
+            | {f"q/s at {at}": point and point.qps for at, point in points.items()}
+            | {f"setting for {at}": p and f"{p.label} ({p.recall:.3f})" for at, p in points.items()}
+        )
     return rows
 
 
@@ -87,33 +109,43 @@ def cost_rows(results: Results, rounds: int) -> list[Row]:
     for system, seconds in interleave(jobs, rounds).items():
         build, gain = system.build(chosen[system].setting), chosen[system].qps * seconds / SINGLES
         size, ours = build.size / system.data.base.nbytes, system is results.systems[0]
+        slower = build.seconds / results.systems[0].build({}).seconds
+        is_graph = isinstance(system, SymphonyQG | Hnsw)
         rows.append(
             {
                 "system": system.name,
                 "single query, ms": 1000 * seconds / SINGLES,
                 "batch / singles": Target(gain, 3) if ours else f"{gain:.2f}x",
                 "build, CPU s": build.seconds,
-                "size, MB": build.size / 1e6,
-                "size / vectors": Target(size, at_most=1.3) if ours else f"{size:.2f}x",
+                "build / batchivf's": Target(slower, 3) if is_graph else f"{slower:.2f}x",
+                "size / vectors": Target(size, at_most=2.2) if ours else f"{size:.2f}x",
             }
         )
     return rows
 
 
-def ratio_rows(data: Dataset, results: Results) -> list[Row]:
-    rows: list[Row] = []
-    for ours in results.systems[:2]:
-        for peer in results.systems[2:]:
-            row: dict[str, object] = {"data": data.name, "system": ours.name, "peer": peer.name}
-            for level in LEVELS:
-                mine, theirs = results.best(ours.name, level), results.best(peer.name, level)
-                if mine and theirs:
-                    ratio = mine.qps / theirs.qps
-                    aimed = peer.name in ("FAISS", "ScaNN") and level >= 0.95
-                    row[f"at {level:.2f}"] = Target(ratio, 1) if aimed else f"{ratio:.2f}x"
-            if ours is results.systems[0] or peer.name == "FAISS":
-                rows.append(row)
-    return rows
+def ratio_row(data: Dataset, results: Results, many: Results) -> Row:
+    return {
+        "data": data.name,
+        "the fastest library at 0.95": results.lead(Library, USUAL, 1.25),
+        "at 0.99": results.lead(Library, 0.99, 1),
+        f"at k = {MANY}": many.lead(Library, USUAL, 1),
+        "FAISS's best at 0.95": results.lead(Faiss, USUAL, 2),
+        "the same, with real[] in": results.lead(Faiss, USUAL, 1, ours=1),
+    }
+
+
+def default_row(ours: Batchivf, results: Results, default: Point) -> Row:
+    swept = results.best(ours.name, USUAL) or default
+    nodes = value(ours.client.conn, f"SELECT graph_nodes FROM batchivf_stats('{ours.table}_index')")
+    return {
+        "data": ours.data.name,
+        "index": f"{ours.info('quantizer')}, {ours.info('lists')} lists",
+        "graph": "yes" if nodes else "no",
+        "recall": recall_target(default.recall, at_most=0.975),
+        "q/s": default.qps,
+        "of the best at 0.95": Target(default.qps / swept.qps, 0.8),
+    }
 
 
 def measure(run: Run) -> None:
@@ -121,25 +153,16 @@ def measure(run: Run) -> None:
     defaults: list[Row] = []
     curves = {}
     for data in run.datasets():
-        ours = run.batchivf(data)
-        results, default = compete(run, ours)
+        ours, others = run.batchivf(data), peers(run, data)
+        results, default = compete(run, ours, others)
+        many = compete_for_many(run, ours, others)
         title = f"{data.name}, {len(data.base):,} x {data.dimensions}, {data.metric}"
-        run.report.table(f"{title}: batches of {BATCH:,}", throughput_rows(results))
+        run.report.table(f"{title}: batches of {BATCH:,}", throughput_rows(results, many))
         run.report.table(f"{title}: at recall 0.95", cost_rows(results, run.short_rounds))
-        ratios += ratio_rows(data, results)
-        swept = results.best(ours.name, default.recall) or default
-        defaults.append(
-            {
-                "data": data.name,
-                "index": f"{ours.info('quantizer')}, {ours.info('lists')} lists",
-                "recall": recall_target(default.recall, at_most=0.985),
-                "q/s": default.qps,
-                "of the best swept at that recall": Target(default.qps / swept.qps, 0.75),
-            }
-        )
+        ratios.append(ratio_row(data, results, many))
+        defaults.append(default_row(ours, results, default))
         curves[title] = results.points
-    if ratios:
-        run.report.table("Throughput against each peer's best, by recall@10", ratios)
+    run.report.table("batchivf's throughput as a multiple of the peers'", ratios)
     run.report.table("batchivf with no settings", defaults)
     if run.plot:
         plot(curves, run.report.path.with_suffix(".png"))

@@ -36,7 +36,7 @@ def target_row(ours: Batchivf) -> Row:
         label = ", ".join(f"{name} => {value}" for name, value in setting.items()) or "defaults"
         wanted = float(setting.get("recall", 0.95))
         row[label] = recall_target(
-            recall_of(ours, setting, count), wanted, None if setting else 0.985
+            recall_of(ours, setting, count), wanted, None if setting else 0.975
         )
     return row
 
@@ -75,7 +75,11 @@ def unlike_row(run: Run, glosses: Dataset) -> Row:
         sample = [f"{ours.table}_index", words[:CALIBRATION_QUERIES]]
         ours.client.conn.execute("SELECT batchivf_calibrate(%s, %s)", sample)
         after = recall_target(recall_of(ours, {}, 5000))
-    return {"queries": "head words against glosses", "before": before, "calibrated": after}
+    return {
+        "queries": "head words against glosses",
+        "before": recall_target(before, 0.93),
+        "calibrated": after,
+    }
 
 
 def measure(run: Run) -> None:
