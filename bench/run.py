@@ -36,7 +36,7 @@ class Run:
         return data.cut(self.rows) if self.rows else data
 
     def datasets(self, *defaults: str) -> Iterator[Dataset]:
-        """Yield the data sets that were asked for, else the section's own, else the standard ones."""
+        """Yield the data sets that were asked for, else the section's own, else all four."""
         return map(self.load, self.data_names or defaults or datasets.STANDARD)
 
     def batchivf(self, data: Dataset) -> Batchivf:
