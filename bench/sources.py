@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ MPNET = "sentence-transformers/all-mpnet-base-v2"
 SIFT_CONTRAST = 0.01
 SIFT_PER_PHOTO = 60_000
 SIFT_MAX_SIDE = 3200
+BATCH_TOKENS = 1024
 
 
 def fashion(part: str) -> tuple[Floats, Ints]:
@@ -96,10 +98,22 @@ def normalized(vectors: Floats) -> Floats:
 
 
 def sentence_embeddings(texts: Sequence[str], model: str = MINILM) -> Floats:
-    """Embed each text as one vector of length 1."""
+    """Embed each text as one vector of length 1.  Products are in bfloat16 where that is faster."""
+    import torch
     from sentence_transformers import SentenceTransformer
 
-    return np.asarray(SentenceTransformer(model).encode(list(texts), batch_size=128), np.float32)
+    encoder = SentenceTransformer(model, device="cpu")
+    lengths = np.array([len(ids) for ids in encoder.tokenizer(list(texts))["input_ids"]])
+    has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    # Texts of one length are run together, so that nothing is padded.
+    with torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16):
+        parts = [
+            encoder.encode(list(compress(texts, lengths == n)), batch_size=BATCH_TOKENS // n)
+            for n in map(int, np.unique(lengths))
+        ]
+    result = np.empty((len(texts), parts[0].shape[1]), np.float32)
+    result[np.argsort(lengths, kind="stable")] = np.concatenate(parts)
+    return result
 
 
 def token_embeddings(texts: Sequence[str]) -> list[Floats]:
