@@ -7,7 +7,7 @@ CREATE TEMP VIEW state AS
 
 -- Bad options, and what the access method does not offer.
 CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (lists = 0);
-CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (lists = 65537);
+CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (lists = 1048577);
 CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (quantizer = 'pq5');
 CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (subvectors = 0);
 CREATE INDEX ON items USING batchivf (v array_l2_ops) WITH (dimensions = 16001);

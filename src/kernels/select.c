@@ -7,6 +7,7 @@
  */
 #include "kernels/select.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -32,6 +33,20 @@ value_of(int32_t ordinal)
 	return value;
 }
 
+static float
+largest_at_most(const float *values, int count, float limit)
+{
+	float largest = -INFINITY;
+
+	for (int i = 0; i < count; i++)
+	{
+		float value = values[i] <= limit ? values[i] : -INFINITY;
+
+		largest = value > largest ? value : largest;
+	}
+	return largest;
+}
+
 float
 select_limit(const float *values, int count, int wanted, int spare)
 {
@@ -49,6 +64,14 @@ select_limit(const float *values, int count, int wanted, int spare)
 		low = value_of(ordinal_of(low) - 1);
 	else if (kernel->count_at_most(values, count, low) >= wanted)
 		return low;
+
+	if (high == INFINITY)
+	{
+		high_count = kernel->count_at_most(values, count, FLT_MAX);
+		if (high_count < wanted)
+			return high;
+		high = largest_at_most(values, count, FLT_MAX);
+	}
 
 	/* Interpolate, which is quick on smooth data; then bisect the floats' bits, which must end. */
 	for (int step = 0; high_count > wanted + spare; step++)
@@ -74,16 +97,7 @@ select_limit(const float *values, int count, int wanted, int spare)
 float
 select_nth(const float *values, int count, int wanted)
 {
-	float limit = select_limit(values, count, wanted, 0);
-	float nth = -INFINITY;
-
-	for (int i = 0; i < count; i++)
-	{
-		float value = values[i] <= limit ? values[i] : -INFINITY;
-
-		nth = value > nth ? value : nth;
-	}
-	return nth;
+	return largest_at_most(values, count, select_limit(values, count, wanted, 0));
 }
 
 void

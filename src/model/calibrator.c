@@ -83,7 +83,7 @@ struct Calibrator
 	float *keys;
 	int32 *positions;
 	float *scratch;
-	uint16 *ranks; /* of each list, for the query being completed */
+	uint32 *ranks; /* of each list, for the query being completed */
 };
 
 static int
@@ -224,7 +224,7 @@ allocate_workspace(Calibrator *calibrator)
 
 	calibrator->list_squares = palloc0(sizeof(double) * model->lists);
 	calibrator->list_sizes = palloc0(sizeof(double) * model->lists);
-	calibrator->ranks = palloc(sizeof(uint16) * model->lists);
+	calibrator->ranks = palloc(sizeof(uint32) * model->lists);
 	calibrator->tile_rows = model->dims > 2048 ? BLOCK_ROWS : TILE_ROWS;
 	calibrator->tile = palloc(sizeof(float) * calibrator->tile_rows * model->dims);
 	calibrator->tile_context =

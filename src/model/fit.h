@@ -19,8 +19,8 @@ typedef struct TrueNeighbor
 	float key;
 	float estimate;
 	float error; /* the estimate's standard error; 0 if there are no codes */
-	uint16 list;
-	uint16 list_rank; /* from 0 */
+	uint32 list;
+	uint32 list_rank; /* from 0 */
 	BoundSlope slope; /* of its list */
 	float priority;	  /* likewise */
 	float apart;	  /* from the held-out row, as a squared distance */

@@ -68,8 +68,8 @@ typedef struct TrialRow
 {
 	float key;
 	float priority; /* of its list */
-	uint16 rank;
-	uint16 shell;
+	uint32 rank : 24;
+	uint32 shell : 8;
 } TrialRow;
 
 /* A trial's state after some probes. */

@@ -19,7 +19,7 @@
 /* The bias and scale at the start of each code: see codes.h. */
 #define TERMS_BYTES ((int) (2 * sizeof(float)))
 
-#define MAX_LISTS 65536
+#define MAX_LISTS 1048576
 
 /* With fewer rows than this an index stays untrained. */
 #define MIN_TRAINING_ROWS 500

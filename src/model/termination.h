@@ -21,7 +21,7 @@
 #include "model/operating_point.h"
 
 /* Enough for MAX_LISTS. */
-#define SHELLS 46
+#define SHELLS 58
 
 /* The most shells that one probe set adds, which doubles the lists probed. */
 #define LONGEST_STEP 3

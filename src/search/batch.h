@@ -88,7 +88,7 @@ typedef struct ResultRow
 	float score; /* the candidate's; once ranked, a float just above the key */
 	union
 	{
-		uint16 list;
+		uint32 list;
 		float priority; /* of its list, once it has a shell */
 	};
 } ResultRow;

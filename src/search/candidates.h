@@ -40,7 +40,7 @@ typedef struct Candidates
 	float limit; /* the highest score that is taken */
 	bool has_start;
 	bool has_end;
-	uint16 list; /* the one being scanned, where lists are probed one by one */
+	uint32 list; /* the one being scanned, where lists are probed one by one */
 	int keep;	 /* the best so many are never dropped for lack of room */
 	int wanted;	 /* k, or 0 to ignore the upper bounds */
 	int capacity;

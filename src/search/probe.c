@@ -386,7 +386,7 @@ draw_by_bounds(Batch *batch, QueryState *query, bool just_scored)
 
 /* Give the results of the last probe set their shells.  Lists are probed in order of rank. */
 static void
-note_shells(const Batch *batch, QueryState *query, uint16 *places)
+note_shells(const Batch *batch, QueryState *query, int32 *places)
 {
 	int before = query->probed - query->probe_count;
 
@@ -453,8 +453,8 @@ draw_by_risk(Batch *batch, QueryState *query)
 static void
 draw_probe_sets(Batch *batch, const int32 *queries, int count)
 {
-	int32 *pending = palloc(sizeof(int32) * count + sizeof(uint16) * batch->view->model->lists);
-	uint16 *places = (uint16 *) (pending + count);
+	int32 *pending = palloc(sizeof(int32) * (count + batch->view->model->lists));
+	int32 *places = pending + count;
 
 	for (int i = 0; i < count; i++)
 	{

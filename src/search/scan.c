@@ -134,7 +134,7 @@ scan_probed_lists(Scanner *scanner)
 			scanner->members[m] = probes->tasks[at + m].query;
 			Assert(m == 0 || scanner->members[m] > scanner->members[m - 1]);
 			scanner->list_scores[m] = probes->tasks[at + m].score;
-			batch->queries[scanner->members[m]].candidates.list = (uint16) probes->tasks[at].key;
+			batch->queries[scanner->members[m]].candidates.list = (uint32) probes->tasks[at].key;
 		}
 		look_ahead(scanner, at + scanner->member_count);
 		scan_list(scanner, (int) probes->tasks[at].key);

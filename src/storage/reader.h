@@ -23,7 +23,7 @@ typedef uint64 VectorRef;
 
 #define VECTOR_BY_SERIAL (UINT64CONST(1) << 63)
 
-#define LIST_BITS 16
+#define LIST_BITS 20
 StaticAssertDecl(MAX_LISTS <= 1 << LIST_BITS, "a list's number must fit in a VectorRef");
 
 static inline VectorRef

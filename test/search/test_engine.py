@@ -180,6 +180,21 @@ def test_two_level_coarse_quantizer(conn, rng):
     assert search(conn, queries[:3], **far) == plain_sql(conn, queries[:3], where=far["filter"])
 
 
+def test_more_lists_than_16_bits_can_number(conn, rng):
+    queries, rows = np.split(rng.random((600_200, 3), np.float32), [200])
+    create_tagged_table(conn, rows)
+    conn.execute("SET maintenance_work_mem = '200MB'")
+    create_index(conn, lists=1_048_576, quantizer="sq8")
+    assert conn.execute("SELECT lists FROM batchivf_info('items_idx')").fetchone() == (74_976,)
+    load(conn, queries[:100], len(rows))
+    batch, exact = search(conn, queries), search(conn, queries, exact=True)
+    assert [answer[0][0] for answer in batch[:100]] == list(range(len(rows), len(rows) + 100))
+    assert sum(len(set(a) & set(b)) for a, b in zip(batch, exact, strict=True)) >= 0.94 * 2000
+    far = {"filter": "mod(id, 70000) = 0", "filter_strategy": "mask"}
+    assert search(conn, queries[:2], **far) == plain_sql(conn, queries[:2], where=far["filter"])
+    conn.execute("SELECT batchivf_check('items_idx')")
+
+
 def test_the_backend_keeps_one_thread(conn, rng):
     rows = curved(rng, 2000, 64)
     create_tagged_table(conn, rows)

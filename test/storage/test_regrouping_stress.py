@@ -24,13 +24,22 @@ STEP = 2_000
 PHASES = ["encoding and calibrating", "writing lists", "repacking lists", "reclaiming pages", None]
 LAYOUTS = pytest.mark.parametrize(
     "options",
-    [{}, {"store_vectors": "off"}, {"key": "(mod(id, 3)), v array_l2_ops) INCLUDE (id"}],
-    ids=["on", "off", "keyed"],
+    [
+        {},
+        {"store_vectors": "off"},
+        {"key": "(mod(id, 3)), v array_l2_ops) INCLUDE (id"},
+        {"graph": "on"},
+    ],
+    ids=["on", "off", "keyed", "linked"],
 )
 COMPARISON = f"""
     SELECT ARRAY(SELECT distance FROM batchivf_search(NULL::items, 'v', %(q)s, 400, {THOROUGH},
                                                       filter => '{{0}}')),
            ARRAY(SELECT (v <-> %(q)s) + 0 FROM items WHERE {{0}} ORDER BY 1 LIMIT 400)"""
+
+APPROXIMATE = """
+    SELECT array_agg((item).id), array_agg(distance), array_agg((item).v <-> %(q)s)
+    FROM batchivf_search(NULL::items, 'v', %(q)s, 10)"""
 
 
 class HotSpots:
@@ -64,6 +73,9 @@ class HotSpots:
         for where in ("true", "mod(id, 3) = 1"):
             found, expected = conn.execute(COMPARISON.format(where), {"q": query}).fetchone()
             assert found == expected
+        ids, found, true = conn.execute(APPROXIMATE, {"q": query}).fetchone()
+        assert len(set(ids)) == 10
+        assert found == true
 
     def writers(self, cluster):
         maintainer = cluster.connect()
@@ -80,7 +92,7 @@ class HotSpots:
 
 @LAYOUTS
 def test_kills_lose_and_double_nothing(make_cluster, rng, scale, options):
-    """Most kills are aimed at a phase of upkeep.  SCALE=200 makes a thousand for each layout."""
+    """Most kills are aimed at a phase of upkeep.  SCALE=50 makes a thousand in all."""
     cluster = make_cluster({"shared_buffers": "4MB"})
     with cluster.connect() as conn:
         workload = HotSpots(conn, rng, **options)

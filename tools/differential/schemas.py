@@ -221,6 +221,8 @@ def make_history(rng: Random, schema: Schema, layout: str, leaves: list[str]) ->
             options.append(f"lists = {rng.choice([1, 4, 16, 40]) * (1 + schema.rows // 20000)}")
         if rng.random() < 0.2 and "flat" not in options[0]:
             options.append("store_vectors = off")
+        if rng.random() < 0.3:
+            options.append("graph = on")
         family = schema.indexed_type.partition("(")[0].replace("real[]", "array")
         column = "v" if schema.expression == "{}" else f"({schema.indexed('v')})"
         keys = f"{rng.choice(KEYS)}, " if rng.random() < 0.4 else ""
