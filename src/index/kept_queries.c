@@ -16,6 +16,7 @@
 #include "catalog/storage.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
+#include "storage/bufmgr.h"
 #include "utils/fmgroids.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -126,7 +127,9 @@ read_inheritance(void *arg)
 {
 	Inheritance *inheritance = arg;
 
-	inheritance->queries = kept_queries_read(inheritance->from);
+	/* ALTER TABLE makes an index with an empty file, and then rebuilds it. */
+	if (RelationGetNumberOfBlocks(inheritance->from) > 0)
+		inheritance->queries = kept_queries_read(inheritance->from);
 }
 
 /* A rebuild is the cure for damage, so nothing in the old index may fail it. */

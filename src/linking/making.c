@@ -59,7 +59,7 @@ would_pay(const Linking *linking, const GenerationView *view)
 	return view->has_vectors && !store_has_keys(store) && members <= MOST_MEMBERS &&
 		   linking->recall <= calibrated_recalls[CALIBRATED_RECALLS - 2] &&
 		   graph_fits_in_buffers(bytes / BLCKSZ) &&
-		   graph_cost_of_lists(view, TYPICAL_K, linking->recall) >
+		   graph_cost_spared(view, TYPICAL_K, linking->recall) >
 			   STEPS_TO_BEAT * walk_step_cost(view->model);
 }
 

@@ -19,8 +19,7 @@
 typedef struct Candidate
 {
 	VectorRef vector;
-	uint64 row : 48; /* a row_number */
-	uint64 list : 16;
+	uint64 row; /* a row_number */
 } Candidate;
 
 typedef struct SortKey
@@ -40,9 +39,8 @@ typedef struct Candidates
 	float limit; /* the highest score that is taken */
 	bool has_start;
 	bool has_end;
-	uint32 list; /* the one being scanned, where lists are probed one by one */
-	int keep;	 /* the best so many are never dropped for lack of room */
-	int wanted;	 /* k, or 0 to ignore the upper bounds */
+	int keep;	/* the best so many are never dropped for lack of room */
+	int wanted; /* k, or 0 to ignore the upper bounds */
 	int capacity;
 	SortKey window_start;
 	SortKey window_end;
@@ -67,7 +65,7 @@ candidates_add(Candidates *candidates, float score, float upper_bound, VectorRef
 		return;
 	candidates->scores[candidates->count] = score;
 	candidates->upper_bounds[candidates->count] = upper_bound;
-	candidates->rows[candidates->count++] = (Candidate){vector, row, candidates->list};
+	candidates->rows[candidates->count++] = (Candidate){vector, row};
 }
 
 extern void candidates_grow_or_shrink(Candidates *candidates);

@@ -57,6 +57,20 @@ graph_cost_of_lists(const GenerationView *view, int64 k, double recall)
 		   (PROBE_COST + view->entries / model->lists * cost_of_scoring(model->codec));
 }
 
+static int
+seeds_for(int probes)
+{
+	return Max(probes / PROBES_FOR_A_SEED_LIST, FEWEST_SEED_LISTS);
+}
+
+double
+graph_cost_spared(const GenerationView *view, int64 k, double recall)
+{
+	double probes = operating_point_for(view->calibration, (double) k, recall).probes;
+
+	return graph_cost_of_lists(view, k, recall) * (1 - seeds_for((int) probes) / Max(probes, 1));
+}
+
 static bool
 may_walk(const Batch *batch)
 {
@@ -107,8 +121,7 @@ plan_search(GraphSearch *search)
 	{
 		int probes = operating_point_probes(
 			operating_point_for(view->calibration, (double) options->k, recall).probes);
-		int seeds =
-			Max(Max(probes / PROBES_FOR_A_SEED_LIST, FEWEST_SEED_LISTS), options->min_probes);
+		int seeds = Max(seeds_for(probes), options->min_probes);
 
 		/* A limit on the lists that falls short of the recall is a limit on work. */
 		if (params->max_probes < Min(probes, view->model->lists))

@@ -31,4 +31,7 @@ extern int graph_search(Batch *batch, const WalkTrial *trial);
 /* What it costs to score the lists that give a recall, in the units of model/costs.h. */
 extern double graph_cost_of_lists(const GenerationView *view, int64 k, double recall);
 
+/* The part of that which a walk replaces. */
+extern double graph_cost_spared(const GenerationView *view, int64 k, double recall);
+
 #endif

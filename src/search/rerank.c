@@ -312,7 +312,7 @@ admit(Reranker *reranker, int q, int count)
 		query->results[at] = (ResultRow){.vector = candidate->vector,
 										 .row = row_from_number(candidate->row),
 										 .shell = SHELL_NOT_KNOWN,
-										 .list = candidate->list,
+										 .list = vector_ref_list(candidate->vector),
 										 .score = candidates->scores[position]};
 		if (query->filter_first)
 			tasks_add(&reranker->checks, candidate->row, q, at);

@@ -134,7 +134,6 @@ scan_probed_lists(Scanner *scanner)
 			scanner->members[m] = probes->tasks[at + m].query;
 			Assert(m == 0 || scanner->members[m] > scanner->members[m - 1]);
 			scanner->list_scores[m] = probes->tasks[at + m].score;
-			batch->queries[scanner->members[m]].candidates.list = (uint32) probes->tasks[at].key;
 		}
 		look_ahead(scanner, at + scanner->member_count);
 		scan_list(scanner, (int) probes->tasks[at].key);
@@ -155,7 +154,8 @@ scan_probe_sets(Batch *batch, const RowSet *mask, const RowSet *refused)
 		scanner->list_scores = palloc(sizeof(float) * batch->query_count);
 	}
 	scanner->mask = mask;
-	scanner->refused = refused != NULL && rowset_count(refused) > 0 ? refused : NULL;
+	scanner->refused =
+		mask == NULL && refused != NULL && rowset_count(refused) > 0 ? refused : NULL;
 	if (batch->params.every_list)
 		scan_every_list(scanner);
 	else

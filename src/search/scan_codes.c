@@ -175,15 +175,34 @@ gather_hits(const CodedScan *scan, const Chunk *chunk, int first, int end, int l
 	return count;
 }
 
-/* Make candidates of a member's hits.  Where all are sure to pass, the worst need not be tried. */
+static int
+drop_failing_hits(const Scanner *scanner, Hits *found, const Chunk *chunk, int count)
+{
+	int left = 0;
+
+	for (int i = 0; i < count; i++)
+	{
+		int slot = found->slots[left] = found->slots[i];
+
+		found->scores[left] = found->scores[i];
+		found->upper_bounds[left] = found->upper_bounds[i];
+		left += scanner_may_pass(scanner, chunk_row_id(chunk, (uint32) slot), slot);
+	}
+	return left;
+}
+
+/* Make candidates of a member's hits.  A selection can be dear to test, so that comes last. */
 static void
 collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int member,
 			 int count)
 {
 	Candidates *candidates = &scanner->batch->queries[scanner->members[member]].candidates;
 	Hits *found = scan->found;
+	bool selects = scanner->batch->selector->selection != NULL;
 
-	if (scanner->refused == NULL && scanner->batch->selector->selection == NULL && !chunk->has_dead)
+	if (!selects && (scanner->refused != NULL || chunk->has_dead))
+		count = drop_failing_hits(scanner, found, chunk, count);
+	if (!selects)
 		candidates_preview(candidates, found->scores, found->upper_bounds, count);
 	count = kernels()->positions_at_most(found->scores, count, candidates->limit, found->kept);
 	for (int i = 0; i < count; i++)

@@ -19,13 +19,16 @@ def examples(page):
     return [[statement.strip() for statement in block.split(";\n")[:-1]] for block in blocks]
 
 
+MAY_BE_EMPTY = ("batchivf_info", "batchivf_progress")
+
+
 def run(conn, *blocks):
     """Run the blocks in order, and return the rows of each search among them."""
     results = []
     for block in blocks:
         for statement in block:
             cursor = conn.execute(statement)
-            if cursor.description and "batchivf_info" not in statement:
+            if cursor.description and not any(name in statement for name in MAY_BE_EMPTY):
                 results.append(cursor.fetchall())
     return results
 

@@ -7,7 +7,7 @@ import pytest
 from support.indexes import METRICS, QUANTIZERS, create_index
 from support.searches import EVERYTHING, counters, search
 from support.sql import debug_messages
-from support.tables import create_tagged_table, curved
+from support.tables import create_tagged_table, curved, load
 from support.truth import plain_sql
 
 from tools.vectors import clustered, copy_rows

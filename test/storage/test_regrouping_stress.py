@@ -1,6 +1,8 @@
 """Kills and a standby, while VACUUM splits, merges, repacks and compacts lists beside inserts."""
 
 import itertools
+import os
+import signal
 import time
 from collections import Counter
 from contextlib import suppress
@@ -21,7 +23,13 @@ pytestmark = pytest.mark.stress
 
 ROWS = 21_000
 STEP = 2_000
-PHASES = ["encoding and calibrating", "writing lists", "repacking lists", "reclaiming pages", None]
+PHASES = [
+    ["encoding and calibrating"],
+    ["writing lists"],
+    ["repacking lists", "compacting vectors", "writing and calibrating links"],
+    ["reclaiming pages"],
+    None,
+]
 LAYOUTS = pytest.mark.parametrize(
     "options",
     [
@@ -37,6 +45,7 @@ COMPARISON = f"""
                                                       filter => '{{0}}')),
            ARRAY(SELECT (v <-> %(q)s) + 0 FROM items WHERE {{0}} ORDER BY 1 LIMIT 400)"""
 
+AT_WORK = "SELECT min(pid) FROM batchivf_progress WHERE phase = ANY (%s) AND done >= sign(total)"
 APPROXIMATE = """
     SELECT array_agg((item).id), array_agg(distance), array_agg((item).v <-> %(q)s)
     FROM batchivf_search(NULL::items, 'v', %(q)s, 10)"""
@@ -97,13 +106,17 @@ def test_kills_lose_and_double_nothing(make_cluster, rng, scale, options):
     with cluster.connect() as conn:
         workload = HotSpots(conn, rng, **options)
     orphans = 0
-    for phase in PHASES * scale:
+    for kills, phase in enumerate(PHASES * (scale + 2)):
+        if kills >= len(PHASES) * scale and orphans > 0:
+            break
         watcher = cluster.connect()
         with repeating(*workload.writers(cluster), ends_with=psycopg.OperationalError) as done:
-            seen = "SELECT count(*) FROM batchivf_progress WHERE phase = %s"
-            while phase and done[0] < 2 and not scalar(watcher, seen, [phase]):
-                time.sleep(0.002)
-            time.sleep(rng.uniform(0, 0.01 if phase else 1))
+            while phase and done[0] < 1 and not (pid := scalar(watcher, AT_WORK, [phase])):
+                time.sleep(0.001)
+            # A phase can be shorter than a kill takes, so its backend is held where it is.
+            if phase and pid:
+                os.kill(pid, signal.SIGSTOP)
+            time.sleep(0.03 if phase else rng.uniform(0, 1))
             cluster.kill()
         with cluster.start().connect() as conn:
             orphans += workload.verify(conn)[2]

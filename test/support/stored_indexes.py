@@ -15,6 +15,7 @@ from support.truth import distances
 from tools.vectors import copy_rows
 
 K = 10
+RELEASED_METRICS = ["l2", "cosine", "ip", "maxsim"]
 EVERYTHING = ", probes => 65536, refine => 1e6"
 # Few lists and little reranking, so that the answer depends on the centroids and the codes.
 ROUGH = ", probes => 2, refine => 2"
@@ -195,14 +196,14 @@ class Stored:
 
 def catalogue(with_pgvector):
     """Every quantizer under every metric, and in each state that stores it differently."""
-    metrics = itertools.cycle(OPERATORS)
+    metrics = itertools.cycle(RELEASED_METRICS)
     for quantizer in QUANTIZERS:
         options = f"quantizer = {quantizer}"
-        yield from (Stored("used", metric, options) for metric in OPERATORS)
+        yield from (Stored("used", metric, options) for metric in RELEASED_METRICS)
         yield Stored("retraining", next(metrics), options)
         yield Stored("used", next(metrics), f"{options}, store_vectors = off")
         next(metrics)
-    yield from (Stored("untrained", metric, rows=50) for metric in OPERATORS)
+    yield from (Stored("untrained", metric, rows=50) for metric in RELEASED_METRICS)
     yield Stored("empty")
     yield Stored("empty", options="dimensions = 14")
     yield Stored("built", options="lists = 9, subvectors = 5, recall = 0.99")
