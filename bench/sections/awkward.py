@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.database import progress
 from bench.report import Row, Target, recall_target
 from bench.run import Run
 from tools.awkward import KINDS, Floats
@@ -12,7 +13,7 @@ from tools.vectors import Connection, copy_rows
 
 SETS = 200
 ROWS = 20_000
-QUERIES = 1000
+QUERIES = 2000
 METRICS = ("l2", "cosine", "ip")
 KS = (1, 10, 100)
 SEARCH = """SELECT (item).id FROM batchivf_search(NULL::awkward, 'v', %s,
@@ -52,7 +53,7 @@ def measure_set(conn: Connection, number: int, row_count: int) -> dict[str, floa
         "default": default,
         "0.99": recall(0.99),
         "filtered": recall(0.95, 20),
-        "error": abs(own.fetchall()[0][0] - default),
+        "error": own.fetchall()[0][0] - default,
     }
 
 
@@ -64,7 +65,7 @@ def summary(kind: str, results: list[dict[str, float]]) -> Row:
         "least at 0.99": recall_target(min(one["0.99"] for one in results), 0.985),
         "least under a 5% filter": recall_target(min(one["filtered"] for one in results), 0.94),
         "worst error of batchivf_recall": Target(
-            max(one["error"] for one in results), at_most=0.02, unit=""
+            max(abs(one["error"]) for one in results), at_most=0.02, unit=""
         ),
     }
 
@@ -75,4 +76,5 @@ def measure(run: Run) -> None:
         for number in range(SETS):
             kind = list(KINDS)[number % len(KINDS)]
             results[kind].append(measure_set(conn, number, min(run.rows or ROWS, ROWS)))
+            progress(f"{number}, {kind}: {results[kind][-1]}")
     run.report.table("Recall on awkward data", [summary(*item) for item in results.items()])

@@ -25,7 +25,10 @@
 #include "model/calibration.h"
 #include "planner/index_choice.h"
 
-#define SAMPLED_QUERIES 200
+/* Recall varies most at a small k, so more rows are sampled then, unless the table is large. */
+#define FEWEST_SAMPLED 200
+#define MOST_SAMPLED 4000
+#define MOST_PAIRS 1e9
 
 /* Which of batchivf_search's arguments each of ours, after the index, stands for. */
 static const CallArgument arguments[] = {ARG_QUERIES,	   ARG_K,
@@ -99,25 +102,32 @@ aim_at_index(Call *call, Oid index_id)
 
 /* A random sample of the indexed values that the caller may see. */
 static void
-sample_queries(const Call *call, const Space *space, QueryBatch *out)
+sample_queries(const Call *call, const Space *space, int wanted, QueryBatch *out)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	char *table = quote_qualified_identifier(get_namespace_name(get_rel_namespace(call->relation)),
 											 get_rel_name(call->relation));
-	char *sql =
-		psprintf("SELECT %s FROM %s WHERE (%s) IS NOT NULL AND (%s) "
-				 "ORDER BY pg_catalog.random() LIMIT %d",
-				 call->index_key, table, call->index_key,
-				 call->index_predicate != NULL ? call->index_predicate : "true", SAMPLED_QUERIES);
+	char *sql = psprintf("SELECT %s, pg_catalog.random() FROM %s WHERE (%s) IS NOT NULL AND (%s) "
+						 "ORDER BY 2 LIMIT %d",
+						 call->index_key, table, call->index_key,
+						 call->index_predicate != NULL ? call->index_predicate : "true", wanted);
+	bool isnull;
 
-	out->queries = palloc(SAMPLED_QUERIES * sizeof(Vectors));
+	out->queries = palloc(wanted * sizeof(Vectors));
 	if (SPI_connect() != SPI_OK_CONNECT || SPI_execute(sql, true, 0) != SPI_OK_SELECT)
 		elog(ERROR, "could not sample the rows of %s", table);
 
 	out->count = (int) SPI_processed;
+	if (out->count > FEWEST_SAMPLED)
+	{
+		/* The last random number is the share of the rows that were drawn. */
+		double share = DatumGetFloat8(
+			SPI_getbinval(SPI_tuptable->vals[out->count - 1], SPI_tuptable->tupdesc, 2, &isnull));
+
+		out->count = (int) Min(out->count, Max(MOST_PAIRS * share / out->count, FEWEST_SAMPLED));
+	}
 	for (int i = 0; i < out->count; i++)
 	{
-		bool isnull;
 		Datum value = SPI_getbinval(SPI_tuptable->vals[i], SPI_tuptable->tupdesc, 1, &isnull);
 		MemoryContext spi = MemoryContextSwitchTo(caller);
 
@@ -146,16 +156,19 @@ compare_families(const void *a, const void *b)
 static Family *
 find_families(Call exact, QueryBatch *queries)
 {
-	Family *families = palloc(sizeof(Family) * SAMPLED_QUERIES);
-	float(*squares)[MOST_SIBLINGS + 2] = palloc(sizeof(*squares) * SAMPLED_QUERIES);
-	int counts[SAMPLED_QUERIES] = {0};
+	int wanted = (int) Max(MOST_SAMPLED / sqrt((double) exact.k), FEWEST_SAMPLED);
+	Family *families = palloc(sizeof(Family) * wanted);
+	float(*squares)[MOST_SIBLINGS + 2] = palloc(sizeof(*squares) * wanted);
+	int *counts = palloc0(sizeof(int) * wanted);
 	int kept = 0;
 	CallRun *run;
 	const Hit *hit;
 
 	exact.k = exact.metric == METRIC_MAXSIM ? 1 : MOST_SIBLINGS + 2;
 	run = call_run_begin(&exact, NIL, GetActiveSnapshot(), 0, 0);
-	sample_queries(&exact, run->query->space, queries);
+	if (run->query->each != NULL || exact.metric == METRIC_MAXSIM)
+		wanted = FEWEST_SAMPLED;
+	sample_queries(&exact, run->query->space, wanted, queries);
 	for (int q = 0; q < queries->count; q++)
 	{
 		const Vectors *query = &queries->queries[q];
