@@ -9,6 +9,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <string.h>
 
 #include "kernels/kernels.h"
 
@@ -44,6 +45,8 @@ l2_distance(const float *a, const float *b, int dims)
 
 	if (sum_is_sound(sum))
 		return sqrt((double) sum);
+	if (memcmp(a, b, sizeof(float) * dims) == 0)
+		return 0;
 	for (int i = 0; i < dims; i++)
 		wide += ((double) a[i] - b[i]) * ((double) a[i] - b[i]);
 	return sqrt(wide);

@@ -42,6 +42,17 @@ flat_scan_create(const Batch *batch)
 	return scan;
 }
 
+/* Scores cannot tell this among ties, which would otherwise fill one window after another. */
+static inline bool
+loses_to_results(const QueryState *query, int64 k, double distance, uint64 row)
+{
+	const ResultRow *last = query->result_count == k ? &query->results[k - 1] : NULL;
+
+	return last != NULL && last->key <= key_of(&query->row_keys, distance) &&
+		   (distance > last->distance ||
+			(distance == last->distance && row > row_number(&last->row)));
+}
+
 static void
 visit_bounds(void *arg, int member, const float *bounds)
 {
@@ -67,7 +78,8 @@ visit_bounds(void *arg, int member, const float *bounds)
 		score = float_below(key_of(&query->row_keys, distance));
 		if (!(distance >= nearest_wanted) || score > candidates->limit ||
 			(candidates->has_end && score == candidates->window_end.score &&
-			 scan->rows[at].row > candidates->window_end.row))
+			 scan->rows[at].row > candidates->window_end.row) ||
+			loses_to_results(query, request->options.k, distance, scan->rows[at].row))
 			continue;
 		candidates_add(candidates, score, score, scan->rows[at].vector, scan->rows[at].row);
 		candidates_make_room(candidates);

@@ -195,6 +195,20 @@ def test_more_lists_than_16_bits_can_number(conn, rng):
     conn.execute("SELECT batchivf_check('items_idx')")
 
 
+def test_ties_cost_an_exact_search_no_more_than_one_further_scan(conn, rng):
+    rows = curved(rng, 8000, 16)
+    rows[::2] = rows[0]
+    create_tagged_table(conn, rows)
+    create_index(conn)
+    conn.execute("SET batchivf.batch_memory = '1MB'")
+    queries = np.repeat(rows[:1], 200, axis=0)
+    found = search(conn, queries, recall=1, filter_strategy="recheck")
+    assert found[0] == found[-1] == [(row, 0) for row in range(0, 20, 2)]
+    work = counters(conn, queries, recall=1, filter_strategy="recheck")
+    assert work["Rows Scored"] <= 2 * len(rows) * len(queries)
+    assert work["Rows Reranked"] < len(rows) / 10 * len(queries)
+
+
 def test_the_backend_keeps_one_thread(conn, rng):
     rows = curved(rng, 2000, 64)
     create_tagged_table(conn, rows)
