@@ -46,6 +46,7 @@ typedef struct Family
 	int size;
 	double own_distance;
 	float reach; /* none of them is further apart than this */
+	double weight;
 } Family;
 
 typedef struct Trial
@@ -152,6 +153,31 @@ compare_families(const void *a, const void *b)
 	return ((const Family *) a)->size - ((const Family *) b)->size;
 }
 
+/* A new query stands for a new group, so the sampled rows of one group together count once. */
+static void
+weigh_by_groups(Metric metric, Family *families, int count)
+{
+	Size dims = count > 0 ? families[0].query.dims : 0;
+	float *vectors = palloc_huge(sizeof(float) * dims * count);
+	RowSample sample = {metric, vectors, count, (int) dims};
+	int32 *groups = palloc(sizeof(int32) * count * 2);
+	int *sizes = palloc0(sizeof(int) * count);
+
+	for (int q = 0; q < count; q++)
+	{
+		const Vectors *query = &families[q].query;
+
+		if (query->count != 1 || query->dims != sample.dims || query->values == NULL)
+			return;
+		memcpy(vectors + q * dims, query->values, sizeof(float) * dims);
+	}
+	siblings_find_leaders(&sample, siblings_group_reach(&sample), count, groups + count, groups);
+	for (int q = 0; q < count; q++)
+		sizes[groups[q]]++;
+	for (int q = 0; q < count; q++)
+		families[q].weight = 1.0 / sizes[groups[q]];
+}
+
 /* Find the sampled rows' families by an exact search, and sort both by the families' sizes. */
 static Family *
 find_families(Call exact, QueryBatch *queries)
@@ -160,6 +186,8 @@ find_families(Call exact, QueryBatch *queries)
 	Family *families = palloc(sizeof(Family) * wanted);
 	float(*squares)[MOST_SIBLINGS + 2] = palloc(sizeof(*squares) * wanted);
 	int *counts = palloc0(sizeof(int) * wanted);
+	int *equals = palloc0(sizeof(int) * wanted); /* the row and its copies, if among the first k */
+	int64 k = exact.k;
 	int kept = 0;
 	CallRun *run;
 	const Hit *hit;
@@ -173,8 +201,10 @@ find_families(Call exact, QueryBatch *queries)
 	{
 		const Vectors *query = &queries->queries[q];
 
-		families[q] = (Family){*query, 1, space_distance(run->query->space, query, query)};
+		families[q] =
+			(Family){*query, 1, space_distance(run->query->space, query, query), .weight = 1};
 	}
+	weigh_by_groups(exact.metric, families, queries->count);
 
 	/* A filter for each query goes by the query's place in the batch. */
 	if (run->query->each != NULL)
@@ -189,6 +219,8 @@ find_families(Call exact, QueryBatch *queries)
 		float apart = apart_from(&exact, &families[q], hit->distance);
 
 		squares[q][counts[q]] = counts[q] > 0 ? Max(apart, squares[q][counts[q] - 1]) : apart;
+		if (apart == 0 && (equals[q] > 0 || counts[q] < k))
+			equals[q]++;
 		counts[q]++;
 	}
 	call_run_end(run);
@@ -196,7 +228,8 @@ find_families(Call exact, QueryBatch *queries)
 	{
 		int size = count_siblings(squares[q], counts[q], MOST_SIBLINGS + 1);
 
-		families[q].size = Max(size, 1);
+		/* By inner product, a row need not be among its own neighbours. */
+		families[q].size = Max(size, exact.metric == METRIC_IP && k <= exact.k ? equals[q] : 1);
 		families[q].reach = size > 0 ? squares[q][size - 1] : 0;
 
 		/* A row with too many copies to look past says nothing, unless all are such. */
@@ -282,22 +315,27 @@ compare_doubles(const void *a, const void *b)
 
 /* Set the mean and the fifth percentile, over the queries that have any true neighbour. */
 static bool
-summarise(const Tally *truth, const Tally *found, int query_count, Datum *values)
+summarise(const Trial *trial, const Tally *truth, const Tally *found, Datum *values)
 {
+	int query_count = trial->queries.count;
 	double *recalls = palloc((query_count + 1) * sizeof(double));
 	double sum = 0;
+	double weights = 0;
 	int count = 0;
 
 	for (int i = 0; i < query_count; i++)
 		if (truth[i].count > 0)
 		{
+			double weight = trial->families != NULL ? trial->families[i].weight : 1;
+
 			recalls[count] = Min((double) found[i].count / (double) truth[i].count, 1);
-			sum += recalls[count++];
+			sum += weight * recalls[count++];
+			weights += weight;
 		}
 	if (count == 0)
 		return false;
 	qsort(recalls, count, sizeof(double), compare_doubles);
-	values[0] = Float8GetDatum(sum / count);
+	values[0] = Float8GetDatum(sum / weights);
 	values[1] = Float8GetDatum(recalls[(int) ceil(0.05 * count) - 1]);
 	return true;
 }
@@ -351,7 +389,7 @@ batchivf_recall(PG_FUNCTION_ARGS)
 		Float8GetDatum(trial.families != NULL ? tally_by_family_size(call, &trial, truth, found)
 											  : tally_search(*call, &trial, truth, found));
 
-	isnull[0] = isnull[1] = !summarise(truth, found, trial.queries.count, values);
+	isnull[0] = isnull[1] = !summarise(&trial, truth, found, values);
 	get_call_result_type(fcinfo, NULL, &result_type);
 	PG_RETURN_DATUM(HeapTupleGetDatum(heap_form_tuple(result_type, values, isnull)));
 }

@@ -52,8 +52,13 @@ draw_held_out(const Training *training)
 	const Source *source = &training->source;
 	ModelSpec spec =
 		options_model_spec(&source->store->meta, Max(source->entries, MIN_TRAINING_ROWS));
+	int size = model_sample_size(&spec, source->budget);
+	Sample sample = sample_draw(source, Min(size, LEADERS_POOL));
+	Sample held_out =
+		sample_hold_out(source, &sample, Min(model_held_out(&spec, size), sample.count));
 
-	return sample_draw(source, model_held_out(&spec, model_sample_size(&spec, source->budget)));
+	crew_free(source->crew, sample.rows);
+	return held_out;
 }
 
 /* A list's entries on their way into buckets. */
@@ -220,6 +225,8 @@ write_trained_generation(Training *training, const ModelSpec *spec, Sample *samp
 	const GenerationData *before = &store->meta.generations[0];
 	Size origin_bytes = model_planned_lists(spec) * sizeof(int32);
 	int32 *origins = training->may_regroup ? crew_alloc(spec->crew, origin_bytes) : NULL;
+	Sample held_out =
+		sample_hold_out(&training->source, sample, model_held_out(spec, sample->count));
 	MemoryContext caller = enter_new_context("batchivf training");
 	const Model *model;
 	GenerationData data;
@@ -249,7 +256,8 @@ write_trained_generation(Training *training, const ModelSpec *spec, Sample *samp
 	sample->count = model_held_out(spec, sample->count);
 	data.error_at_training = expected_error(model, sample);
 	leave_context(caller);
-	sample_cut(&training->source, sample, sample->count);
+	crew_free(training->source.crew, sample->rows);
+	*sample = held_out;
 	return data;
 }
 

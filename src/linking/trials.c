@@ -17,6 +17,9 @@
 #define TRUTH_DEPTH (100 + MOST_SIBLINGS + 4)
 #define NODES_AT_ONCE 256
 
+/* Held-out nodes, and the user's queries. */
+#define QUERY_SETS 2
+
 #define FIRST_REACH 0.01f
 #define REACH_GROWTH 1.4f
 #define LONGEST_REACH 4.0f
@@ -37,7 +40,7 @@ typedef struct Trials
 	const Linker *linker;
 	const Space *space;
 	const GenerationView *view;
-	QuerySet sets[SAMPLE_SETS];
+	QuerySet sets[QUERY_SETS];
 } Trials;
 
 typedef struct Outcome
@@ -117,7 +120,7 @@ add_nodes(const Trials *trials, uint32 first, ExactSearch *const *searches)
 	{
 		ItemPointerData name = row_of_node(nodes[i]);
 
-		for (int s = 0; s < SAMPLE_SETS && ItemPointerIsValid(&rows[i]); s++)
+		for (int s = 0; s < QUERY_SETS && ItemPointerIsValid(&rows[i]); s++)
 			if (searches[s] != NULL)
 				exact_add(searches[s], &name, &(Vectors){vectors + i * dims, (int) dims, 1});
 	}
@@ -128,10 +131,10 @@ static void
 find_truth(Trials *trials)
 {
 	SearchStats stats = {0};
-	SearchRequest requests[SAMPLE_SETS];
-	ExactSearch *searches[SAMPLE_SETS] = {0};
+	SearchRequest requests[QUERY_SETS];
+	ExactSearch *searches[QUERY_SETS] = {0};
 
-	for (int s = 0; s < SAMPLE_SETS; s++)
+	for (int s = 0; s < QUERY_SETS; s++)
 	{
 		requests[s] = (SearchRequest){
 			trials->space,
@@ -144,7 +147,7 @@ find_truth(Trials *trials)
 	}
 	for (uint32 first = 0; first < trials->linker->nodes; first += NODES_AT_ONCE)
 		add_nodes(trials, first, searches);
-	for (int s = 0; s < SAMPLE_SETS; s++)
+	for (int s = 0; s < QUERY_SETS; s++)
 		if (searches[s] != NULL)
 			trials->sets[s].truth = exact_finish(searches[s]);
 }
@@ -279,7 +282,7 @@ try_reach(const Trials *trials, int level, double recall, float reach)
 {
 	Outcome worst = {.stalled = trials->sets[0].count == 0};
 
-	for (int s = 0; s < SAMPLE_SETS; s++)
+	for (int s = 0; s < QUERY_SETS; s++)
 	{
 		Outcome outcome = trials->sets[s].count > 0
 							  ? try_set(trials, &trials->sets[s], level, recall, reach)

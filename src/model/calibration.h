@@ -18,15 +18,24 @@ typedef struct Calibrator Calibrator;
 typedef struct Calibration Calibration;
 
 /*
- * Start measuring a trained model.  "held_out" are rows that stand in for
- * queries; each is left out of its own answer by its id, which is any number
- * that names the table row.  "queries" are real queries, and may be none.  The
- * result serves both kinds.  Both are copied.  It stays within the budget, by
+ * Rows that stand in for queries.  Each is left out of its own answer by its id, which is any
+ * number that names the table row.  The last may be "leaders", of which each group has one.
+ */
+typedef struct HeldOut
+{
+	const float *vectors;
+	const uint64 *ids;
+	int count; /* with the leaders */
+	int leaders;
+} HeldOut;
+
+/*
+ * Start measuring a trained model.  "queries" are real queries, and may be none.  The
+ * result serves each kind.  All are copied.  It stays within the budget, by
  * using fewer of them if it must, down to a floor of a few megabytes.
  */
-extern Calibrator *calibrator_begin(const Model *model, const float *held_out, const uint64 *ids,
-									int held_out_count, const float *queries, int query_count,
-									Size budget);
+extern Calibrator *calibrator_begin(const Model *model, HeldOut held_out, const float *queries,
+									int query_count, Size budget);
 
 /* Give the calibrator each row once, in any order, with model_encode's results; hundreds a call. */
 extern void calibrator_add(Calibrator *calibrator, const float *rows, const uint64 *ids,
@@ -57,8 +66,27 @@ typedef struct NearRows
 	float reach; /* those up to here are its copies and siblings */
 } NearRows;
 
-/* Set each row's reach.  "list_size" is the mean number of rows in a list. */
-extern void siblings_find(NearRows *rows, int count, double list_size);
+/* Set each row's reach, and say if most rows are in groups.  "list_size" is a list's mean size. */
+extern bool siblings_find(NearRows *rows, int count, double list_size);
+
+/* Rows as they were given, in random order. */
+typedef struct RowSample
+{
+	Metric metric;
+	const float *vectors;
+	int count;
+	int dims;
+} RowSample;
+
+/* How far apart the rows of a group lie, if groups are large enough to show in the sample; or 0. */
+extern float siblings_group_reach(const RowSample *sample);
+
+/*
+ * Find up to "most" rows with no such earlier one within reach, and return how many.  "groups", if
+ * given, gets for each row up to there the position of its own in "leaders".
+ */
+extern int siblings_find_leaders(const RowSample *sample, float reach, int most, int32 *leaders,
+								 int32 *groups);
 
 /* Would calibrating again give a kind of calibration that this is not? */
 extern bool calibration_is_outdated(const Calibration *calibration);

@@ -31,6 +31,9 @@
 #define K_FOR_OPTIMISM 10
 #define FEWEST_SAMPLES 64
 
+/* A held-out row's group has drawn a centroid towards it, and that is not so for a new group. */
+#define GROUPS_ALLOWANCE 0.7
+
 #define TILE_ROWS 256
 #define TILE_BLOCKS (TILE_ROWS / BLOCK_ROWS)
 #define NO_ROW PG_UINT64_MAX
@@ -56,6 +59,7 @@ struct Calibrator
 {
 	MemoryContext context;
 	const Model *model;
+	int first_leader;
 	int held_out_count;
 	int count;
 	SampleQuery *samples; /* SAMPLES_OF_A_QUERY for each query */
@@ -154,7 +158,7 @@ is_repeated(const Calibrator *calibrator, const float *query)
 {
 	Size dims = calibrator->model->dims;
 
-	for (int t = 0; t < calibrator->count; t++)
+	for (int t = calibrator->first_leader; t < calibrator->count; t++)
 		if (memcmp(calibrator->queries + t * dims, query, sizeof(float) * dims) == 0)
 			return true;
 	return false;
@@ -240,18 +244,17 @@ allocate_workspace(Calibrator *calibrator)
 }
 
 Calibrator *
-calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, int held_out_count,
-				 const float *queries, int query_count, Size budget)
+calibrator_begin(const Model *model, HeldOut held_out, const float *queries, int query_count,
+				 Size budget)
 {
 	MemoryContext caller = enter_new_context("batchivf calibration");
 	Calibrator *calibrator = palloc0(sizeof(Calibrator));
-	Size each = (Size) 18 * model->dims + (Size) 40 * 1024;
-	int most = (int) Min(MAX_CALIBRATION_QUERIES, budget / each / (query_count > 0 ? 2 : 1));
-	int count;
+	Size each = ((Size) 18 * model->dims + (Size) 40 * 1024) *
+				(1 + (held_out.leaders > 0) + (query_count > 0));
+	int most = (int) Max(Min(MAX_CALIBRATION_QUERIES, budget / each), FEWEST_SAMPLES);
+	int drawn = held_out.count - held_out.leaders;
+	int count = Min(drawn, most) + Min(held_out.leaders, most) + Min(query_count, most);
 
-	held_out_count = Min(held_out_count, Max(most, FEWEST_SAMPLES));
-	query_count = Min(query_count, Max(most, FEWEST_SAMPLES));
-	count = held_out_count + query_count;
 	calibrator->context = CurrentMemoryContext;
 	calibrator->model = model;
 	make_regions(calibrator);
@@ -259,9 +262,12 @@ calibrator_begin(const Model *model, const float *held_out, const uint64 *ids, i
 	calibrator->scans = palloc(sizeof(SampleScan) * count);
 	calibrator->queries = palloc(sizeof(float) * count * model->dims);
 	calibrator->points = palloc(sizeof(Int16Vector) * count);
-	add_samples(calibrator, held_out, ids, held_out_count);
+	add_samples(calibrator, held_out.vectors, held_out.ids, Min(drawn, most));
+	calibrator->first_leader = calibrator->count;
+	add_samples(calibrator, held_out.vectors + (Size) drawn * model->dims, held_out.ids + drawn,
+				Min(held_out.leaders, most));
 	calibrator->held_out_count = calibrator->count;
-	add_samples(calibrator, queries, NULL, query_count);
+	add_samples(calibrator, queries, NULL, Min(query_count, most));
 	allocate_workspace(calibrator);
 	MemoryContextSwitchTo(caller);
 	return calibrator;
@@ -552,12 +558,14 @@ complete_query(void *arg, int t, float *scores, const int32 *lists, int count)
 		complete_sample(arg, t, s, scores);
 }
 
-static void
+/* Returns whether most of the held-out rows are in groups. */
+static bool
 drop_siblings(Calibrator *calibrator)
 {
 	int held_out = calibrator->held_out_count;
 	NearRows *near = palloc(sizeof(NearRows) * held_out);
 	double list_size = 0;
+	bool grouped;
 
 	for (int l = 0; l < calibrator->model->lists; l++)
 		list_size += calibrator->list_sizes[l] / calibrator->model->lists;
@@ -570,7 +578,7 @@ drop_siblings(Calibrator *calibrator)
 		for (int i = 0; i < near[t].count; i++)
 			near[t].squares[i] = sample->neighbors[i].apart;
 	}
-	siblings_find(near, held_out, list_size);
+	grouped = siblings_find(near, held_out, list_size);
 	for (int t = 0; t < held_out * SAMPLES_OF_A_QUERY; t++)
 	{
 		SampleQuery *sample = &calibrator->samples[t];
@@ -581,6 +589,7 @@ drop_siblings(Calibrator *calibrator)
 				sample->neighbors[kept++] = sample->neighbors[i];
 		sample->count = kept;
 	}
+	return grouped;
 }
 
 /* The median of the pruning cosines that would reach the samples' nearest neighbours. */
@@ -667,10 +676,9 @@ calibrator_finish(Calibrator *calibrator, Size *size)
 {
 	MemoryContext caller = MemoryContextSwitchTo(calibrator->context);
 	const Model *model = calibrator->model;
-	int held_out = calibrator->held_out_count;
-	SampleSet sets[SAMPLE_SETS] = {
-		{calibrator->samples, held_out * SAMPLES_OF_A_QUERY},
-		{samples_of(calibrator, held_out), (calibrator->count - held_out) * SAMPLES_OF_A_QUERY}};
+	int starts[] = {0, calibrator->first_leader, calibrator->held_out_count, calibrator->count};
+	SampleSet sets[SAMPLE_SETS];
+	double allowance;
 	Calibration *calibration = &calibrator->result;
 	bool inner_product = pretransform_is_ip(model->transform);
 	char *stored;
@@ -679,11 +687,14 @@ calibrator_finish(Calibrator *calibrator, Size *size)
 	calibration->sizes = relative_sizes(calibrator);
 	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
 				 complete_query, calibrator);
-	drop_siblings(calibrator);
+	allowance = drop_siblings(calibrator) ? GROUPS_ALLOWANCE : 1;
 	calibration->optimism = fit_optimism(calibrator);
 	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
 				 rank_lists, calibrator);
-	fit_operating_points(model, sets, calibration);
+	for (int s = 0; s < SAMPLE_SETS; s++)
+		sets[s] = (SampleSet){samples_of(calibrator, starts[s]),
+							  (starts[s + 1] - starts[s]) * SAMPLES_OF_A_QUERY};
+	fit_operating_points(model, sets, allowance, calibration);
 
 	MemoryContextSwitchTo(caller);
 	stored = calibration_save(model, calibration, size);

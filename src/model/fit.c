@@ -274,7 +274,8 @@ fit_operating_point(Fit *fit, const SampleSet *sets, int level, double missed)
 }
 
 void
-fit_operating_points(const Model *model, const SampleSet *sets, Calibration *calibration)
+fit_operating_points(const Model *model, const SampleSet *sets, double allowance,
+					 Calibration *calibration)
 {
 	Fit fit = {0};
 	Size neighbors = 0;
@@ -292,11 +293,12 @@ fit_operating_points(const Model *model, const SampleSet *sets, Calibration *cal
 	{
 		for (int r = 0; r < CALIBRATED_RECALLS; r++)
 			calibration->operating_points[c][r] =
-				neighbors > 0 ? fit_operating_point(&fit, sets, c, 1 - calibrated_recalls[r])
-							  : operating_point_default(model, calibrated_ks[c]);
+				neighbors > 0
+					? fit_operating_point(&fit, sets, c, allowance * (1 - calibrated_recalls[r]))
+					: operating_point_default(model, calibrated_ks[c]);
 	}
 	pfree(fit.needs.values);
 	pfree(fit.needs.starts);
 	if (neighbors > 0)
-		fit_termination(model, sets, calibration);
+		fit_termination(model, sets, allowance, calibration);
 }

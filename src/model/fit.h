@@ -59,14 +59,15 @@ typedef struct SampleSet
 	int count;
 } SampleSet;
 
-/* Held-out rows, and the user's queries. */
-#define SAMPLE_SETS 2
+/* Held-out rows, the leaders of groups, and the user's queries. */
+#define SAMPLE_SETS 3
 
-/* Fill in operating points that meet each recall on each of the sets. */
-extern void fit_operating_points(const Model *model, const SampleSet *sets,
+/* Fill in operating points at which each set misses at most this share of what a recall allows. */
+extern void fit_operating_points(const Model *model, const SampleSet *sets, double allowance,
 								 Calibration *calibration);
 
 /* fit_termination.c: add the risk model, and the fields of those points that go with it. */
-extern void fit_termination(const Model *model, const SampleSet *sets, Calibration *calibration);
+extern void fit_termination(const Model *model, const SampleSet *sets, double allowance,
+							Calibration *calibration);
 
 #endif

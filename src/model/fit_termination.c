@@ -384,11 +384,12 @@ fit_unfiltered(const Replay *replay, double allowed, bool sure, OperatingPoint *
 
 /* Fit one k's operating points.  Where the trials are too few, go on as the limits began. */
 static void
-fit_level(const Replay *replay, OperatingPoint *points)
+fit_level(const Replay *replay, double allowance, OperatingPoint *points)
 {
 	for (int r = 0; r < CALIBRATED_RECALLS; r++)
 	{
-		bool sure = fit_filtered(replay, 1 - calibrated_recalls[r], &points[r]);
+		double allowed = allowance * (1 - calibrated_recalls[r]);
+		bool sure = fit_filtered(replay, allowed, &points[r]);
 		float most = r > 0 ? points[r - 1].risk_limit : HIGHEST_LIMIT;
 
 		if (!sure && r > 1)
@@ -400,7 +401,7 @@ fit_level(const Replay *replay, OperatingPoint *points)
 							 log((1 - calibrated_recalls[r - 1]) / (1 - calibrated_recalls[r])));
 		}
 		points[r].risk_limit = Min(points[r].risk_limit, most);
-		fit_unfiltered(replay, 1 - calibrated_recalls[r], sure, &points[r]);
+		fit_unfiltered(replay, allowed, sure, &points[r]);
 	}
 }
 
@@ -471,7 +472,8 @@ begin_replay(const Model *model, const SampleSet *sets, int level, RiskModel ris
 }
 
 void
-fit_termination(const Model *model, const SampleSet *sets, Calibration *calibration)
+fit_termination(const Model *model, const SampleSet *sets, double allowance,
+				Calibration *calibration)
 {
 	MemoryContext caller = enter_new_context("batchivf trials");
 	Replay replay = begin_replay(model, sets, TYPICAL_LEVEL, (RiskModel){0});
@@ -482,7 +484,7 @@ fit_termination(const Model *model, const SampleSet *sets, Calibration *calibrat
 	{
 		MemoryContextReset(CurrentMemoryContext);
 		replay = begin_replay(model, sets, level, calibration->risk);
-		fit_level(&replay, calibration->operating_points[level]);
+		fit_level(&replay, allowance, calibration->operating_points[level]);
 	}
 	leave_context(caller);
 }

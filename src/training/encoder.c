@@ -29,6 +29,7 @@ typedef struct EncoderJob
 	Bins bins; /* its pointers come first too */
 	bool filling;
 	int held_out_count;
+	int leaders;
 	int generation;
 	SourceName source;
 } EncoderJob;
@@ -71,7 +72,8 @@ begin_calibrator(Encoder *encoder)
 		queries = blob_read(store, &store->meta.sample, &size);
 	encoder->calibration_queries = (uint32) (size / (store->meta.dims * sizeof(float)));
 	encoder->calibrator = calibrator_begin(
-		encoder->model, job->held_out, job->held_out_rows, job->held_out_count,
+		encoder->model,
+		(HeldOut){job->held_out, job->held_out_rows, job->held_out_count, job->leaders},
 		(const float *) queries, (int) encoder->calibration_queries, encoder->source->budget / 2);
 	if (queries != NULL)
 		pfree(queries);
@@ -249,6 +251,7 @@ encoder_run(const Source *source, int generation, const Sample *held_out, Bins *
 					  .bins = bins != NULL ? *bins : (Bins){0},
 					  .filling = bins != NULL,
 					  .held_out_count = held_out->count,
+					  .leaders = held_out->leaders,
 					  .generation = generation,
 					  .source = source_name(source)};
 	Encoder *encoder;

@@ -12,10 +12,13 @@
 #include "lib/binaryheap.h"
 #include "miscadmin.h"
 
-#include "model/model.h"
+#include "model/calibration.h"
 #include "storage/row_number.h"
 #include "training/sample.h"
 #include "work/progress.h"
+
+/* Fewer groups are clusters, which new queries come from too: a judgement. */
+#define FEWEST_LEADERS 128
 
 typedef struct Sampler
 {
@@ -277,15 +280,37 @@ sample_draw(const Source *source, int capacity)
 	return draw_in_one_pass(source, Max(capacity, 1));
 }
 
-void
-sample_cut(const Source *source, Sample *sample, int count)
+/* Their positions in the sample, after "first". */
+static int
+find_leaders(const Meta *meta, const Sample *sample, int first, int32 *leaders)
 {
-	Sample cut = allocate_sample(source, count);
+	RowSample pool = {(Metric) meta->metric, sample->vectors + (Size) first * meta->dims,
+					  Min(sample->count, LEADERS_POOL) - first, (int) meta->dims};
+	float reach =
+		pool.metric != METRIC_MAXSIM && first >= FEWEST_LEADERS ? siblings_group_reach(&pool) : 0;
+	int found = reach > 0 ? siblings_find_leaders(&pool, reach, first, leaders, NULL) : 0;
 
-	cut.count = count;
-	cut.population = sample->population;
-	memcpy(cut.rows, sample->rows, count * sizeof(uint64));
-	memcpy(cut.vectors, sample->vectors, (Size) count * source->store->meta.dims * sizeof(float));
-	crew_free(source->crew, sample->rows);
-	*sample = cut;
+	return found >= FEWEST_LEADERS ? found : 0;
+}
+
+Sample
+sample_hold_out(const Source *source, const Sample *sample, int count)
+{
+	Size dims = source->store->meta.dims;
+	int32 *leaders = palloc(sizeof(int32) * count);
+	int found = find_leaders(&source->store->meta, sample, count, leaders);
+	Sample held_out = allocate_sample(source, count + found);
+
+	held_out.count = count + found;
+	held_out.leaders = found;
+	held_out.population = sample->population;
+	for (int i = 0; i < held_out.count; i++)
+	{
+		Size from = i < count ? i : count + leaders[i - count];
+
+		held_out.rows[i] = sample->rows[from];
+		memcpy(held_out.vectors + i * dims, sample->vectors + from * dims, sizeof(float) * dims);
+	}
+	pfree(leaders);
+	return held_out;
 }

@@ -13,6 +13,7 @@ typedef struct Sample
 	uint64 *rows; /* their row_number */
 	float *vectors;
 	int count;
+	int leaders; /* in the result of sample_hold_out: how many of the last entries are such */
 	double population;
 } Sample;
 
@@ -23,7 +24,13 @@ typedef struct Sample
  */
 extern Sample sample_draw(const Source *source, int capacity);
 
-/* Keep the first entries, and free the rest. */
-extern void sample_cut(const Source *source, Sample *sample, int count);
+/* Leaders are sought among so many entries. */
+#define LEADERS_POOL 4096
+
+/*
+ * Copy a sample's first entries.  If a few large groups hold much of it, those say little of a
+ * query from a new group, so one further entry from each of many groups is added.
+ */
+extern Sample sample_hold_out(const Source *source, const Sample *sample, int count);
 
 #endif

@@ -26,8 +26,7 @@ def assert_honest(conn, queries, truth, k):
     starved = recall_with_ties(conn, queries, truth, k, probes=2)
     assert starved < 0.6
 
-    # Its 200 rows are a random sample: at a recall near a half, each mean errs by up to 0.035.
-    reported = np.mean([scalar(conn, estimate, [k, 2]) for _ in range(3)])
+    reported = scalar(conn, estimate, [k, 2])
     assert reported == pytest.approx(starved, abs=0.12)
 
 
@@ -80,6 +79,17 @@ def test_generated_data(conn, rng, kind):
         recall_with_ties(conn, queries, passing, filter="id % 10 = 0", filter_strategy="mask")
         >= 0.94
     )
+
+
+def test_a_few_large_groups_do_not_speak_for_new_ones(conn):
+    """Here nearly every held-out row is in a group that is larger than a list."""
+    rng = np.random.default_rng(112)
+    rows, queries = KINDS["uneven groups"](rng, 20_000, 2000, int(rng.integers(16, 128)))
+    create_tagged_table(conn, rows)
+    create_index(conn, "cosine")
+    truth = distances(rows, queries, "cosine")
+    assert recall_with_ties(conn, queries, truth, 1) >= 0.95
+    assert recall_with_ties(conn, queries, truth, 1, recall=0.99) >= 0.985
 
 
 @pytest.mark.parametrize("dimensions", [1, 2, 5, 40])
