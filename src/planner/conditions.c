@@ -179,20 +179,38 @@ may_need_guard(Node *node, void *root)
 	return computes(node) || expression_tree_walker(node, may_need_guard, root);
 }
 
+/* May one test take any time?  So may a subquery that has no hashed form, or a subquery's array. */
+static bool
+may_be_dear(Node *node, void *unused)
+{
+	if (node == NULL || IsA(node, AlternativeSubPlan))
+		return false;
+	if (IsA(node, SubPlan))
+		return !((SubPlan *) node)->useHashTable;
+	if (IsA(node, ScalarArrayOpExpr) && IsA(lsecond(((ScalarArrayOpExpr *) node)->args), Param))
+		return lsecond_node(Param, ((ScalarArrayOpExpr *) node)->args)->paramkind == PARAM_EXEC;
+	return expression_tree_walker(node, may_be_dear, unused);
+}
+
 /*
  * Would PostgreSQL test "first" before "second", and might it be there to prevent an error,
- * as in "kind = q.kind AND code::int > 1"?
+ * as in "kind = q.kind AND code::int > 1"?  A bound on the distance may prevent great cost too.
  */
 static bool
-may_guard(PlannerInfo *root, const RelOptInfo *rel, RestrictInfo *first, RestrictInfo *second)
+may_guard(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan, RestrictInfo *first,
+		  RestrictInfo *second)
 {
 	Node *guard = (Node *) first->clause;
 	QualCost first_cost;
 	QualCost second_cost;
 	ListCell *cell;
 
-	if (second->security_level < root->qual_security_level || second->pseudoconstant ||
-		!may_need_guard((Node *) second->clause, root))
+	if (second->security_level < root->qual_security_level || second->pseudoconstant)
+		return false;
+	if (!may_need_guard((Node *) second->clause, root) &&
+		!(plan->distance != NULL && contains(guard, plan->distance) &&
+		  may_be_dear((Node *) second->clause, NULL) &&
+		  !index_conditions_have(plan->index_conditions, second)))
 		return false;
 
 	/* As in "id <> q.id", which drops one value. */
@@ -216,8 +234,8 @@ may_guard(PlannerInfo *root, const RelOptInfo *rel, RestrictInfo *first, Restric
  * and the queries are grouped.
  */
 static void
-keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *outer, List **shared,
-				  List **pairs)
+keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const ScanPlan *plan,
+				  const Bitmapset *outer, List **shared, List **pairs)
 {
 	for (int i = 0; i < list_length(*pairs); i++)
 	{
@@ -227,7 +245,7 @@ keep_guards_first(PlannerInfo *root, const RelOptInfo *rel, const Bitmapset *out
 		{
 			RestrictInfo *info = lfirst(cell);
 
-			if (!may_guard(root, rel, list_nth(*pairs, i), info))
+			if (!may_guard(root, rel, plan, list_nth(*pairs, i), info))
 				continue;
 			if (subquery_filter_hashes_by(root, (Node *) info->clause, outer))
 			{
@@ -280,7 +298,7 @@ conditions_sort(PlannerInfo *root, RelOptInfo *rel, ScanPlan *plan, List **share
 		else
 			*shared = lappend(*shared, info);
 	}
-	keep_guards_first(root, rel, outer, shared, pairs);
+	keep_guards_first(root, rel, plan, outer, shared, pairs);
 }
 
 /* A stand-in for the relation that has only these conditions, no joins, and returns row ids. */
@@ -539,10 +557,10 @@ add_guarding_bounds(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan, Li
 		List **list = is_own ? pairs : shared;
 
 		foreach (other, sorted)
-			if (!bound->pseudoconstant && may_guard(root, rel, bound, lfirst(other)))
+			if (!bound->pseudoconstant && may_guard(root, rel, plan, bound, lfirst(other)))
 				*list = list_append_unique_ptr(*list, bound);
 	}
-	keep_guards_first(root, rel, outer, shared, pairs);
+	keep_guards_first(root, rel, plan, outer, shared, pairs);
 }
 
 List *

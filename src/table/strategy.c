@@ -34,6 +34,9 @@
 /* Within a round, "auto" is reconsidered after so many refused rows, and at each doubling. */
 #define FIRST_CHECK 64
 
+/* So many rows are fetched in less time than any search takes. */
+#define FEW_MATCHES 64
+
 /* Enough to tell a filter that keeps 1% from one that keeps 5%. */
 #define SAMPLED_ROWS 256
 
@@ -293,9 +296,13 @@ static bool
 collect(Attempt *attempt)
 {
 	Allowances *allowances = attempt->allowances;
+	const FilterFacts *own = &attempt->search->facts->own;
+	double cost = describe_work(attempt).collect_cost;
 
-	if (allowances == NULL ||
-		attempt->rows->cache->own_cost >= SHARING_FACTOR * describe_work(attempt).collect_cost)
+	/* Sharing is never worth it for one query's scan of the table. */
+	if (cost > 0 && own->reads_whole_table)
+		cost = Max(cost, own->collect_cost);
+	if (allowances == NULL || attempt->rows->cache->own_cost >= SHARING_FACTOR * cost)
 	{
 		rows_collect(attempt->rows);
 		return true;
@@ -555,7 +562,8 @@ search_exactly(Attempt *attempt)
 
 /*
  * A selection leaves the index few rows to score, so a search starts on those.  Not so if they
- * are most of the table and other conditions remain, or if the answers alone cost too much.
+ * are most of the table and other conditions remain, if the answers alone cost too much, or if
+ * another index finds the few matches.
  */
 static bool
 starts_on_selection(const Attempt *attempt)
@@ -564,6 +572,13 @@ starts_on_selection(const Attempt *attempt)
 	Workload work = describe_work(attempt);
 
 	if (selection == NULL || attempt->rows->cache->collected)
+		return false;
+	if (selection->fixes_keys && index_quals_suffice(attempt->search->index_quals))
+		return true;
+	if (!attempt->search->facts->shared.reads_whole_table && work.matches < FEW_MATCHES &&
+		!attempt->search->facts->volatile_filter && work.collect_cost < RACE_START &&
+		strategy_wants_trial(attempt->search, cost_of_plain_search(&work), work.queries) &&
+		strategy_try_rows_plan(attempt->search, FEW_MATCHES))
 		return false;
 	return index_quals_suffice(attempt->search->index_quals) ||
 		   ((selection->fixes_keys || !is_dear_to_start(&work)) &&

@@ -70,7 +70,7 @@ begin_search(CustomScanState *node, const ScanPlan *plan, Plan *rows_plan, List 
 	return search;
 }
 
-/* A statement of one search can afford a wrong start, so its rows plan gets no trial. */
+/* A statement of one search on one table can afford a wrong start, so that gets no trial. */
 TableSearch *
 table_search_begin(CustomScanState *node, const ScanPlan *plan, List *columns)
 {
@@ -78,7 +78,7 @@ table_search_begin(CustomScanState *node, const ScanPlan *plan, List *columns)
 	TableSearch *search = begin_search(node, plan, linitial(rows_plans), columns);
 
 	search->query_params = grouping_params(node->ss.ps.state, search->rows->query_params);
-	qual_caches_trials(search->rows->caches)->to_skip = 1;
+	qual_caches_trials(search->rows->caches)->to_skip = plan->facts.tables == 1;
 	return search;
 }
 
@@ -394,6 +394,14 @@ try_groups(Pairs *pairs, double *allowances)
 				!finish_group(pairs, count))
 				return false;
 			stake = 0;
+		}
+		else if (count > 0 && least > RACE_START + INDEX_SHARE * other_way / count &&
+				 cost_of_plain_search(&work) <= cost_of_table_scan(&work) && work.queries == count)
+		{
+			/* The index is so poor that a search with no conditions is beyond the allowance. */
+			rows_collect(start_group(pairs, first)->rows);
+			if (!finish_group(pairs, count))
+				return false;
 		}
 
 		/* Until a trial has failed, a plan through an index may cost next to nothing. */

@@ -1,7 +1,7 @@
 """Conditions and orders that a scan takes over from the plan, against the plan without it."""
 
 import pytest
-from support.plans import scans
+from support.plans import explain, scans
 from support.searches import be_thorough
 from support.sql import column
 from support.tables import make_items
@@ -118,6 +118,26 @@ def test_a_bound_on_the_distance_guards_too(conn, rng):
     for rest in "LIMIT 5", "":
         inner = f"{rows.format('q.v', near)} {rest}"
         assert_same_as_without_index(conn, f"SELECT n.id FROM queries q, LATERAL ({inner}) n")
+
+
+def test_a_bound_on_the_distance_comes_before_a_dear_subquery(conn, rng):
+    make_items(conn, rng, queries=2)
+    conn.execute("CREATE TABLE kinds AS SELECT generate_series(0, 499) n; ANALYZE")
+    [[near]] = without_index(
+        conn, "SELECT i.v <-> q.v FROM items i, queries q ORDER BY 1 LIMIT 1 OFFSET 20"
+    )
+    be_thorough(conn)
+    rows = f"""SELECT id FROM items WHERE v <-> q.v < {near}
+               AND price > (SELECT count(*) FROM kinds WHERE n > price + q.id) - 1000"""
+    for rest in "ORDER BY v <-> q.v LIMIT 5", "":
+        query = f"SELECT n.id FROM queries q, LATERAL ({rows} {rest}) n ORDER BY 1"
+        assert_same_as_without_index(conn, query)
+        plan = explain(conn, query)
+        assert sum(n["Actual Loops"] for n in plan if n.get("Relation Name") == "kinds") < 100
+    rows = f"""SELECT id FROM items WHERE v <-> q.v < {near} AND (id < 0 OR price IN (
+                   SELECT n FROM kinds WHERE n % 6 = (SELECT min(n) FROM kinds WHERE n > q.id)))"""
+    plan = explain(conn, f"SELECT n.id FROM queries q, LATERAL ({rows}) n")
+    assert sum(n["Actual Loops"] for n in plan if n.get("Relation Name") == "kinds") < 200
 
 
 def test_a_distance_may_be_written_as_its_function(conn, pgvector, rng):
