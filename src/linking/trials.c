@@ -20,6 +20,9 @@
 /* Held-out nodes, and the user's queries. */
 #define QUERY_SETS 2
 
+/* A recall is left to the lists unless it allows so many times the misses that go unseen. */
+#define LEAST_MISSED 6
+
 #define FIRST_REACH 0.01f
 #define REACH_GROWTH 1.4f
 #define LONGEST_REACH 4.0f
@@ -223,6 +226,13 @@ share_missed(const QueryState *query, const Answer *truth, int k)
 	return 1 - (double) found / k;
 }
 
+/* The share of misses that so small a sample cannot rule out, even if it missed nothing. */
+static double
+unvouched(int level, double queries)
+{
+	return 1 / sqrt(calibrated_ks[level]) / queries;
+}
+
 static Outcome
 try_set(const Trials *trials, const QuerySet *set, int level, double recall, float reach)
 {
@@ -267,9 +277,8 @@ try_set(const Trials *trials, const QuerySet *set, int level, double recall, flo
 	if (count <= left)
 		return (Outcome){.stalled = true};
 
-	/* The last term is what so small a sample cannot vouch for, even if it missed nothing. */
-	return (Outcome){(sum + CONFIDENCE * sqrt(Max(squares - sum * sum / count, 0)) + 1 / sqrt(k)) /
-						 count,
+	return (Outcome){(sum + CONFIDENCE * sqrt(Max(squares - sum * sum / count, 0))) / count +
+						 unvouched(level, count),
 					 ((double) stats.graph_steps * walk_step_cost(model) + left * lists_cost +
 					  (double) (stats.rows_scored - stats.graph_steps * BLOCK_ROWS) *
 						  cost_of_scoring(model->codec)) /
@@ -301,6 +310,8 @@ find_point(const Trials *trials, int level, double recall, float reach, bool for
 	Outcome last = {0};
 	float last_reach = -1;
 
+	if (1 - recall < LEAST_MISSED * unvouched(level, queries_for_k[level]))
+		return (WalkPoint){-1};
 	for (; reach <= LONGEST_REACH; reach = Max(reach * REACH_GROWTH, reach + FIRST_REACH))
 	{
 		Outcome outcome = try_reach(trials, level, recall, reach);
