@@ -51,7 +51,6 @@ def build_row(run: Run, data: Dataset, workers: int) -> Row:
     conn, lists = run.cluster.connect(), data.root_lists
     load_table(conn, data.name, data)
     indexes = {
-        "batchivf": (data.name, batchivf_definition(data.metric, run.index_options)),
         "with no graph": (data.name, batchivf_definition(data.metric, "graph = off")),
         "with equal lists": (
             data.name,

@@ -24,6 +24,12 @@ graph_open(Reader *reader, Graph *graph)
 	return !reader_is_stale(reader);
 }
 
+static float
+between(float a, float b, double share)
+{
+	return a + (float) share * (b - a);
+}
+
 static WalkPoint
 blend(WalkPoint a, WalkPoint b, double share)
 {
@@ -31,8 +37,9 @@ blend(WalkPoint a, WalkPoint b, double share)
 		return share < 0.5 ? a : b;
 	if (a.reach < 0 || b.reach < 0)
 		return (WalkPoint){-1};
-	return (WalkPoint){a.reach + (float) share * (b.reach - a.reach),
-					   a.cost + (float) share * (b.cost - a.cost)};
+	return (WalkPoint){between(a.reach, b.reach, share), between(a.cost, b.cost, share),
+					   between(a.usual, b.usual, share), between(a.spread, b.spread, share),
+					   between(a.doubling, b.doubling, share)};
 }
 
 WalkPoint

@@ -96,8 +96,11 @@ graph_blocks_start(uint32 lists, uint32 nodes)
 /* How far a walk must go for some k and recall. */
 typedef struct WalkPoint
 {
-	float reach; /* see walk.h; negative if no walk was seen to give the recall */
-	float cost;	 /* as a share of that of probing lists for it */
+	float reach;	/* see walk.h; negative if no walk was seen to give the recall */
+	float cost;		/* as a share of that of probing lists for it */
+	float usual;	/* the median of the held-out rows' k-th keys */
+	float spread;	/* from there to their ninth decile */
+	float doubling; /* the reach that usually holds twice as many rows */
 } WalkPoint;
 
 typedef struct WalkTable
@@ -105,7 +108,7 @@ typedef struct WalkTable
 	WalkPoint points[WALK_KS][CALIBRATED_RECALLS];
 } WalkTable;
 
-StaticAssertDecl(sizeof(WalkTable) == 320, "WalkTable is on disk");
+StaticAssertDecl(sizeof(WalkTable) == 800, "WalkTable is on disk");
 
 typedef struct Graph
 {

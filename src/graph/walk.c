@@ -23,8 +23,8 @@
 /* How many steps before its own a block is prefetched. */
 #define STEPS_AHEAD 2
 
-/* The best estimate or two say too little of how far apart the rows are. */
-#define LEAST_K 4
+/* The further a query's neighbours lie, the more of them a reach misses, so it grows with that. */
+#define MOST_DOUBLINGS 4.0f
 
 #define FIRST_CAPACITY 256
 #define SLOTS_FOR_A_ROW 2
@@ -228,17 +228,21 @@ static void
 update_limit(const Walker *walker, Walk *walk)
 {
 	const WalkParams *params = walker->params;
-	int k = Max(params->k, LEAST_K);
+	int k = Max(params->k, WALK_LEAST_K);
+	float hardness;
+	float reach;
 
 	walk->kth = walk->count < k ? INFINITY : select_limit(walk->estimates, walk->count, k, 0);
+	hardness = (walk->kth - params->point.usual) / Max(params->point.spread, FLT_MIN);
+	reach = params->point.reach + params->point.doubling * Min(Max(hardness, 0), MOST_DOUBLINGS);
 
 	/* Products have no zero to measure from, but the rows have a length of about 1. */
 	if (walk->kth == INFINITY)
 		walk->limit = FLT_MAX;
 	else if (pretransform_is_ip(walker->graph->model->transform))
-		walk->limit = walk->kth + params->reach;
+		walk->limit = walk->kth + reach;
 	else
-		walk->limit = walk->kth + params->reach * Max(walk->kth, 0);
+		walk->limit = walk->kth + reach * Max(walk->kth, 0);
 }
 
 static void

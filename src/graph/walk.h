@@ -13,10 +13,13 @@
 
 #include "graph/graph.h"
 
+/* The best estimate or two say too little of how far apart the rows are. */
+#define WALK_LEAST_K 4
+
 typedef struct WalkParams
 {
 	int k;
-	float reach;
+	WalkPoint point;
 	int most_steps;
 	int barred; /* the homes of so many of the best seeds are not visited */
 } WalkParams;

@@ -7,7 +7,10 @@
  */
 #include "postgres.h"
 
+#include <float.h>
+
 #include "graph/walk.h"
+#include "kernels/select.h"
 #include "linking/linker.h"
 #include "model/costs.h"
 #include "model/fit.h"
@@ -234,7 +237,7 @@ unvouched(int level, double queries)
 }
 
 static Outcome
-try_set(const Trials *trials, const QuerySet *set, int level, double recall, float reach)
+try_set(const Trials *trials, const QuerySet *set, int level, double recall, WalkPoint point)
 {
 	MemoryContext caller = enter_new_context("batchivf trial");
 	const Model *model = trials->view->model;
@@ -264,7 +267,7 @@ try_set(const Trials *trials, const QuerySet *set, int level, double recall, flo
 		if (set->truth[q].count >= k)
 			batch.queries[batch.query_count++] =
 				(QueryState){.number = q, .value = set->queries[q]};
-	left = graph_search(&batch, &(WalkTrial){reach, set->hidden});
+	left = graph_search(&batch, &(WalkTrial){point, set->hidden});
 	for (int i = left; i < batch.query_count; i++)
 	{
 		double missed = share_missed(&batch.queries[i], &set->truth[batch.queries[i].number], k);
@@ -287,14 +290,14 @@ try_set(const Trials *trials, const QuerySet *set, int level, double recall, flo
 
 /* The more demanding sample decides. */
 static Outcome
-try_reach(const Trials *trials, int level, double recall, float reach)
+try_reach(const Trials *trials, int level, double recall, WalkPoint point)
 {
 	Outcome worst = {.stalled = trials->sets[0].count == 0};
 
 	for (int s = 0; s < QUERY_SETS; s++)
 	{
 		Outcome outcome = trials->sets[s].count > 0
-							  ? try_set(trials, &trials->sets[s], level, recall, reach)
+							  ? try_set(trials, &trials->sets[s], level, recall, point)
 							  : (Outcome){0};
 
 		worst = (Outcome){Max(worst.missed, outcome.missed), Max(worst.cost, outcome.cost),
@@ -303,34 +306,72 @@ try_reach(const Trials *trials, int level, double recall, float reach)
 	return worst;
 }
 
-/* The least reach from "reach" on that gives a recall.  Misses fall about exponentially with it. */
+/* The least reach from a point's on that gives a recall.  Misses fall about exponentially. */
 static WalkPoint
-find_point(const Trials *trials, int level, double recall, float reach, bool forced)
+find_point(const Trials *trials, int level, double recall, WalkPoint point, bool forced)
 {
 	Outcome last = {0};
 	float last_reach = -1;
 
 	if (1 - recall < LEAST_MISSED * unvouched(level, queries_for_k[level]))
 		return (WalkPoint){-1};
-	for (; reach <= LONGEST_REACH; reach = Max(reach * REACH_GROWTH, reach + FIRST_REACH))
+	while (point.reach <= LONGEST_REACH)
 	{
-		Outcome outcome = try_reach(trials, level, recall, reach);
-		double share;
+		Outcome outcome = try_reach(trials, level, recall, point);
 
 		if (outcome.stalled || (!forced && last.cost >= 1))
 			break;
-		if (outcome.missed <= 1 - recall && last_reach < 0)
-			return (WalkPoint){reach, (float) outcome.cost};
-		if (outcome.missed <= 1 - recall)
+		point.cost = (float) outcome.cost;
+		if (outcome.missed <= 1 - recall && last_reach >= 0)
 		{
-			share = log(last.missed / (1 - recall)) / log(last.missed / outcome.missed);
-			return (WalkPoint){last_reach + (float) share * (reach - last_reach),
-							   (float) (last.cost + share * (outcome.cost - last.cost))};
+			double share = log(last.missed / (1 - recall)) / log(last.missed / outcome.missed);
+
+			point.reach = last_reach + (float) share * (point.reach - last_reach);
+			point.cost = (float) (last.cost + share * (outcome.cost - last.cost));
 		}
+		if (outcome.missed <= 1 - recall)
+			return point;
 		last = outcome;
-		last_reach = reach;
+		last_reach = point.reach;
+		point.reach = Max(point.reach * REACH_GROWTH, point.reach + FIRST_REACH);
 	}
 	return (WalkPoint){-1};
+}
+
+/* A point with no reach, that knows how far the held-out nodes' k-th neighbours lie. */
+static WalkPoint
+first_point(const Trials *trials, int level)
+{
+	const QuerySet *set = &trials->sets[0];
+	const Model *model = trials->view->model;
+	int k = Max(calibrated_ks[level], WALK_LEAST_K);
+	float *keys = palloc(sizeof(float) * (2 * set->count + model->dims));
+	float *doublings = keys + set->count;
+	WalkPoint point = {0};
+	int count = 0;
+
+	for (int q = 0; q < set->count; q++)
+	{
+		const Answer *truth = &set->truth[q];
+		KeyMap map;
+		double kth;
+		double gap;
+
+		if (truth->count < k || !pretransform_query(model->transform, set->queries[q].values,
+													doublings + set->count, &map))
+			continue;
+		kth = Min(key_of(&map, truth->neighbors[k - 1].distance), FLT_MAX);
+		gap = key_of(&map, truth->neighbors[Min(2 * k, truth->count) - 1].distance) - kth;
+		gap /= pretransform_is_ip(model->transform) ? 1 : Max(kth, FLT_MIN);
+		keys[count] = (float) kth;
+		doublings[count++] = (float) Min(gap, LONGEST_REACH);
+	}
+	if (count == 0)
+		return (WalkPoint){-1};
+	point.usual = select_nth(keys, count, (count + 1) / 2);
+	point.spread = select_nth(keys, count, count - count / 10) - point.usual;
+	point.doubling = select_nth(doublings, count, (count + 1) / 2);
+	return point;
 }
 
 WalkTable
@@ -355,12 +396,12 @@ linker_calibrate(const Linker *linker, Store *store)
 
 	for (int level = 0; level < WALK_KS; level++)
 	{
-		WalkPoint point = {0};
+		WalkPoint point = first_point(&trials, level);
 
 		for (int r = 0; r < CALIBRATED_RECALLS; r++)
 		{
 			if (point.reach >= 0)
-				point = find_point(&trials, level, calibrated_recalls[r], point.reach,
+				point = find_point(&trials, level, calibrated_recalls[r], point,
 								   store->meta.generations[0].graph.forced);
 			table.points[level][r] = point;
 		}

@@ -19,7 +19,7 @@
 #include "search/graph_search.h"
 
 /* A walk starts from one in so many of the lists that a search without it would probe. */
-#define PROBES_FOR_A_SEED_LIST 16
+#define PROBES_FOR_A_SEED_LIST 8
 #define FEWEST_SEED_LISTS 2
 
 /* A filter is tried on so many rows from all over the index, and may refuse one. */
@@ -101,7 +101,7 @@ plan_search(GraphSearch *search)
 	const SearchOptions *options = &batch->request->options;
 	SearchParams *params = &batch->params;
 	double recall = Min(options->recall, HIGHEST_RECALL);
-	WalkPoint point = search->trial != NULL ? (WalkPoint){search->trial->reach}
+	WalkPoint point = search->trial != NULL ? search->trial->point
 											: graph_point_for(&search->graph, options->k, recall);
 	int spare = spare_rows(options->k,
 						   data->dead + (batch->filter->has_conditions ? REFUSED_BY_A_FILTER : 0));
@@ -138,7 +138,7 @@ plan_search(GraphSearch *search)
 
 	steps = Max(graph_cost_of_lists(view, options->k, recall) / walk_step_cost(view->model),
 				LEAST_STEP_LIMIT + 2 * (double) options->k);
-	search->walk = (WalkParams){(int) options->k + spare, point.reach,
+	search->walk = (WalkParams){(int) options->k + spare, point,
 								(int) Min(steps * (data->forced ? FORCED_STEP_FACTOR : 1), 1e6),
 								options->own_rows};
 	return true;

@@ -15,10 +15,10 @@ typedef struct HiddenNodes
 	int count;
 } HiddenNodes;
 
-/* For calibration: walk with this reach, whatever the graph's own calibration says. */
+/* For calibration: walk as this point says, whatever the graph's own calibration says. */
 typedef struct WalkTrial
 {
-	float reach;
+	WalkPoint point;
 	const HiddenNodes *hidden; /* for each query of the request */
 } WalkTrial;
 

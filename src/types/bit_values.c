@@ -6,15 +6,16 @@
 
 #include "utils/varbit.h"
 
+#include "compat.h"
 #include "kernels/bits.h"
 #include "types/bit_values.h"
-#include "types/values.h"
+#include "types/faults.h"
 
 static void
 check_length(int64 dims, int query_index)
 {
 	if (dims == 0 || dims > MAX_DIMENSIONS)
-		values_report(dims == 0 ? FAULT_EMPTY : FAULT_TOO_LONG, query_index);
+		fault_report(dims == 0 ? FAULT_EMPTY : FAULT_TOO_LONG, query_index);
 }
 
 void

@@ -262,7 +262,7 @@ read_text(const Space *space, const char *string, QueryBatch *out)
 	if (reader.fault == FAULT_SYNTAX)
 		report_syntax(&reader, string, out->count + 1);
 	else if (reader.fault != FAULT_NONE)
-		values_report(reader.fault, out->count + 1);
+		fault_report(reader.fault, out->count + 1);
 }
 
 /* Strings and JSON, and arrays of them: drivers that lack a vector type send those. */

@@ -23,33 +23,6 @@ static const int element_widths[] = {
 	[ELEMENT_INT1] = 1,	  [ELEMENT_INT2] = 2,	[ELEMENT_INT4] = 4,	  [ELEMENT_INT8] = 8,
 };
 
-void
-values_report(Fault fault, int query_index)
-{
-	static const struct
-	{
-		int code;
-		const char *text;
-	} faults[] = {
-		[FAULT_EMPTY] = {ERRCODE_DATA_EXCEPTION, "must have at least 1 dimension"},
-		[FAULT_TOO_LONG] = {ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-							"cannot have more than " CppAsString2(MAX_DIMENSIONS) " dimensions"},
-		[FAULT_RAGGED] = {ERRCODE_DATA_EXCEPTION,
-						  "has a different number of dimensions than the one before it"},
-		[FAULT_NULL] = {ERRCODE_NULL_VALUE_NOT_ALLOWED, "must not contain NULL"},
-		[FAULT_NAN] = {ERRCODE_DATA_EXCEPTION, "must not contain NaN"},
-		[FAULT_INFINITY] = {ERRCODE_DATA_EXCEPTION, "must not contain infinity"},
-		[FAULT_REAL_RANGE] = {ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE,
-							  "has an element that is out of range for type real"},
-		[FAULT_HALF_RANGE] = {ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE,
-							  "has an element that is out of range for type halfvec"},
-	};
-
-	ereport(ERROR, errcode(faults[fault].code),
-			errmsg("%s %s", query_index > 0 ? "query vector" : "vector", faults[fault].text),
-			query_index > 0 ? errdetail("Its query_index is %d.", query_index) : 0);
-}
-
 static bool
 find_element_type(Oid type, ElementType *out)
 {
@@ -224,7 +197,7 @@ convert_numerics(Grid *grid, Size count, int query_index, float *out)
 		CHECK_FOR_INTERRUPTS();
 		out[i] = text_to_float(digits, &end);
 		if (isinf(out[i]) && strchr(digits, 'I') == NULL)
-			values_report(FAULT_REAL_RANGE, query_index);
+			fault_report(FAULT_REAL_RANGE, query_index);
 		pfree(digits);
 	}
 }
@@ -242,8 +215,8 @@ report_not_finite(const float *values, ElementType type, const char *source, int
 	if (type == ELEMENT_FLOAT8)
 		memcpy(&original, source + i * sizeof(double), sizeof(double));
 	if (isnan(original))
-		values_report(FAULT_NAN, query_index);
-	values_report(isinf(original) ? FAULT_INFINITY : FAULT_REAL_RANGE, query_index);
+		fault_report(FAULT_NAN, query_index);
+	fault_report(isinf(original) ? FAULT_INFINITY : FAULT_REAL_RANGE, query_index);
 }
 
 static const float *
@@ -288,7 +261,7 @@ read_vectors(Grid *grid, int query_index, Vectors *out)
 		if (i > 0)
 			vector = (const PgVector *) next_varlena(grid);
 		if (vector->dims != out->dims)
-			values_report(FAULT_RAGGED, query_index);
+			fault_report(FAULT_RAGGED, query_index);
 		if (grid->type == ELEMENT_HALFVEC)
 			kernels()->half_to_float(vector->elements.halves, values, out->dims);
 		else
@@ -308,7 +281,7 @@ pass_nulls(Grid *grid, Size count, int query_index)
 	grid->position = end;
 
 	if (nulls > 0 && (nulls < count || query_index == 0))
-		values_report(FAULT_NULL, query_index);
+		fault_report(FAULT_NULL, query_index);
 	return nulls == 0;
 }
 
@@ -329,7 +302,7 @@ grid_read(Grid *grid, int axis, int query_index, Vectors *out)
 
 	*out = (Vectors){0};
 	if (elements == 0)
-		values_report(FAULT_EMPTY, query_index);
+		fault_report(FAULT_EMPTY, query_index);
 	if (!pass_nulls(grid, elements, query_index))
 		return;
 
@@ -341,7 +314,7 @@ grid_read(Grid *grid, int axis, int query_index, Vectors *out)
 	}
 	out->dims = grid->shape[grid->axes - 1];
 	if (out->dims > MAX_DIMENSIONS)
-		values_report(FAULT_TOO_LONG, query_index);
+		fault_report(FAULT_TOO_LONG, query_index);
 	out->count = (int) (elements / out->dims);
 	out->values = read_numbers(grid, elements, query_index);
 }
@@ -358,7 +331,7 @@ values_round(const Space *space, int query_index, Vectors *query)
 	float_to_half(query->values, halves, query->dims);
 	kernels()->half_to_float(halves, rounded, query->dims);
 	if (!kernels()->all_finite(rounded, query->dims))
-		values_report(FAULT_HALF_RANGE, query_index);
+		fault_report(FAULT_HALF_RANGE, query_index);
 	query->values = rounded;
 }
 

@@ -7,6 +7,7 @@
 
 #include "utils/array.h"
 
+#include "types/faults.h"
 #include "types/npy.h"
 #include "types/space.h"
 
@@ -58,8 +59,5 @@ extern void values_round(const Space *space, int query_index, Vectors *query);
 
 /* A real[] of the same shape as an array of any number type. */
 extern ArrayType *values_real_array(Datum value, Oid type);
-
-/* Raise the error for a fault other than FAULT_SYNTAX, naming a query_index above 0. */
-extern void values_report(Fault fault, int query_index);
 
 #endif

@@ -160,6 +160,13 @@ def test_its_own_figure_for_recall_does_without_the_rows_own_links(conn, rng):
     assert scalar(conn, own) == pytest.approx(found, abs=0.07)
 
 
+def test_a_query_that_lies_far_from_the_rows_walks_further(conn, rng):
+    rows, queries = make_linked(conn, rng)
+    unlike = queries + 0.5 * rows.std() * rng.standard_normal(queries.shape, np.float32)
+    assert steps(conn, unlike) > 2 * steps(conn, queries)
+    assert recall(search(conn, unlike), distances(rows, unlike)) >= 0.94
+
+
 def test_a_sample_of_queries_calibrates_the_walk(conn, rng):
     rows, _ = make_linked(conn, rng)
     unlike = rng.standard_normal((900, DIMENSIONS), np.float32)

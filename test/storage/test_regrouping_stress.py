@@ -148,7 +148,7 @@ def test_readers_are_right_throughout(make_cluster, make_standby, rng, scale, op
         *workload.writers(primary), partial(workload.read, conn), read_on_standby
     ) as done:
         wait_until(lambda: min(*done, len(answered)) >= 3 * scale, "work", timeout=200 * scale)
-    assert workload.said["split"] >= scale
+        wait_until(lambda: workload.said["split"] >= scale, "splits", timeout=200 * scale)
     standby.wait_for_replay(primary)
     standby.execute("SELECT pg_promote()")
     workload.verify(standby.connect())
