@@ -78,7 +78,6 @@ def timed(
 
 def measure(run: Run) -> None:
     names = [
-        "batchivf",
         UNLINKED,
         RELEASED,
         *(name for name in ("hnsw", "ivfflat") if name in run.peers),
@@ -90,6 +89,8 @@ def measure(run: Run) -> None:
                 for name in names
                 for point in Sweep(open_system(name, run, old, data)).fastest(LEVEL)[:1]
             }
+            # The sweep has room for a graph, and the runs have not: they will take the lists.
+            points = {"batchivf": points[UNLINKED], **points}
             kilobytes = run.batchivf(data).cost.size // 10 // 1024
             try:
                 for source, direct in (("the system's cache", ""), ("the disk", "data")):
