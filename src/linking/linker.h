@@ -24,6 +24,21 @@
 #define FORWARD_LINKS 16
 #define BACKWARD_LINKS 8
 
+/* Enough true neighbours for the largest k, beyond a query's siblings. */
+#define TRUTH_DEPTH (100 + MOST_SIBLINGS + 4)
+
+/* A query that walks are calibrated on, and its true neighbours without the hidden nodes. */
+typedef struct TrialQuery
+{
+	uint32 node; /* NO_NODE for one of the user's */
+	int count;
+	int hidden_count;
+	uint32 nodes[TRUTH_DEPTH];
+	double distances[TRUTH_DEPTH];
+	float squares[TRUTH_DEPTH]; /* from the node, as rows, after the pre-transform */
+	Link hidden[TRUTH_DEPTH + 1];
+} TrialQuery;
+
 /* Workers get a copy.  The arrays come first, and NO_NODE pads those of nodes. */
 typedef struct Linker
 {
@@ -35,6 +50,9 @@ typedef struct Linker
 	uint32 *next_member; /* [node]: the next with the same home */
 	uint32 *founders;	 /* [home]: its first member */
 	uint8 *written;		 /* the blocks of one round */
+	TrialQuery *queries; /* held-out nodes, then the user's */
+	float *query_vectors;
+	WalkTable *table;
 
 	Oid index_id;
 	uint32 lists;
@@ -43,6 +61,10 @@ typedef struct Linker
 	uint32 held_out;	/* as in GraphData */
 	uint32 first_block; /* of the round */
 	int probes;
+	int node_queries;
+	int query_count;
+	int slices;	 /* of the queries */
+	bool forced; /* as in GraphData */
 
 	/* Each process's own. */
 	Relation index;
@@ -52,7 +74,7 @@ typedef struct Linker
 	TaskList rows; /* then each node's row number, ascending, with the node for a query */
 } Linker;
 
-#define LINKER_POINTERS 8
+#define LINKER_POINTERS 11
 #define LINKER_BYTES_FOR_A_NODE                                                                    \
 	(sizeof(uint32) * (NEAREST_NODES + BACKWARD_LINKS + 3) + FORWARD_LINKS)
 
@@ -98,7 +120,10 @@ extern int linker_home_nodes(const Linker *linker, uint32 home, uint32 *nodes, i
 /* blocks.c */
 extern RunRef linker_write_run(Linker *linker, Store *store, const Model *model);
 
-/* trials.c: the graph is attached. */
-extern WalkTable linker_calibrate(const Linker *linker, Store *store);
+/* trial_queries.c: fill in "queries".  From here on the graph is attached. */
+extern void linker_prepare_queries(Linker *linker, Store *store);
+
+/* trials.c */
+extern WalkTable linker_calibrate(Linker *linker, Store *store);
 
 #endif

@@ -169,7 +169,7 @@ attach(Linker *linker, Store *store, GraphData graph)
 }
 
 static void
-calibrate(const Linker *linker, Store *store)
+calibrate(Linker *linker, Store *store)
 {
 	WalkTable table = linker_calibrate(linker, store);
 	RunRef run = blob_write(store, &table, sizeof(table));
@@ -207,7 +207,9 @@ make_links(Linker *linker, Store *store)
 	crew_free(linker->crew, linker->forward);
 	crew_free(linker->crew, linker->backward);
 	crew_free(linker->crew, linker->homes);
-	linker->homes = NULL;
+	linker->nearest = linker->backward = linker->homes = NULL;
+	linker->next_member = linker->founders = NULL;
+	linker->forward = NULL;
 	return run;
 }
 

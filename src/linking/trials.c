@@ -2,8 +2,7 @@
  * trials.c
  *	  Calibrating walks: real searches with a growing reach, against exact answers.
  *
- * As for the lists, a held-out node stands for a new query, so it is hidden from its own search
- * together with its copies and siblings.  The constants here are judgements.
+ * The constants here are judgements.
  */
 #include "postgres.h"
 
@@ -15,10 +14,6 @@
 #include "model/costs.h"
 #include "model/fit.h"
 #include "search/graph_search.h"
-
-/* Enough true neighbours for the largest k, beyond a query's siblings. */
-#define TRUTH_DEPTH (100 + MOST_SIBLINGS + 4)
-#define NODES_AT_ONCE 256
 
 /* Held-out nodes, and the user's queries. */
 #define QUERY_SETS 2
@@ -38,7 +33,7 @@ typedef struct QuerySet
 	int count;
 	Vectors *queries;
 	HiddenNodes *hidden;
-	Answer *truth; /* without the hidden nodes */
+	const TrialQuery *truth;
 } QuerySet;
 
 typedef struct Trials
@@ -56,160 +51,20 @@ typedef struct Outcome
 	bool stalled;  /* most queries were left to the lists */
 } Outcome;
 
-static ItemPointerData
-row_of_node(uint32 node)
-{
-	return row_from_number((uint64) node << 16 | FirstOffsetNumber);
-}
-
-static uint32
-node_of(const Neighbor *neighbor)
-{
-	return ItemPointerGetBlockNumber(&neighbor->row);
-}
-
 static QuerySet
-set_of(const float *vectors, int count, int dims)
+set_of(const Linker *linker, int first, int count, Size dims)
 {
-	QuerySet set = {count, palloc(sizeof(Vectors) * count), palloc0(sizeof(HiddenNodes) * count)};
+	QuerySet set = {count, palloc(sizeof(Vectors) * count), palloc(sizeof(HiddenNodes) * count),
+					linker->queries + first};
 
-	for (Size i = 0; i < (Size) count; i++)
-		set.queries[i] = (Vectors){vectors + i * dims, dims, 1};
+	for (int q = 0; q < count; q++)
+	{
+		TrialQuery *query = &linker->queries[first + q];
+
+		set.queries[q] = (Vectors){linker->query_vectors + (first + q) * dims, (int) dims, 1};
+		set.hidden[q] = (HiddenNodes){query->hidden, query->hidden_count};
+	}
 	return set;
-}
-
-/* Those that have died since are left out, as their vectors may be unknown. */
-static QuerySet
-held_out_set(const Linker *linker, Reader *reader, uint32 *nodes)
-{
-	float *vectors = palloc(sizeof(float) * reader->dims * HELD_OUT_NODES);
-	uint8 *block = palloc(graph_block_bytes(reader->generations[0].model));
-	int count = 0;
-	Graph graph;
-
-	graph_open(reader, &graph);
-	for (uint32 home = 0; home < Min(graph.data->held_out, HELD_OUT_NODES); home++)
-	{
-		ItemPointerData row;
-		VectorRef node;
-
-		graph_read_block(&graph, home, block);
-		node = link_vector(graph_block_links(graph.model, block)->links[0]);
-		if (graph_read_rows(&graph, &node, 1, &row) && ItemPointerIsValid(&row))
-			nodes[count++] =
-				linker->starts[vector_ref_list(node)] + (uint32) vector_ref_place(node);
-	}
-	linker_read_vectors(linker, reader, nodes, count, vectors);
-	return set_of(vectors, count, reader->dims);
-}
-
-static void
-add_nodes(const Trials *trials, uint32 first, ExactSearch *const *searches)
-{
-	const Linker *linker = trials->linker;
-	MemoryContext caller = enter_new_context("batchivf truth");
-	Reader *reader = linker_begin_task(linker);
-	int count = (int) Min(NODES_AT_ONCE, linker->nodes - first);
-	Size dims = reader->dims;
-	float *vectors = palloc(sizeof(float) * dims * count);
-	uint32 nodes[NODES_AT_ONCE];
-	VectorRef refs[NODES_AT_ONCE];
-	ItemPointerData rows[NODES_AT_ONCE];
-	Graph graph;
-
-	for (int i = 0; i < count; i++)
-		refs[i] = link_vector(linker_link(linker, nodes[i] = first + i));
-	linker_read_vectors(linker, reader, nodes, count, vectors);
-	graph_open(reader, &graph);
-	graph_read_rows(&graph, refs, count, rows);
-	for (int i = 0; i < count; i++)
-	{
-		ItemPointerData name = row_of_node(nodes[i]);
-
-		for (int s = 0; s < QUERY_SETS && ItemPointerIsValid(&rows[i]); s++)
-			if (searches[s] != NULL)
-				exact_add(searches[s], &name, &(Vectors){vectors + i * dims, (int) dims, 1});
-	}
-	leave_context(caller);
-}
-
-static void
-find_truth(Trials *trials)
-{
-	SearchStats stats = {0};
-	SearchRequest requests[QUERY_SETS];
-	ExactSearch *searches[QUERY_SETS] = {0};
-
-	for (int s = 0; s < QUERY_SETS; s++)
-	{
-		requests[s] = (SearchRequest){
-			trials->space,
-			{.k = TRUTH_DEPTH, .recall = 1, .min_distance = -INFINITY, .max_distance = INFINITY},
-			trials->sets[s].queries,
-			trials->sets[s].count,
-			.stats = &stats};
-		if (trials->sets[s].count > 0)
-			searches[s] = exact_begin(&requests[s], NULL, NULL);
-	}
-	for (uint32 first = 0; first < trials->linker->nodes; first += NODES_AT_ONCE)
-		add_nodes(trials, first, searches);
-	for (int s = 0; s < QUERY_SETS; s++)
-		if (searches[s] != NULL)
-			trials->sets[s].truth = exact_finish(searches[s]);
-}
-
-/* The squared distances of a query's true neighbours from it, as rows, after the pre-transform. */
-static void
-measure_apart(const Trials *trials, Reader *reader, int q, float *rows, float *squares)
-{
-	const QuerySet *set = &trials->sets[0];
-	const PreTransform *transform = trials->view->model->transform;
-	Size dims = transform->dims;
-	float *own = rows + TRUTH_DEPTH * dims;
-	int count = (int) set->truth[q].count;
-	uint32 nodes[TRUTH_DEPTH];
-
-	for (int i = 0; i < count; i++)
-		nodes[i] = node_of(&set->truth[q].neighbors[i]);
-	linker_read_vectors(trials->linker, reader, nodes, count, rows);
-	pretransform_row(transform, set->queries[q].values, own);
-	for (Size i = 0; i < (Size) count; i++)
-	{
-		pretransform_row(transform, rows + i * dims, rows + i * dims);
-		squares[i] = kernels()->l2_sum(own, rows + i * dims, (int) dims);
-	}
-}
-
-static void
-hide_siblings(Trials *trials, Reader *reader, const uint32 *nodes)
-{
-	QuerySet *set = &trials->sets[0];
-	float *rows = palloc(sizeof(float) * reader->dims * (TRUTH_DEPTH + 1));
-	NearRows *near = palloc(sizeof(NearRows) * set->count);
-
-	for (int q = 0; q < set->count; q++)
-	{
-		near[q] = (NearRows){palloc(sizeof(float) * TRUTH_DEPTH), (int) set->truth[q].count};
-		measure_apart(trials, reader, q, rows, near[q].squares);
-	}
-	siblings_find(near, set->count, (double) trials->linker->nodes / trials->linker->lists);
-	for (int q = 0; q < set->count; q++)
-	{
-		Answer *truth = &set->truth[q];
-		HiddenNodes *hidden = &set->hidden[q];
-
-		hidden->links = palloc(sizeof(Link) * (near[q].count + 1));
-		hidden->links[hidden->count++] = linker_link(trials->linker, nodes[q]);
-		truth->count = 0;
-		for (int i = 0; i < near[q].count; i++)
-		{
-			if (near[q].squares[i] > near[q].reach)
-				truth->neighbors[truth->count++] = truth->neighbors[i];
-			else if (node_of(&truth->neighbors[i]) != nodes[q])
-				hidden->links[hidden->count++] =
-					linker_link(trials->linker, node_of(&truth->neighbors[i]));
-		}
-	}
 }
 
 static bool
@@ -220,12 +75,12 @@ accept_all(void *arg, int query, ItemPointer row, void **payload)
 
 /* The share of its k neighbours that a query missed.  A tie with the k-th counts. */
 static double
-share_missed(const QueryState *query, const Answer *truth, int k)
+share_missed(const QueryState *query, const TrialQuery *truth, int k)
 {
 	int found = 0;
 
 	for (int i = 0; i < query->result_count; i++)
-		found += query->results[i].distance <= truth->neighbors[k - 1].distance;
+		found += query->results[i].distance <= truth->distances[k - 1];
 	return 1 - (double) found / k;
 }
 
@@ -308,7 +163,7 @@ try_reach(const Trials *trials, int level, double recall, WalkPoint point)
 
 /* The least reach from a point's on that gives a recall.  Misses fall about exponentially. */
 static WalkPoint
-find_point(const Trials *trials, int level, double recall, WalkPoint point, bool forced)
+find_point(const Trials *trials, int level, double recall, WalkPoint point)
 {
 	Outcome last = {0};
 	float last_reach = -1;
@@ -319,7 +174,7 @@ find_point(const Trials *trials, int level, double recall, WalkPoint point, bool
 	{
 		Outcome outcome = try_reach(trials, level, recall, point);
 
-		if (outcome.stalled || (!forced && last.cost >= 1))
+		if (outcome.stalled || (!trials->linker->forced && last.cost >= 1))
 			break;
 		point.cost = (float) outcome.cost;
 		if (outcome.missed <= 1 - recall && last_reach >= 0)
@@ -352,7 +207,7 @@ first_point(const Trials *trials, int level)
 
 	for (int q = 0; q < set->count; q++)
 	{
-		const Answer *truth = &set->truth[q];
+		const TrialQuery *truth = &set->truth[q];
 		KeyMap map;
 		double kth;
 		double gap;
@@ -360,8 +215,8 @@ first_point(const Trials *trials, int level)
 		if (truth->count < k || !pretransform_query(model->transform, set->queries[q].values,
 													doublings + set->count, &map))
 			continue;
-		kth = Min(key_of(&map, truth->neighbors[k - 1].distance), FLT_MAX);
-		gap = key_of(&map, truth->neighbors[Min(2 * k, truth->count) - 1].distance) - kth;
+		kth = Min(key_of(&map, truth->distances[k - 1]), FLT_MAX);
+		gap = key_of(&map, truth->distances[Min(2 * k, truth->count) - 1]) - kth;
 		gap /= pretransform_is_ip(model->transform) ? 1 : Max(kth, FLT_MIN);
 		keys[count] = (float) kth;
 		doublings[count++] = (float) Min(gap, LONGEST_REACH);
@@ -374,38 +229,37 @@ first_point(const Trials *trials, int level)
 	return point;
 }
 
-WalkTable
-linker_calibrate(const Linker *linker, Store *store)
+/* The largest k takes longest, so it comes first. */
+static void
+calibrate_level(void *state, int task)
 {
-	MemoryContext caller = enter_new_context("batchivf trials");
+	const Linker *linker = state;
 	Reader *reader = linker_begin_task(linker);
-	Trials trials = {linker, space_for_index(linker->index), &reader->generations[0]};
-	uint32 nodes[HELD_OUT_NODES];
-	WalkTable table;
+	int level = WALK_KS - 1 - task;
+	int nodes = linker->node_queries;
+	Trials trials = {linker,
+					 space_for_index(linker->index),
+					 &reader->generations[0],
+					 {set_of(linker, 0, nodes, reader->dims),
+					  set_of(linker, nodes, linker->query_count - nodes, reader->dims)}};
+	WalkPoint point = first_point(&trials, level);
 
-	trials.sets[0] = held_out_set(linker, reader, nodes);
-	if (store->meta.sample_dims == store->meta.dims)
+	for (int r = 0; r < CALIBRATED_RECALLS; r++)
 	{
-		Size size;
-		const float *sample = (const float *) blob_read(store, &store->meta.sample, &size);
-
-		trials.sets[1] = set_of(sample, (int) (size / sizeof(float) / reader->dims), reader->dims);
+		if (point.reach >= 0)
+			point = find_point(&trials, level, calibrated_recalls[r], point);
+		linker->table->points[level][r] = point;
 	}
-	find_truth(&trials);
-	hide_siblings(&trials, reader, nodes);
+}
 
-	for (int level = 0; level < WALK_KS; level++)
-	{
-		WalkPoint point = first_point(&trials, level);
+LINKER_JOB(batchivf_trials_job, calibrate_level);
 
-		for (int r = 0; r < CALIBRATED_RECALLS; r++)
-		{
-			if (point.reach >= 0)
-				point = find_point(&trials, level, calibrated_recalls[r], point,
-								   store->meta.generations[0].graph.forced);
-			table.points[level][r] = point;
-		}
-	}
-	leave_context(caller);
-	return table;
+WalkTable
+linker_calibrate(Linker *linker, Store *store)
+{
+	linker_prepare_queries(linker, store);
+	linker->forced = store->meta.generations[0].graph.forced;
+	linker->table = crew_alloc(linker->crew, sizeof(WalkTable));
+	crew_run(linker->crew, &batchivf_trials_job, linker, linker, WALK_KS);
+	return *linker->table;
 }
