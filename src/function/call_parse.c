@@ -36,10 +36,9 @@ has_placeholder(const char *filter)
 			quote = (char) (quote != '\0' ? '\0' : *p);
 		else if (quote != '\0')
 			continue;
-		else if (p[0] == '%' && p[1] == 's' && !isalnum((uint8) p[2]) && p[2] != '_')
-			return true;
-		else if (strchr("=<>(,", before) != NULL &&
-				 (*p == '?' || (*p == '%' && p[1] == '(') || (*p == ':' && isalpha((uint8) p[1]))))
+		else if ((p[0] == '%' && p[1] == 's' && !isalnum((uint8) p[2]) && p[2] != '_') ||
+				 (strchr("=<>(,", before) != NULL && (*p == '?' || (*p == '%' && p[1] == '(') ||
+													  (*p == ':' && isalpha((uint8) p[1])))))
 			return true;
 		if (!isspace((uint8) *p))
 			before = *p;

@@ -396,6 +396,7 @@ subquery_filter_plain_forms(PlannerInfo *root, const List *infos)
 	ListCell *cell;
 
 	foreach (cell, infos)
-		conditions = lappend(conditions, subquery_filter_forms(root, NULL, lfirst(cell), NULL));
+		conditions =
+			lappend(conditions, subquery_filter_forms(root, NULL, lfirst(cell), &(TestLoad){0}));
 	return conditions;
 }

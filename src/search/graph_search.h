@@ -24,9 +24,9 @@ typedef struct WalkTrial
 
 /*
  * Answer those of a batch's queries that the graph serves, if there is one.  They move to the end
- * of batch->queries.  Returns how many others there are; those are untouched, and in their order.
+ * of all->queries.  Returns how many others there are; those are untouched, and in their order.
  */
-extern int graph_search(Batch *batch, const WalkTrial *trial);
+extern int graph_search(Batch *all, const WalkTrial *trial);
 
 /* What it costs to score the lists that give a recall, in the units of model/costs.h. */
 extern double graph_cost_of_lists(const GenerationView *view, int64 k, double recall);
