@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "kernels/distance.h"
 #include "types/faults.h"
 
 void

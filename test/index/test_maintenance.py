@@ -149,7 +149,7 @@ def test_vacuum_rewrites_only_what_changed(make_cluster, rng):
 @pytest.mark.parametrize("store_vectors", ["on", "off"])
 def test_a_calibration_sample_outlives_retraining(conn, rng, store_vectors):
     """The queries lie between the clusters, so they change what a search scans."""
-    vectors = clustered(rng, 8_000, 32, clusters=200, spread=0.1)
+    vectors = clustered(rng, 8_000, 32, clusters=20, spread=0.1)
     sample, queries = np.split(0.3 * rng.standard_normal((700, 32), np.float32), [500])
     create_table(conn, vectors)
     create_index(conn, store_vectors=store_vectors)

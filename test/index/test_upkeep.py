@@ -98,6 +98,7 @@ def test_upkeep_shows_its_progress(connect, rng, command):
     conn.execute("""
         CREATE FUNCTION pausing(id bigint, v real[]) RETURNS real[] IMMUTABLE LANGUAGE plpgsql AS $$
         BEGIN
+            PERFORM pg_stat_clear_snapshot();
             PERFORM pg_advisory_xact_lock_shared(1) FROM public.batchivf_progress
             WHERE id = 1500 AND phase = 'encoding and calibrating';
             RETURN v;
