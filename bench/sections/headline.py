@@ -137,7 +137,8 @@ def ratio_row(data: Dataset, results: Results, many: Results) -> Row:
 
 def default_row(ours: Batchivf, results: Results, default: Point) -> Row:
     swept = results.best(ours.name, USUAL) or default
-    nodes = value(ours.client.conn, f"SELECT graph_nodes FROM batchivf_stats('{ours.table}_index')")
+    stats = f"batchivf_stats('{ours.table}_index')"
+    nodes = value(ours.client.conn, f"SELECT s -> 'graph_nodes' FROM {stats} s")
     return {
         "data": ours.data.name,
         "index": f"{ours.info('quantizer')}, {ours.info('lists')} lists",

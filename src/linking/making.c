@@ -55,8 +55,8 @@ would_pay(const Linking *linking, const GenerationView *view)
 	double bytes =
 		view->entries / members * BLOCKS_FOR_A_GROUP * (double) graph_block_bytes(view->model);
 
-	/* Searches that fix keys follow no links. */
-	return view->has_vectors && !store_has_keys(store) && members <= MOST_MEMBERS &&
+	/* Searches that fix keys follow no links, and larger groups have too few for each member. */
+	return view->has_vectors && !store_has_keys(store) && members <= FEWEST_MEMBERS &&
 		   linking->recall <= calibrated_recalls[CALIBRATED_RECALLS - 2] &&
 		   graph_fits_in_buffers(bytes / BLCKSZ) &&
 		   graph_cost_spared(view, TYPICAL_K, linking->recall) >
