@@ -65,7 +65,7 @@ def compete(run: Run, ours: Batchivf, others: list[System]) -> tuple[Results, Po
     sweep = Sweep(ours)
     default = sweep.measure({})
     twin = ours.with_real_arrays()
-    entries: list[tuple[System, Point]] = [(ours, default), (twin, default)]
+    entries: list[tuple[System, Point]] = []
     for system in (ours, *others):
         system_sweep = sweep if system is ours else Sweep(system)
         for level in LEVELS + PLOT_LEVELS if run.plot and system.shares_work else LEVELS:
@@ -73,8 +73,12 @@ def compete(run: Run, ours: Batchivf, others: list[System]) -> tuple[Results, Po
             entries += [(system, point) for point in finalists]
             if system is ours and level in LEVELS:
                 entries += [(twin, point) for point in finalists[:1]]
+        # A system's first setting finds the caches cold, and that one is for the lowest recall.
+        if system is ours:
+            entries += [(twin, default), (ours, default)]
     timed = retime(entries, run.rounds)
-    return Results([ours, twin, *others], by_system(entries, timed)), timed[0]
+    results = Results([ours, twin, *others], by_system(entries, timed))
+    return results, results.points[ours.name][-1]
 
 
 def compete_for_many(run: Run, ours: Batchivf, others: list[System]) -> Results:

@@ -27,6 +27,9 @@
 #define STEPS_TO_BEAT 40
 #define TYPICAL_K 10
 
+/* Shorter vectors have codes that are scanned in less time than links take to follow. */
+#define FEWEST_DIMENSIONS 256
+
 /* Neighbours are sought in the lists that give this recall. */
 #define RECALL_OF_LINKS 0.8
 
@@ -55,8 +58,9 @@ would_pay(const Linking *linking, const GenerationView *view)
 	double bytes =
 		view->entries / members * BLOCKS_FOR_A_GROUP * (double) graph_block_bytes(view->model);
 
-	/* Searches that fix keys follow no links, and larger groups have too few for each member. */
-	return view->has_vectors && !store_has_keys(store) && members <= FEWEST_MEMBERS &&
+	/* Searches that fix keys follow no links. */
+	return view->has_vectors && !store_has_keys(store) && members <= MOST_MEMBERS &&
+		   view->model->dims >= FEWEST_DIMENSIONS &&
 		   linking->recall <= calibrated_recalls[CALIBRATED_RECALLS - 2] &&
 		   graph_fits_in_buffers(bytes / BLCKSZ) &&
 		   graph_cost_spared(view, TYPICAL_K, linking->recall) >
