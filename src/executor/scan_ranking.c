@@ -112,15 +112,21 @@ ordered_bits(int64 bits)
 	return bits < 0 ? PG_INT64_MIN - bits : bits;
 }
 
+int64
+ranking_place(double distance)
+{
+	int64 bits;
+
+	memcpy(&bits, &distance, sizeof(double));
+	return isnan(distance) ? PG_INT64_MAX : ordered_bits(bits);
+}
+
 static double
 halfway(double a, double b)
 {
-	int64 bits[2];
+	int64 bits = ordered_bits(ranking_place(a) / 2 + ranking_place(b) / 2);
 
-	memcpy(&bits[0], &a, sizeof(double));
-	memcpy(&bits[1], &b, sizeof(double));
-	bits[0] = ordered_bits(ordered_bits(bits[0]) / 2 + ordered_bits(bits[1]) / 2);
-	memcpy(&a, &bits[0], sizeof(double));
+	memcpy(&a, &bits, sizeof(double));
 	return a;
 }
 

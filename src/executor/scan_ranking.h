@@ -46,4 +46,7 @@ extern Datum ranking_key(Ranking *ranking, double distance, bool *isnull);
 /* Do two distances have equal sort keys? */
 extern bool ranking_ties(Ranking *ranking, double a, double b);
 
+/* An integer that orders as the distance does in SQL, and is far cheaper to sort by. */
+extern int64 ranking_place(double distance);
+
 #endif

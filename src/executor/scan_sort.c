@@ -15,11 +15,13 @@
 
 #include "executor/scan_sort.h"
 #include "search/answer.h"
+#include "storage/row_number.h"
 
 enum
 {
+	COLUMN_PLACE, /* see ranking_place */
+	COLUMN_ROW,	  /* a row_number */
 	COLUMN_DISTANCE,
-	COLUMN_ROW,
 	COLUMN_KEY /* only if that is not the distance */
 };
 
@@ -71,8 +73,9 @@ prepare(RowSort *sort)
 	MemoryContext caller = MemoryContextSwitchTo(estate->es_query_cxt);
 	TupleDesc desc = CreateTemplateTupleDesc(COLUMN_KEY + (plan->order != NULL));
 
+	TupleDescInitEntry(desc, COLUMN_PLACE + 1, NULL, INT8OID, -1, 0);
+	TupleDescInitEntry(desc, COLUMN_ROW + 1, NULL, INT8OID, -1, 0);
 	TupleDescInitEntry(desc, COLUMN_DISTANCE + 1, NULL, FLOAT8OID, -1, 0);
-	TupleDescInitEntry(desc, COLUMN_ROW + 1, NULL, TIDOID, -1, 0);
 	if (plan->order != NULL)
 		TupleDescInitEntry(desc, COLUMN_KEY + 1, NULL, exprType((Node *) plan->order), -1, 0);
 	sort->input = ExecInitExtraTupleSlot(estate, desc, &TTSOpsVirtual);
@@ -85,8 +88,8 @@ static void
 open_sort(RowSort *sort)
 {
 	const ScanFacts *facts = sort->search->facts;
-	AttrNumber columns[] = {COLUMN_KEY + 1, COLUMN_DISTANCE + 1, COLUMN_ROW + 1};
-	Oid operators[] = {facts->order_operator, Float8LessOperator, TIDLessOperator};
+	AttrNumber columns[] = {COLUMN_KEY + 1, COLUMN_PLACE + 1, COLUMN_ROW + 1};
+	Oid operators[] = {facts->order_operator, Int8LessOperator, Int8LessOperator};
 	Oid collations[] = {InvalidOid, InvalidOid, InvalidOid};
 	bool nulls_first[] = {facts->nulls_first, facts->nulls_first, false};
 	int first = sort->search->plan->order == NULL;
@@ -133,7 +136,8 @@ add_row(void *arg, ItemPointer row)
 
 	memset(slot->tts_isnull, isnull, slot->tts_tupleDescriptor->natts);
 	slot->tts_values[COLUMN_DISTANCE] = Float8GetDatum(distance);
-	slot->tts_values[COLUMN_ROW] = PointerGetDatum(row);
+	slot->tts_values[COLUMN_PLACE] = Int64GetDatum(ranking_place(distance));
+	slot->tts_values[COLUMN_ROW] = Int64GetDatum((int64) row_number(row));
 	slot->tts_isnull[COLUMN_ROW] = false;
 	if (sort->search->plan->order != NULL && !isnull)
 		slot->tts_values[COLUMN_KEY] =
@@ -242,10 +246,10 @@ row_sort_next(RowSort *sort, Neighbor *next, bool *distance_is_null)
 
 	if (!tuplesort_gettupleslot(sort->state, true, false, slot, NULL))
 		return false;
-	slot_getsomeattrs(slot, COLUMN_ROW + 1);
+	slot_getsomeattrs(slot, COLUMN_DISTANCE + 1);
 	*distance_is_null = slot->tts_isnull[COLUMN_DISTANCE];
 	*next = (Neighbor){
 		.distance = *distance_is_null ? 0 : DatumGetFloat8(slot->tts_values[COLUMN_DISTANCE]),
-		.row = *(ItemPointer) DatumGetPointer(slot->tts_values[COLUMN_ROW])};
+		.row = row_from_number(DatumGetInt64(slot->tts_values[COLUMN_ROW]))};
 	return true;
 }

@@ -340,25 +340,11 @@ narrow_relation(PlannerInfo *root, const RelOptInfo *rel, List *conditions)
 	return copy;
 }
 
-/* The conditions as a scan of the table tests them, but for one, whose keys it looks up. */
-static List *
-scan_forms(const List *conditions, const Condition *keyed, QualCost *cost, double *startup)
+/* The condition as a scan of the table tests it, unless it is the one whose keys are looked up. */
+static const ConditionForm *
+scan_form(const Condition *condition, const Condition *keyed)
 {
-	List *infos = NIL;
-	ListCell *cell;
-
-	*cost = (QualCost){0};
-	*startup = 0;
-	foreach (cell, conditions)
-	{
-		const Condition *condition = lfirst(cell);
-		const ConditionForm *form = condition == keyed ? &condition->keys : &condition->scan;
-
-		infos = lappend(infos, form->info);
-		cost->per_tuple += form->per_row;
-		*startup += form->startup;
-	}
-	return infos;
+	return condition == keyed ? &condition->keys : &condition->scan;
 }
 
 /* The cheapest plain scan of a btree that looks up these keys; or NULL. */
@@ -417,21 +403,52 @@ cheapest_scan(PlannerInfo *root, const RelOptInfo *rel, RelOptInfo *narrow, cons
 	return narrow->cheapest_total_path;
 }
 
+/* Does an index of the path find the rows that pass the condition, so that none is tested? */
+static bool
+is_settled_by(const Path *path, const RestrictInfo *info)
+{
+	ListCell *cell;
+
+	if (IsA(path, BitmapHeapPath))
+		return is_settled_by(((const BitmapHeapPath *) path)->bitmapqual, info);
+	if (IsA(path, BitmapAndPath))
+		foreach (cell, ((const BitmapAndPath *) path)->bitmapquals)
+			if (is_settled_by(lfirst(cell), info))
+				return true;
+	return IsA(path, IndexPath) &&
+		   is_redundant_with_indexclauses((RestrictInfo *) info,
+										  ((const IndexPath *) path)->indexclauses);
+}
+
 /* With "keyed", NULL unless an index can look up that condition's keys. */
 static Path *
 plan_scan(PlannerInfo *root, RelOptInfo *rel, const List *conditions, const Condition *keyed,
 		  FilterFacts *facts)
 {
-	QualCost cost;
-	RelOptInfo *narrow =
-		narrow_relation(root, rel, scan_forms(conditions, keyed, &cost, &facts->startup_cost));
-	Path *path = keyed != NULL ? look_up_keys(root, narrow, keyed->keys.info)
-							   : cheapest_scan(root, rel, narrow, conditions);
+	QualCost cost = {0};
+	List *infos = NIL;
+	RelOptInfo *narrow;
+	Path *path;
+	ListCell *cell;
 
+	foreach (cell, conditions)
+		infos = lappend(infos, scan_form(lfirst(cell), keyed)->info);
+	narrow = narrow_relation(root, rel, infos);
+	path = keyed != NULL ? look_up_keys(root, narrow, keyed->keys.info)
+						 : cheapest_scan(root, rel, narrow, conditions);
 	if (path == NULL)
 		return NULL;
+
+	facts->startup_cost = cost_of_bitmap(path);
+	foreach (cell, conditions)
+	{
+		const ConditionForm *form = scan_form(lfirst(cell), keyed);
+
+		facts->startup_cost += form->startup;
+		cost.per_tuple += is_settled_by(path, form->info) ? 0 : form->per_row;
+	}
 	facts->selectivity = Min(narrow->rows / Max(rel->tuples, 1), 1);
-	facts->startup_cost += cost_of_bitmap(path);
+	facts->visit_cost = cost_of_test(&cost);
 	facts->collect_cost = facts->startup_cost + cost_of_collecting(path, &cost);
 	facts->reads_whole_table = path->pathtype == T_SeqScan;
 	return path;

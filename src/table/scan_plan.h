@@ -44,6 +44,7 @@ typedef struct FilterFacts
 {
 	double selectivity;
 	double test_cost;		/* of fetching a row and testing it; see cost.h */
+	double visit_cost;		/* the same in the plan, whose index may settle some conditions */
 	double collect_cost;	/* of running the plan */
 	double startup_cost;	/* the part of that which comes before its first row */
 	bool reads_whole_table; /* so that cost does not rest on the selectivity */

@@ -355,7 +355,7 @@ static bool
 race_rows_plan(Attempt *attempt, const Workload *work, double worth)
 {
 	TableRows *rows = attempt->rows;
-	double most = worth / work->test_cost;
+	double most = worth / attempt->search->facts->shared.visit_cost;
 
 	if (attempt->search->facts->volatile_filter)
 		return false;

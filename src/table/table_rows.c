@@ -194,32 +194,40 @@ pin_page(TableRows *rows, BlockNumber block)
 	heap_page_prune_opt(rows->table, rows->buffer);
 }
 
-/* As an index scan fetches a row, but the page is pinned without the buffer mapping table. */
+/* As an index scan finds a row, but the page is pinned without the buffer mapping table. */
 static bool
-fetch_into(TableRows *rows, ItemPointer row, HeapTuple tuple, TupleTableSlot *slot)
+find_version(TableRows *rows, ItemPointer row)
 {
 	ItemPointerData version = *row;
 	bool visible;
 
-	if (rows->scanned != NULL && row_number(row) == row_number(&rows->scanned_id))
-	{
-		*tuple = *rows->scanned->base.tuple;
-		ExecStoreBufferHeapTuple(tuple, slot, rows->scanned->buffer);
-		slot->tts_tableOid = RelationGetRelid(rows->table);
+	/* The pin keeps the last one in its place. */
+	if (row_number(row) == row_number(&rows->found_id))
 		return true;
-	}
+	rows->found_id = (ItemPointerData){0};
 	if (!BufferIsValid(rows->buffer) ||
 		BufferGetBlockNumber(rows->buffer) != ItemPointerGetBlockNumber(row))
 		pin_page(rows, ItemPointerGetBlockNumber(row));
 	LockBuffer(rows->buffer, BUFFER_LOCK_SHARE);
-	visible = heap_hot_search_buffer(&version, rows->table, rows->buffer, rows->snapshot, tuple,
-									 NULL, true);
+	visible = heap_hot_search_buffer(&version, rows->table, rows->buffer, rows->snapshot,
+									 &rows->found, NULL, true);
 	LockBuffer(rows->buffer, BUFFER_LOCK_UNLOCK);
-	if (!visible)
+	rows->found.t_self = version;
+	if (visible)
+		rows->found_id = *row;
+	return visible;
+}
+
+static bool
+fetch_into(TableRows *rows, ItemPointer row, HeapTuple tuple, TupleTableSlot *slot)
+{
+	bool is_scanned = rows->scanned != NULL && row_number(row) == row_number(&rows->scanned_id);
+
+	if (!is_scanned && !find_version(rows, row))
 		return false;
-	tuple->t_self = version;
+	*tuple = is_scanned ? *rows->scanned->base.tuple : rows->found;
+	ExecStoreBufferHeapTuple(tuple, slot, is_scanned ? rows->scanned->buffer : rows->buffer);
 	slot->tts_tableOid = RelationGetRelid(rows->table);
-	ExecStoreBufferHeapTuple(tuple, slot, rows->buffer);
 	return true;
 }
 

@@ -42,7 +42,9 @@ typedef struct TableRows
 	List *stale_in_plan;
 	QualCaches *caches; /* by the values of shared_params; "cache" is the current one */
 
-	Buffer buffer; /* pinned: the page last fetched from */
+	Buffer buffer;			  /* pinned: the page last fetched from */
+	ItemPointerData found_id; /* the row last fetched from it, or an invalid id */
+	HeapTupleData found;	  /* its visible version */
 	TupleTableSlot *row_slot;
 	TupleTableSlot *vector_slot;
 	HeapTupleData row_tuple; /* what those two point to */
