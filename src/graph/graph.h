@@ -103,6 +103,9 @@ typedef struct WalkPoint
 	float doubling; /* the reach that usually holds twice as many rows */
 } WalkPoint;
 
+/* A batch shares its lists and not its steps, so it gains only from walks that cost under this. */
+#define DEAREST_WALK 0.5
+
 typedef struct WalkTable
 {
 	WalkPoint points[WALK_KS][CALIBRATED_RECALLS];

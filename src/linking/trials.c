@@ -174,7 +174,7 @@ find_point(const Trials *trials, int level, double recall, WalkPoint point)
 	{
 		Outcome outcome = try_reach(trials, level, recall, point);
 
-		if (outcome.stalled || (!trials->linker->forced && last.cost >= 1))
+		if (outcome.stalled || (!trials->linker->forced && last.cost >= DEAREST_WALK))
 			break;
 		point.cost = (float) outcome.cost;
 		if (outcome.missed <= 1 - recall && last_reach >= 0)

@@ -110,7 +110,7 @@ plan_search(GraphSearch *search)
 	/* From disk, lists are far cheaper than links: a batch shares them, and they are short. */
 	if (point.reach < 0 ||
 		(!data->forced && search->trial == NULL &&
-		 (point.cost >= 1 || !graph_fits_in_buffers(search->graph.stream.pages))))
+		 (point.cost >= DEAREST_WALK || !graph_fits_in_buffers(search->graph.stream.pages))))
 		return false;
 	*params = search_params_for(view, options, false);
 	if (params->every_list || params->first_probes >= view->model->lists)
@@ -419,8 +419,10 @@ is_answered(GraphSearch *search, int q)
 {
 	QueryState *query = &search->batch.queries[q];
 
+	/* Under "refine" a query would want more candidates for as long as its budget lasts. */
 	return search->walked[q] && query->result_count == search->batch.request->options.k &&
-		   query->refused <= search->most_refused && !rerank_needs_rescan(&search->batch, query);
+		   query->refused <= search->most_refused &&
+		   !(query->prune && rerank_needs_rescan(&search->batch, query));
 }
 
 int

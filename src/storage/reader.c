@@ -17,8 +17,9 @@
 /* The pages of a list's blocks that reader_prefetch_list asks for. */
 #define PREFETCH_LIST_PAGES 64
 
-/* The processor is asked for this much of a vector, and follows on from there. */
-#define PREFETCH_BYTES ((Size) 1024)
+/* The processor is asked for this much of a vector or a field, and follows on from there. */
+#define PREFETCH_BYTES ((Size) 4096)
+#define PREFETCH_FIELD_BYTES ((Size) 1024)
 
 typedef struct ReaderState
 {
@@ -272,7 +273,7 @@ reader_prefetch_field(Reader *reader, int generation, int list, int field)
 		stream_locate(store, &view->packed, generation_field_start(view->generation, count, field));
 	store_read_ahead(store, spot.page.block);
 	recent_prefetch(&store->recent, spot.page.block, sizeof(PageHead) + spot.offset,
-					Min(Min(count * field_bytes(&store->fields, field), PREFETCH_BYTES),
+					Min(Min(count * field_bytes(&store->fields, field), PREFETCH_FIELD_BYTES),
 						PAYLOAD_BYTES - spot.offset));
 }
 
