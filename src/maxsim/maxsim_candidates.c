@@ -2,11 +2,11 @@
  * maxsim_candidates.c
  *	  Candidate generation: the rows that are worth a true maxsim distance.
  *
- * Every vector of every query goes through one shared scan, and keeps the entries
- * that beat the last centroid it probes: over half, since ranking rows takes
- * even poor ones.  The last one kept stands in for the rows that it missed, as in
- * XTR (Lee et al., 2023).  So a row's gain is how far its best entry beats that
- * one, summed over the query's vectors.  The constants here are judgements.
+ * Every vector of every query goes through one shared scan, and keeps its best
+ * entries among those that beat the last centroid it probes: many, since ranking
+ * rows takes even poor ones.  The last one kept stands in for the rows that it
+ * missed, as in XTR (Lee et al., 2023).  So a row's gain is how far its best entry
+ * beats that one, summed over the query's vectors.  The constants here are judgements.
  */
 #include "postgres.h"
 
@@ -22,7 +22,7 @@
 #define FIRST_PROBES 12
 
 /* It keeps at most this share of the entries that so many lists have on average. */
-#define KEPT_SHARE 0.8
+#define KEPT_SHARE 0.3
 #define FEWEST_KEPT 64
 #define MOST_KEPT_BY_A_QUERY (512 * 1024)
 
