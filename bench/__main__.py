@@ -10,6 +10,7 @@ from pathlib import Path
 SECTIONS = {
     "headline": "best throughput at each recall beside every peer, build, size, and the plot",
     "batches": "batch sizes, a single query's latency, a new connection, two cores",
+    "phases": "the time of each step of a batch, beside the processor's limit; needs perf",
     "recall": "recall with no tuning: targets, k, inner product, unlike queries, ranges",
     "awkward": "recall, and batchivf_recall's own figure, on 200 generated data sets",
     "quantizers": "size and speed of each quantizer, and of store_vectors = off",

@@ -57,6 +57,7 @@ class Batchivf(System):
     def ladders(self) -> Iterator[list[Setting]]:
         yield [{"recall": recall} for recall in RECALLS]
         lists = int(str(self.info("lists")))
+        yield [{"probes": probes} for probes in rungs(1, lists)]
         for refine in REFINES:
             yield [{"probes": probes, "refine": refine} for probes in rungs(1, lists)]
 

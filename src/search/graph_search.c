@@ -71,6 +71,7 @@ graph_cost_spared(const GenerationView *view, int64 k, double recall)
 	return graph_cost_of_lists(view, k, recall) * (1 - seeds_for((int) probes) / Max(probes, 1));
 }
 
+/* A walk meets too few rows to fill the budget that "refine" gives. */
 static bool
 may_walk(const Batch *batch)
 {
@@ -79,7 +80,7 @@ may_walk(const Batch *batch)
 
 	return batch->reader->generation_count == 1 && generation_has_graph(data) &&
 		   batch->selector->selection == NULL && options->k <= calibrated_ks[WALK_KS - 1] &&
-		   options->min_distance == -INFINITY && (options->refine == 0 || options->probes > 0);
+		   options->min_distance == -INFINITY && options->refine == 0;
 }
 
 /* The rows beyond k that a walk should find, where a share of them will not count. */
@@ -419,10 +420,8 @@ is_answered(GraphSearch *search, int q)
 {
 	QueryState *query = &search->batch.queries[q];
 
-	/* Under "refine" a query would want more candidates for as long as its budget lasts. */
 	return search->walked[q] && query->result_count == search->batch.request->options.k &&
-		   query->refused <= search->most_refused &&
-		   !(query->prune && rerank_needs_rescan(&search->batch, query));
+		   query->refused <= search->most_refused && !rerank_needs_rescan(&search->batch, query);
 }
 
 int

@@ -1,11 +1,15 @@
 /*
  * read_queue.c
- *	  Passes the queue through a read stream.  Before PostgreSQL 17 there are none, and the advice
- *	  that PrefetchBuffer has given the kernel must do.
+ *	  Under direct I/O, passes the queue through a read stream.
+ *
+ * Otherwise the kernel is already reading the pages, on PrefetchBuffer's advice, or has them.
+ * Handing those to I/O workers takes a third longer than copying them here.  Before
+ * PostgreSQL 17 there are no streams.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "storage/fd.h"
 #include "utils/rel.h"
 
 #if PG_VERSION_NUM >= 170000
@@ -86,7 +90,7 @@ read_all(const ReadQueue *queue, Relation relation, BufferAccessStrategy strateg
 	uint32 pins = FEWEST_PINS;
 
 	LimitAdditionalPins(&pins);
-	if (pins < FEWEST_PINS)
+	if (pins < FEWEST_PINS || !(io_direct_flags & IO_DIRECT_DATA))
 		return;
 	sort_blocks(queue->blocks, queue->count);
 	walk.next = queue->blocks[0];

@@ -2,9 +2,10 @@
  * read_queue.h
  *	  Pages that will be needed soon and are not in shared buffers.
  *
- * When the first of them is needed, all are read: sorted, merged into long reads, and with many
- * in flight where the server has asynchronous I/O.  No page stays pinned, so nothing depends on
- * the queue but speed.  It starts out zeroed.
+ * The queue's length limits how far a search looks ahead.  Under direct I/O, all are read when the
+ * first is needed: sorted, merged into long reads, and with many in flight where the server has
+ * asynchronous I/O.  No page stays pinned, so nothing depends on the queue but speed.  It starts
+ * out zeroed.
  */
 #ifndef BATCHIVF_READ_QUEUE_H
 #define BATCHIVF_READ_QUEUE_H

@@ -88,6 +88,13 @@ def test_probes_still_counts_lists_and_all_of_them_are_exact(conn, rng):
     assert_exact(conn, queries[:20])
 
 
+def test_refine_keeps_to_the_lists_and_reads_each_once(conn, rng):
+    _, queries = make_linked(conn, rng)
+    seen = counters(conn, queries, probes=2, refine=4)
+    assert (seen["Graph Steps"], seen["Lists Probed"]) == (0, 2 * len(queries))
+    assert seen["Lists Read"] <= info(conn).lists
+
+
 def test_filters_come_first(conn, rng):
     rows, queries = make_linked(conn, rng)
     tags = np.arange(ROWS) % 100

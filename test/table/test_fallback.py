@@ -2,6 +2,7 @@
 
 import pytest
 from support.plans import scans
+from support.sql import scalar
 from support.tables import make_items
 from support.truth import without_index
 
@@ -105,6 +106,21 @@ def test_no_statement_reads_the_table_twice_for_a_query(conn, rng):
     for where in ["id + 0 < 50 AND id + 0 > q.id + 20", "id + 0 BETWEEN q.id AND q.id + 20"]:
         query = join(where, k=40).replace("SELECT id", "SELECT v <-> q.v AS id")
         assert rows_read(exact_scan(conn, query)) == ROWS, where
+
+
+def test_a_dear_test_that_a_btree_settles_is_seldom_made(conn, rng):
+    make_items(conn, rng, rows=ROWS, queries=1)
+    distance = "v <-> (SELECT v FROM queries)"
+    conn.execute(
+        f"""UPDATE items SET tenant = 9
+            WHERE id IN (SELECT id FROM items ORDER BY {distance} DESC LIMIT 3000);
+            CREATE INDEX ON items (tenant); ANALYZE items;
+            CREATE FUNCTION nine() RETURNS int STABLE COST 3000
+            LANGUAGE plpgsql AS 'BEGIN RETURN 9; END'; SET track_functions = pl"""
+    )
+    with conn.transaction():
+        scans(conn, f"SELECT id FROM items WHERE tenant = nine() ORDER BY {distance} LIMIT 10")
+        assert 0 < scalar(conn, "SELECT pg_stat_get_xact_function_calls('nine'::regproc)") < 50
 
 
 def test_an_empty_subquery_ends_the_scan(conn, rng):
