@@ -101,6 +101,7 @@ next_in_batch(ScanNode *scan, Neighbor *next)
 		 scan->query++, scan->position = 0)
 		if (scan->position < scan->answers[scan->query].count)
 		{
+			table_search_prefetch_later(&scan->answers[scan->query], scan->position);
 			*next = scan->answers[scan->query].neighbors[scan->position++];
 			if (scan->position == 1 && scan->query + 1 < channel->batch.count)
 				table_search_prefetch(&scan->answers[scan->query + 1]);

@@ -500,6 +500,7 @@ next_in_answer(Stream *stream, Neighbor *next, bool *isnull)
 	*isnull = false;
 	while (stream->position < stream->answer.count)
 	{
+		table_search_prefetch_later(&stream->answer, stream->position);
 		*next = stream->answer.neighbors[stream->position++];
 		if (ranking_admits(stream->ranking, next->distance, false) &&
 			(stream->earlier == NULL || !rowset_contains(stream->earlier, &next->row)))

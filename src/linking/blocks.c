@@ -11,7 +11,9 @@
 #include "work/progress.h"
 
 #define BLOCKS_IN_A_TASK 64
-#define ROUND_BYTES ((Size) 8 * 1024 * 1024)
+
+/* Each round starts workers, which then fault in the pages that they read.  A judgement. */
+#define LARGEST_ROUND ((Size) 32 * 1024 * 1024)
 
 /* A row of a greater squared length, after the pre-transform, is left to its list. */
 #define FURTHEST_ROW 1e8f
@@ -86,36 +88,48 @@ make_some_blocks(void *state, int task)
 				   linker->written + i * block_bytes);
 }
 
-LINKER_JOB(batchivf_blocks_job, make_some_blocks);
+static void
+write_last_round(void *state)
+{
+	const Linker *linker = state;
+
+	run_put(linker->writer, 0, linker->unwritten, linker->unwritten_bytes);
+}
+
+LINKER_JOB(batchivf_blocks_job, make_some_blocks, .lead = write_last_round);
 
 RunRef
-linker_write_run(Linker *linker, Store *store, const Model *model)
+linker_write_run(Linker *linker, Store *store, const Model *model, Size room)
 {
 	Size block_bytes = graph_block_bytes(model);
 	uint64 homes_start = graph_homes_start(linker->lists);
 	uint64 homes_bytes = sizeof(uint32) * (uint64) linker->nodes;
 	uint64 blocks_start = graph_blocks_start(linker->lists, linker->nodes);
 	uint64 bytes = blocks_start + (uint64) linker->blocks * block_bytes;
-	uint32 round = Max(ROUND_BYTES / block_bytes / BLOCKS_IN_A_TASK, 1) * BLOCKS_IN_A_TASK;
-	RunWriter *writer = run_begin(store, PAGE_LINKS, &bytes, 1);
+	Size tasks = Max(Min(room / 2, LARGEST_ROUND) / block_bytes / BLOCKS_IN_A_TASK, 1);
+	uint32 round = Min(tasks * BLOCKS_IN_A_TASK, linker->blocks);
+	uint8 *halves = crew_alloc(linker->crew, 2 * block_bytes * round);
 
-	run_put(writer, 0, linker->starts, homes_start);
-	run_put(writer, 0, linker->homes, homes_bytes);
-	run_put(writer, 0, NULL, blocks_start - homes_start - homes_bytes);
+	linker->writer = run_begin(store, PAGE_LINKS, &bytes, 1);
+	run_put(linker->writer, 0, linker->starts, homes_start);
+	run_put(linker->writer, 0, linker->homes, homes_bytes);
+	run_put(linker->writer, 0, NULL, blocks_start - homes_start - homes_bytes);
 
-	linker->written = crew_alloc(linker->crew, Min(round, linker->blocks) * block_bytes);
 	for (linker->first_block = 0; linker->first_block < linker->blocks;
 		 linker->first_block += round)
 	{
 		uint32 count = Min(round, linker->blocks - linker->first_block);
 
+		linker->written = halves + linker->first_block / round % 2 * block_bytes * round;
 		crew_run(linker->crew, &batchivf_blocks_job, linker, linker,
 				 (int) ((count + BLOCKS_IN_A_TASK - 1) / BLOCKS_IN_A_TASK));
-		run_put(writer, 0, linker->written, count * block_bytes);
+		linker->unwritten = linker->written;
+		linker->unwritten_bytes = count * block_bytes;
 		progress_done(
 			(int64) ((double) linker->nodes * (linker->first_block + count) / linker->blocks));
 	}
-	crew_free(linker->crew, linker->written);
+	write_last_round(linker);
+	crew_free(linker->crew, halves);
 	linker->written = NULL;
-	return run_finish(writer);
+	return run_finish(linker->writer);
 }

@@ -72,6 +72,11 @@ typedef struct Linker
 	Store *store;  /* the leader's; NULL in a worker */
 	File vectors;  /* if the index stores none; else -1 */
 	TaskList rows; /* then each node's row number, ascending, with the node for a query */
+
+	/* The leader writes one round's blocks while the next are made. */
+	RunWriter *writer;
+	const uint8 *unwritten;
+	Size unwritten_bytes;
 } Linker;
 
 #define LINKER_POINTERS 11
@@ -83,8 +88,9 @@ typedef struct Linker
 extern void *linker_begin_worker(Crew *crew, const void *argument);
 extern void linker_end_worker(void *state);
 
-#define LINKER_JOB(symbol, function)                                                               \
-	CREW_JOB(symbol, Linker, LINKER_POINTERS, linker_begin_worker, function, linker_end_worker)
+#define LINKER_JOB(symbol, ...)                                                                    \
+	CREW_JOB(symbol, Linker, LINKER_POINTERS, .begin = linker_begin_worker,                        \
+			 .end = linker_end_worker, .task = __VA_ARGS__)
 
 /* Start a task: let a vacuum sleep, and open a reader in the current memory context. */
 extern Reader *linker_begin_task(const Linker *linker);
@@ -117,8 +123,8 @@ extern void linker_make_homes(Linker *linker, int members);
 /* A home's nodes, its members first.  Returns how many there are, up to BLOCK_ROWS. */
 extern int linker_home_nodes(const Linker *linker, uint32 home, uint32 *nodes, int *members);
 
-/* blocks.c */
-extern RunRef linker_write_run(Linker *linker, Store *store, const Model *model);
+/* blocks.c.  It holds about "room" bytes of blocks at once. */
+extern RunRef linker_write_run(Linker *linker, Store *store, const Model *model, Size room);
 
 /* trial_queries.c: fill in "queries".  From here on the graph is attached. */
 extern void linker_prepare_queries(Linker *linker, Store *store);

@@ -34,7 +34,10 @@
 #define RECALL_OF_LINKS 0.8
 
 #define MOST_NODES ((double) NO_HOME)
-#define OTHER_BYTES ((Size) 12 * 1024 * 1024)
+
+/* Memory beside the nodes' arrays: the least for blocks that are being made, and the rest. */
+#define BLOCKS_BYTES ((Size) 8 * 1024 * 1024)
+#define OTHER_BYTES ((Size) 4 * 1024 * 1024)
 
 static double
 members_for_size(const Store *store, const Model *model)
@@ -100,7 +103,7 @@ linking_is_wanted(const Linking *linking, int message_level)
 	caller = enter_new_context("batchivf linking");
 	view = &reader_open(store->index)->generations[0];
 	why_not = obstacle(store, view);
-	bytes = view->entries * LINKER_BYTES_FOR_A_NODE + OTHER_BYTES;
+	bytes = view->entries * LINKER_BYTES_FOR_A_NODE + BLOCKS_BYTES + OTHER_BYTES;
 	wanted = linking->mode == GRAPH_ON || (why_not == NULL && would_pay(linking, view));
 	if (wanted && why_not == NULL && !linking_has_graph(store) && bytes > (double) linking->budget)
 		why_not = psprintf("Making them takes a maintenance_work_mem of %.0fMB.",
@@ -184,10 +187,11 @@ calibrate(Linker *linker, Store *store)
 }
 
 static RunRef
-make_links(Linker *linker, Store *store)
+make_links(Linker *linker, Store *store, Size budget)
 {
 	const GenerationView *view = &linker_begin_task(linker)->generations[0];
 	Size nodes = linker->nodes;
+	Size spare = budget - Min(budget, nodes * LINKER_BYTES_FOR_A_NODE + OTHER_BYTES);
 	RunRef run;
 
 	linker->probes = operating_point_probes(
@@ -205,7 +209,7 @@ make_links(Linker *linker, Store *store)
 	linker->founders = linker->next_member + nodes;
 	linker_make_homes(linker, (int) Min(members_for_size(store, view->model), MOST_MEMBERS));
 	progress_phase(store->index, PHASE_LINKS, linker->nodes);
-	run = linker_write_run(linker, store, view->model);
+	run = linker_write_run(linker, store, view->model, Max(spare / 2, BLOCKS_BYTES));
 
 	crew_free(linker->crew, linker->nearest);
 	crew_free(linker->crew, linker->forward);
@@ -231,7 +235,7 @@ linking_make(const Linking *linking)
 		GraphData graph = {.nodes = linker.nodes, .forced = linking->mode == GRAPH_ON};
 
 		linker_spill_vectors(&linker, linking);
-		graph.links = make_links(&linker, store);
+		graph.links = make_links(&linker, store, linking->budget);
 		graph.held_out = linker.held_out;
 		attach(&linker, store, graph);
 		calibrate(&linker, store);

@@ -94,6 +94,12 @@ row_tasks(const Subset *subset)
 	return (subset->count + TASK_ROWS - 1) / TASK_ROWS;
 }
 
+static int
+cluster_tasks(const Subset *subset)
+{
+	return (subset->k + TASK_CLUSTERS - 1) / TASK_CLUSTERS;
+}
+
 static void *
 begin_assignment(Crew *crew, const void *argument)
 {
@@ -177,6 +183,7 @@ group_by_cluster(Subset *subset, bool refill)
 	pfree(sizes);
 }
 
+/* Move each centroid to the mean of its rows; one without rows stays where it is. */
 static void
 average_clusters(void *state, int task)
 {
@@ -204,15 +211,6 @@ average_clusters(void *state, int task)
 
 CREW_JOB(batchivf_average_job, Subset, SUBSET_POINTERS, .task = average_clusters);
 
-/* Move each centroid to the mean of its rows; one without rows stays where it is. */
-static void
-move_to_means(Crew *crew, Subset *subset, bool refill)
-{
-	group_by_cluster(subset, refill);
-	run_step(crew, &batchivf_average_job, subset, subset,
-			 (subset->k + TASK_CLUSTERS - 1) / TASK_CLUSTERS, 0);
-}
-
 /* Lloyd's algorithm (1982), seeded with the first k rows. */
 static void
 cluster(Crew *crew, Subset *subset)
@@ -223,7 +221,8 @@ cluster(Crew *crew, Subset *subset)
 	for (int pass = 0; pass < LOCAL_PASSES; pass++)
 	{
 		assign_to_nearest(crew, subset);
-		move_to_means(crew, subset, true);
+		group_by_cluster(subset, true);
+		run_step(crew, &batchivf_average_job, subset, subset, cluster_tasks(subset), 0);
 	}
 }
 
@@ -309,9 +308,8 @@ cluster_by_region(Crew *crew, const Subset *all)
 
 /* Move each row to the nearest of its nearby centroids, unless its present one is nearer. */
 static void
-assign_among_nearby(void *state, int task)
+assign_among_nearby(const Subset *all, int task)
 {
-	const Subset *all = state;
 	Size dims = all->dims;
 
 	for (int i = task * TASK_ROWS; i < Min((task + 1) * TASK_ROWS, all->count); i++)
@@ -334,8 +332,6 @@ assign_among_nearby(void *state, int task)
 	}
 }
 
-CREW_JOB(batchivf_reassign_job, Subset, SUBSET_POINTERS, .task = assign_among_nearby);
-
 /* Let a centroid move if its list has gained or lost a notable share of the rows that it had. */
 static void
 release_disturbed(Subset *all)
@@ -348,6 +344,44 @@ release_disturbed(Subset *all)
 	}
 }
 
+/* A pass has three stages: tasks that move rows, one that groups them, and tasks that average. */
+static int
+tasks_in_a_pass(const Subset *all)
+{
+	return row_tasks(all) + 1 + cluster_tasks(all);
+}
+
+static int
+start_of_stage(const void *all, int task)
+{
+	int place = task % tasks_in_a_pass(all);
+
+	return task - place + (place < row_tasks(all) ? 0 : Min(place, row_tasks(all) + 1));
+}
+
+static void
+refine_in_part(void *state, int task)
+{
+	Subset *all = state;
+	int place = task % tasks_in_a_pass(all);
+
+	if (place < row_tasks(all))
+		assign_among_nearby(all, place);
+	else if (place > row_tasks(all))
+		average_clusters(all, place - row_tasks(all) - 1);
+	else
+	{
+		if (task == place && all->origins != NULL)
+			release_disturbed(all);
+
+		/* With two levels, a centroid must stay in its region. */
+		group_by_cluster(all, all->regions == NULL && all->origins == NULL);
+	}
+}
+
+CREW_JOB(batchivf_refine_job, Subset, SUBSET_POINTERS, .task = refine_in_part,
+		 .stage_start = start_of_stage);
+
 /* In a regrouping, "shares" has the rows that each list had before. */
 static void
 refine_globally(Crew *crew, Subset *all)
@@ -357,15 +391,8 @@ refine_globally(Crew *crew, Subset *all)
 	assign_to_nearest(crew, all);
 	for (Size i = 0; i < (Size) all->count; i++)
 		all->clusters[i] = all->nearby[i * all->nearby_count];
-	for (int pass = 0; pass < GLOBAL_PASSES; pass++)
-	{
-		run_step(crew, &batchivf_reassign_job, all, all, row_tasks(all), 16 * NEARBY_CENTROIDS);
-		if (pass == 0 && all->origins != NULL)
-			release_disturbed(all);
-
-		/* With two levels, a centroid must stay in its region. */
-		move_to_means(crew, all, all->regions == NULL && all->origins == NULL);
-	}
+	run_step(crew, &batchivf_refine_job, all, all, GLOBAL_PASSES * tasks_in_a_pass(all),
+			 16 * NEARBY_CENTROIDS);
 	crew_free(crew, all->nearby);
 	all->nearby = NULL;
 }

@@ -19,31 +19,30 @@
 /* The unit of pq8's integer codewords: a product with an Int16Vector then fits in 32 bits. */
 #define WORD_UNIT (1.0f / 8192)
 
-static void
-encode_words(const Quantizer *codec, const float *direction, uint8 *words, float *decoded,
-			 void *scratch)
-{
-	kernels()->nearest_codewords(direction, codec->codebook, codec->ops->words, codec->starts,
-								 codec->subvectors, words);
-	for (int s = 0; s < codec->subvectors; s++)
-		for (int d = codec->starts[s]; d < codec->starts[s + 1]; d++)
-			decoded[d] = codec->codebook[d * codec->ops->words + words[s]];
-}
-
+/* Each dimension's subvector.  A loop over subvectors of uneven width would mispredict its ends. */
 static void
 pq4_prepare(Quantizer *codec)
 {
+	uint16 *owners = codec->prepared = palloc(sizeof(uint16) * codec->dims);
+
 	codec->code_bytes = codec->pairs = (codec->subvectors + 1) / 2;
 	codec->table_bytes = (Size) codec->pairs * 2 * LOOKUP_ENTRIES;
+	for (int s = 0; s < codec->subvectors; s++)
+		for (int d = codec->starts[s]; d < codec->starts[s + 1]; d++)
+			owners[d] = (uint16) s;
 }
 
 static void
-pq4_encode(const Quantizer *codec, const float *direction, uint8 *code, float *decoded,
-		   void *scratch)
+pq4_encode(const Quantizer *codec, const float *direction, uint8 *restrict code,
+		   float *restrict decoded, void *scratch)
 {
+	const uint16 *owners = codec->prepared;
 	uint8 *words = scratch;
 
-	encode_words(codec, direction, words, decoded, NULL);
+	kernels()->nearest_codewords(direction, codec->codebook, LOOKUP_ENTRIES, codec->starts,
+								 codec->subvectors, words);
+	for (Size d = 0; d < (Size) codec->dims; d++)
+		decoded[d] = codec->codebook[d * LOOKUP_ENTRIES + words[owners[d]]];
 	words[codec->subvectors] = 0;
 	for (Size p = 0; p < (Size) codec->pairs; p++)
 		code[p] = words[2 * p] | words[2 * p + 1] << 4;
@@ -104,6 +103,17 @@ pq8_prepare(Quantizer *codec)
 }
 
 static void
+pq8_encode(const Quantizer *codec, const float *direction, uint8 *words, float *decoded,
+		   void *scratch)
+{
+	kernels()->nearest_codewords(direction, codec->codebook, codec->ops->words, codec->starts,
+								 codec->subvectors, words);
+	for (int s = 0; s < codec->subvectors; s++)
+		for (int d = codec->starts[s]; d < codec->starts[s + 1]; d++)
+			decoded[d] = codec->codebook[d * codec->ops->words + words[s]];
+}
+
+static void
 pq8_make_table(const Quantizer *codec, const float *query, QueryTable *table, void *scratch)
 {
 	Int16Vector point = int16_vector_from(query, codec->dims, scratch);
@@ -137,7 +147,7 @@ pq8_expand(const Quantizer *codec, const uint8 *codes, int16 *restrict panel)
 const QuantizerOps pq8_ops = {
 	.words = 256,
 	.prepare = pq8_prepare,
-	.encode = encode_words,
+	.encode = pq8_encode,
 	.make_table = pq8_make_table,
 	.expand = pq8_expand,
 };

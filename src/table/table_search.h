@@ -50,12 +50,22 @@ extern double table_search_tests_allowed(TableSearch *search);
  */
 extern Answer *table_search(TableSearch *search, const MicroBatch *batch);
 
+#define PAYLOADS_AHEAD 16
+
 /* Prefetch an answer's payloads, which lie in memory in the table's order and not in its own. */
 static inline void
 table_search_prefetch(const Answer *answer)
 {
-	for (int64 i = 0; i < Min(answer->count, 16); i++)
+	for (int64 i = 0; i < Min(answer->count, PAYLOADS_AHEAD); i++)
 		__builtin_prefetch(answer->neighbors[i].payload);
+}
+
+/* The same for the rest, as the row at "position" is returned. */
+static inline void
+table_search_prefetch_later(const Answer *answer, int64 position)
+{
+	if (position + PAYLOADS_AHEAD < answer->count)
+		__builtin_prefetch(answer->neighbors[position + PAYLOADS_AHEAD].payload);
 }
 
 #endif

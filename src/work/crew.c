@@ -11,6 +11,8 @@
 #include "executor/instrument.h"
 #include "fmgr.h"
 #include "miscadmin.h"
+#include "pgstat.h"
+#include "storage/condition_variable.h"
 #include "storage/sharedfileset.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
@@ -31,6 +33,8 @@ typedef struct Common
 	SharedFileSet files;
 	int size;
 	pg_atomic_uint32 next_task;
+	pg_atomic_uint32 finished; /* tasks, of a job in stages */
+	ConditionVariable one_finished;
 	pg_atomic_uint64 done;
 } Common;
 
@@ -78,6 +82,8 @@ crew_begin(int workers)
 	crew->common = dsm_segment_address(crew->segment);
 	crew->common->size = workers + 1;
 	pg_atomic_init_u32(&crew->common->next_task, 0);
+	pg_atomic_init_u32(&crew->common->finished, 0);
+	ConditionVariableInit(&crew->common->one_finished);
 	pg_atomic_init_u64(&crew->common->done, 0);
 	SharedFileSetInit(&crew->common->files, crew->segment);
 	return crew;
@@ -250,6 +256,20 @@ next_task(Crew *crew, int last)
 	return crew != NULL ? (int) pg_atomic_fetch_add_u32(&crew->common->next_task, 1) : last + 1;
 }
 
+/* No task of a stage can finish before those of the last, so a count of them is enough. */
+static void
+run_in_its_stage(Common *common, const CrewJob *job, void *state, int number)
+{
+	uint32 earlier = job->stage_start(state, number);
+
+	while (pg_atomic_fetch_add_u32(&common->finished, 0) < earlier)
+		ConditionVariableSleep(&common->one_finished, PG_WAIT_EXTENSION);
+	ConditionVariableCancelSleep();
+	job->task(state, number);
+	pg_atomic_fetch_add_u32(&common->finished, 1);
+	ConditionVariableBroadcast(&common->one_finished);
+}
+
 static void
 run_tasks(Crew *crew, const CrewJob *job, void *state, int first, int tasks)
 {
@@ -260,7 +280,10 @@ run_tasks(Crew *crew, const CrewJob *job, void *state, int first, int tasks)
 	for (int number = first; number < tasks; number = next_task(crew, number))
 	{
 		CHECK_FOR_INTERRUPTS();
-		job->task(state, number);
+		if (crew != NULL && job->stage_start != NULL)
+			run_in_its_stage(crew->common, job, state, number);
+		else
+			job->task(state, number);
 		MemoryContextReset(context);
 	}
 	MemoryContextSwitchTo(caller);
@@ -342,6 +365,7 @@ crew_run(Crew *crew, const CrewJob *job, const void *argument, void *state, int 
 	if (crew != NULL)
 	{
 		pg_atomic_write_u32(&crew->common->next_task, 0);
+		pg_atomic_write_u32(&crew->common->finished, 0);
 		pg_atomic_write_u64(&crew->common->done, 0);
 	}
 	if (Min(crew_size(crew), tasks) <= 1 || argument == NULL ||

@@ -41,6 +41,12 @@ typedef struct CrewJob
 
 	/* In the leader, before its first task: work of its own, beside the workers'.  May be NULL. */
 	void (*lead)(void *state);
+
+	/*
+	 * For a job in stages, which spares starting workers for each: the first task of a task's
+	 * stage.  It waits for all before that one.  May be NULL.
+	 */
+	int (*stage_start)(const void *state, int number);
 } CrewJob;
 
 /* Workers find a job by its exported name. */

@@ -97,7 +97,7 @@ def test_workers_do_not_change_the_index(cluster, conn, rng, how):
         conn.execute(f"ALTER TABLE items SET (parallel_workers = {workers})")
         build = f"CREATE INDEX {how} items_idx ON items USING batchivf ({columns} array_l2_ops)"
         jobs = re.findall(r"batchivf_(\w+)_job: .* with 2 parallel", debug_messages(conn, build))
-        every_phase = {"scan", "gather", "assign", "split", "reassign", "encode", "pack"}
+        every_phase = {"scan", "gather", "assign", "split", "refine", "encode", "pack"}
         assert set(jobs) >= every_phase if workers else not jobs
         check(conn)
         rough = search_ids(conn, vectors[:50], probes=1, refine=1)
