@@ -23,8 +23,8 @@
 #define MOST_MEMBERS 4
 #define BLOCKS_FOR_A_GROUP 0.92
 
-/* A walk for ten rows takes 25 to 90 steps, on data whose lists cost as much as 50 to 110 steps. */
-#define STEPS_TO_BEAT 40
+/* A walk for ten rows takes 20 steps or more, and must cost under DEAREST_WALK to be taken. */
+#define STEPS_TO_BEAT 60
 #define TYPICAL_K 10
 
 /* Shorter vectors have codes that are scanned in less time than links take to follow. */
