@@ -21,8 +21,9 @@
  */
 #define FIRST_PROBES 12
 
-/* It keeps at most this share of the entries that so many lists have on average. */
+/* It keeps at most this share of the entries in so many average lists; more if it cannot widen. */
 #define KEPT_SHARE 0.3
+#define KEPT_SHARE_AT_LAST 0.8
 #define FEWEST_KEPT 64
 #define MOST_KEPT_BY_A_QUERY (512 * 1024)
 
@@ -105,11 +106,13 @@ work_in_generation(const Maxsim *maxsim, const SearchParams *params, int generat
 	double entries = selector_entries(batch->selector, generation);
 	double in_probes =
 		entries * params->first_probes / batch->reader->generations[generation].model->lists;
-	double kept = Max(in_probes * KEPT_SHARE, FEWEST_KEPT + maxsim_rows_expected(maxsim->options));
+	bool is_widest = params->first_probes >= params->max_probes;
+	bool is_last = is_widest || maxsim->options->probes > 0 || maxsim->options->refine > 0;
+	double kept = Max(in_probes * (is_last ? KEPT_SHARE_AT_LAST : KEPT_SHARE),
+					  FEWEST_KEPT + maxsim_rows_expected(maxsim->options));
 
 	return (StageWork){params->first_probes, params->every_list ? entries : in_probes,
-					   ceil(Min(kept, (double) MOST_KEPT_BY_A_QUERY / query->count)),
-					   params->first_probes >= params->max_probes};
+					   ceil(Min(kept, (double) MOST_KEPT_BY_A_QUERY / query->count)), is_widest};
 }
 
 StageWork
