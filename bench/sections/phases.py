@@ -55,7 +55,7 @@ def sampled_stacks(pid: int, job: Callable[[], object]) -> list[list[str]]:
 def peak_rates() -> tuple[float, float]:
     """Return this core's float products and bytes from memory in a microsecond."""
     square, long = np.ones((2000, 2000), np.float32), np.ones(1 << 27, np.float32)
-    multiplying = min(seconds(lambda: square @ square) for _ in range(5))
+    multiplying = min(seconds(lambda: square @ square) for _ in range(20))
     reading = min(seconds(lambda: long @ long) for _ in range(5))
     return len(square) ** 3 / multiplying / 1e6, long.nbytes / reading / 1e6
 

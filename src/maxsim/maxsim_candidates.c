@@ -21,9 +21,9 @@
  */
 #define FIRST_PROBES 12
 
-/* It keeps at most this share of the entries in so many average lists; more if it cannot widen. */
-#define KEPT_SHARE 0.3
-#define KEPT_SHARE_AT_LAST 0.8
+/* It keeps at most this share of the entries in so many average lists; less at a first try. */
+#define KEPT_SHARE 0.8
+#define KEPT_SHARE_AT_FIRST 0.3
 #define FEWEST_KEPT 64
 #define MOST_KEPT_BY_A_QUERY (512 * 1024)
 
@@ -99,7 +99,7 @@ stage_params(const Maxsim *maxsim, int stage, int generation)
 }
 
 static StageWork
-work_in_generation(const Maxsim *maxsim, const SearchParams *params, int generation,
+work_in_generation(const Maxsim *maxsim, int stage, const SearchParams *params, int generation,
 				   const Vectors *query)
 {
 	const Batch *batch = maxsim->batch;
@@ -107,8 +107,9 @@ work_in_generation(const Maxsim *maxsim, const SearchParams *params, int generat
 	double in_probes =
 		entries * params->first_probes / batch->reader->generations[generation].model->lists;
 	bool is_widest = params->first_probes >= params->max_probes;
-	bool is_last = is_widest || maxsim->options->probes > 0 || maxsim->options->refine > 0;
-	double kept = Max(in_probes * (is_last ? KEPT_SHARE_AT_LAST : KEPT_SHARE),
+	bool is_first_try =
+		stage == 0 && !is_widest && maxsim->options->probes == 0 && maxsim->options->refine == 0;
+	double kept = Max(in_probes * (is_first_try ? KEPT_SHARE_AT_FIRST : KEPT_SHARE),
 					  FEWEST_KEPT + maxsim_rows_expected(maxsim->options));
 
 	return (StageWork){params->first_probes, params->every_list ? entries : in_probes,
@@ -123,7 +124,7 @@ maxsim_stage_work(const Maxsim *maxsim, int stage, const Vectors *query)
 	for (int g = 0; g < maxsim->batch->reader->generation_count; g++)
 	{
 		SearchParams params = stage_params(maxsim, stage, g);
-		StageWork work = work_in_generation(maxsim, &params, g, query);
+		StageWork work = work_in_generation(maxsim, stage, &params, g, query);
 
 		total = (StageWork){total.probes + work.probes, total.scanned + work.scanned,
 							total.kept + work.kept, total.is_widest && work.is_widest};
@@ -156,8 +157,8 @@ scan_generation(const Maxsim *maxsim, MaxsimQuery *const *queries, Batch *scan, 
 	for (int v = 0; v < scan->query_count; v++)
 	{
 		QueryState *vector = &scan->queries[v];
-		StageWork work =
-			work_in_generation(maxsim, &params, generation, queries[vector->number]->value);
+		StageWork work = work_in_generation(maxsim, maxsim->stage, &params, generation,
+											queries[vector->number]->value);
 
 		vector->candidates = (Candidates){0};
 		candidates_start(&vector->candidates, (int) work.kept, 0,
