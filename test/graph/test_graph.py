@@ -67,7 +67,8 @@ def test_a_batch_equals_its_queries_under_any_strategy(conn, rng):
     rows, queries = make_linked(conn, rng, extra=300)
     load(conn, rows[ROWS:], ROWS, tag=np.ones(300, int))
     conn.execute("DELETE FROM items WHERE id % 25 = 0")
-    for arguments in ({}, {"filter": "tag <> 7"}, {"probes": 2}, {"max_distance": 2.0}):
+    filtered = {"filter": "tag <> 7", "filter_strategy": "recheck"}  # "auto" may scan so few rows
+    for arguments in ({}, filtered, {"probes": 2}, {"max_distance": 2.0}):
         assert steps(conn, queries, **arguments) > 1
         together = search(conn, queries[:60], **arguments)
         assert together == [search(conn, query[None], **arguments)[0] for query in queries[:60]]
