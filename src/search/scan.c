@@ -146,6 +146,8 @@ scan_probe_sets(Batch *batch, const RowSet *mask, const RowSet *refused)
 {
 	Scanner *scanner = batch->scanner;
 
+	if (batch->active_count == 0)
+		return;
 	if (scanner == NULL)
 	{
 		batch->scanner = scanner = palloc0(sizeof(Scanner));

@@ -119,3 +119,19 @@ def test_the_operands_do_not_commute(conn, rng):
     assert backwards != np.argsort(maxsim(rows, query[None])[0])[:10].tolist()
     found = conn.execute("SELECT id FROM items ORDER BY %s <@#> v LIMIT 10", [query])
     assert [row[0] for row in found] == backwards
+
+
+@pytest.mark.parametrize("quantizer", ["flat", "pq4"])
+def test_a_query_of_zero_vectors_ties_with_a_keys_rows(conn, quantizer):
+    """It has no vector to scan for."""
+    conn.execute(
+        f"""CREATE TABLE texts AS SELECT i AS id, i % 3 AS tenant,
+                ARRAY[[i % 7, i % 11], [i % 13, 1]]::real[] AS v FROM generate_series(1, 1500) i;
+            CREATE INDEX ON texts USING batchivf (tenant, v array_maxsim_ops)
+                WITH (quantizer = {quantizer}, lists = 16)"""
+    )
+    found = conn.execute(
+        """SELECT distance, (item).tenant FROM batchivf_search(NULL::texts, 'v', '{{0,0},{0,0}}',
+           k => 5, filter => 'tenant = 1', probes => 16, refine => 1000)"""
+    )
+    assert found.fetchall() == [(0, 1)] * 5
