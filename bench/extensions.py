@@ -54,6 +54,9 @@ class Batchivf(System):
     def info(self, column: str) -> object:
         return value(self.client.conn, f"SELECT {column} FROM batchivf_info('{self.table}_index')")
 
+    def stat(self, field: str) -> object:
+        return value(self.client.conn, f"SELECT batchivf_stats('{self.table}_index') -> %s", field)
+
     def ladders(self) -> Iterator[list[Setting]]:
         yield [{"recall": recall} for recall in RECALLS]
         lists = int(str(self.info("lists")))

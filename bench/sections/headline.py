@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from bench.database import value
 from bench.datasets import Dataset
 from bench.extensions import Batchivf, Hnsw, Ivfflat
 from bench.libraries import Faiss, FaissReduced, Lance, Library, Lorann, Scann, SymphonyQG
@@ -141,12 +140,10 @@ def ratio_row(data: Dataset, results: Results, many: Results) -> Row:
 
 def default_row(ours: Batchivf, results: Results, default: Point) -> Row:
     swept = results.best(ours.name, USUAL) or default
-    stats = f"batchivf_stats('{ours.table}_index')"
-    nodes = value(ours.client.conn, f"SELECT s -> 'graph_nodes' FROM {stats} s")
     return {
         "data": ours.data.name,
         "index": f"{ours.info('quantizer')}, {ours.info('lists')} lists",
-        "graph": "yes" if nodes else "no",
+        "graph": "yes" if ours.stat("graph_nodes") else "no",
         "recall": recall_target(default.recall, at_most=0.975),
         "q/s": default.qps,
         "of the best at 0.95": Target(default.qps / swept.qps, 0.8),

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from bench.client import npy
-from bench.database import value
 from bench.extensions import Batchivf
 from bench.report import Row
 from bench.run import Run
@@ -74,8 +73,7 @@ def work_for_a_query(system: Batchivf) -> dict[str, float]:
 def limits(system: Batchivf, work: dict[str, float]) -> dict[str, float]:
     """An instruction does twice as many 16-bit products as float ones, or thrice the lookups."""
     products, memory = peak_rates()
-    stats = f"batchivf_stats('{system.table}_index')"
-    code = int(str(value(system.client.conn, f"SELECT s -> 'code_bytes' FROM {stats} s")))
+    code = int(str(system.stat("code_bytes")))
     dimensions, steps = system.data.dimensions, work["Graph Steps"]
     return {
         "route": int(str(system.info("lists"))) * dimensions / (2 * products),

@@ -22,7 +22,8 @@ def test_the_answers_are_those_from_memory(make_cluster, rng, direct):
 
     cluster.restart({"shared_buffers": "12MB"} | ({"debug_io_direct": "data"} if direct else {}))
     with cluster.connect() as conn:
-        conn.execute("SELECT pg_stat_reset_shared('io')" if direct else "")
+        if direct:
+            conn.execute("SELECT pg_stat_reset_shared('io')")
         assert search(conn, vectors[:300]) == expected
         if direct:
             conn.execute("SELECT pg_stat_force_next_flush()")
