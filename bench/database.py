@@ -21,7 +21,6 @@ from tools.vectors import Connection, copy_rows
 
 # One core unless a section asks for more, and room for every index in memory.
 SETTINGS: Settings = {
-    "autovacuum": "off",
     "checkpoint_timeout": "1h",
     "maintenance_work_mem": "2GB",
     "max_parallel_maintenance_workers": 0,

@@ -26,11 +26,14 @@ T = TypeVar("T")
 
 SUPERUSER = "postgres"
 DEFAULT_SETTINGS: Settings = {
+    # A worker's snapshot would now and then keep a VACUUM from removing the rows just deleted.
+    "autovacuum": "off",
     "fsync": "off",
     "jit": "off",
     "listen_addresses": "",
     "max_wal_size": "4GB",
 }
+EAGER_AUTOVACUUM: Settings = {"autovacuum": "on", "autovacuum_naptime": "1s"}
 
 
 def wait_until(condition: Callable[[], T], what: str, timeout: float = 120) -> T:

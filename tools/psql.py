@@ -11,7 +11,7 @@ from tools.server import Server
 
 def main() -> int:
     cluster = Cluster(Server.find(flavor=os.environ.get("FLAVOR", "plain")).install())
-    cluster.start(own_session=True).execute("CREATE EXTENSION batchivf")
+    cluster.start({"autovacuum": "on"}, own_session=True).execute("CREATE EXTENSION batchivf")
     signal.signal(signal.SIGINT, lambda *_: None)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda *_: sys.exit(1))

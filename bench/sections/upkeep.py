@@ -11,11 +11,11 @@ from bench.extensions import Batchivf
 from bench.report import Row, Target, recall_target
 from bench.run import Run
 from bench.sweep import Sweep, System, retime, seconds
-from tools.cluster import Cluster, wait_until
+from tools.cluster import EAGER_AUTOVACUUM, Cluster, wait_until
 from tools.vectors import copy_rows
 
 # Autovacuum keeps its defaults, except that it looks for work every second.
-AUTOVACUUM = {"autovacuum": "on", "autovacuum_naptime": "1s", "autovacuum_work_mem": "64MB"}
+AUTOVACUUM = {**EAGER_AUTOVACUUM, "autovacuum_work_mem": "64MB"}
 DRIFT_ROWS = 400_000
 CHURN_ROWS = 200_000
 CHURN_ROUNDS = 10

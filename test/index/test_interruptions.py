@@ -11,7 +11,7 @@ from support.sql import debug_messages, scalar
 from support.tables import create_table, load
 from support.truth import assert_exact, plain_ids
 
-from tools.cluster import wait_until
+from tools.cluster import EAGER_AUTOVACUUM, wait_until
 from tools.vectors import clustered
 
 FAILED = 'could not finish maintenance of index "items_idx"'
@@ -92,7 +92,7 @@ def test_vacuum_can_be_cancelled_during_upkeep(connect, rng, workers):
 def test_autovacuum_keeps_its_statistics_when_upkeep_ends_early(make_cluster, rng, ending):
     limit = "1MB" if ending == "error" else -1
     cluster = make_cluster(
-        {"autovacuum_naptime": "1s", "deadlock_timeout": "50ms", "temp_file_limit": limit}
+        {**EAGER_AUTOVACUUM, "deadlock_timeout": "50ms", "temp_file_limit": limit}
     )
     conn, inserter = cluster.connect(), cluster.connect()
     create_untrained(conn, clustered(rng, 6_000, 64))

@@ -8,7 +8,7 @@ from support.sql import debug_messages, scalar
 from support.tables import create_table, load
 from support.truth import assert_exact, default_recall
 
-from tools.cluster import wait_until
+from tools.cluster import EAGER_AUTOVACUUM, wait_until
 from tools.vectors import clustered
 
 
@@ -27,7 +27,7 @@ def assert_as_good_as_new(conn, queries, vectors, first_id=0):
 @pytest.mark.stress
 @pytest.mark.parametrize("start", ["empty", "200 rows", "truncated"])
 def test_autovacuum_makes_an_early_index_fast(make_cluster, rng, scale, start):
-    conn = make_cluster({"autovacuum_naptime": "1s"}).connect()
+    conn = make_cluster(EAGER_AUTOVACUUM).connect()
     queries, vectors = np.split(
         clustered(rng, (10_000 if scale == 1 else 100_000) + 200, 24), [200]
     )
@@ -50,7 +50,7 @@ def test_autovacuum_makes_an_early_index_fast(make_cluster, rng, scale, start):
 
 
 def test_autovacuum_trains_a_table_too_small_for_it_to_vacuum(make_cluster, rng):
-    conn = make_cluster({"autovacuum_naptime": "1s"}).connect()
+    conn = make_cluster(EAGER_AUTOVACUUM).connect()
     create_table(conn, options="autovacuum_enabled = on")
     create_index(conn)
     load(conn, clustered(rng, 600, 8))

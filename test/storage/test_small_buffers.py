@@ -11,7 +11,7 @@ READS = """SELECT sum(reads), sum(read_bytes) FROM pg_stat_io
 
 @pytest.mark.parametrize("direct", [False, True])
 def test_the_answers_are_those_from_memory(make_cluster, rng, direct):
-    cluster = make_cluster({"max_connections": 8, "autovacuum": "off"})
+    cluster = make_cluster({"max_connections": 8})
     if direct and cluster.server.version < 18:
         pytest.skip("reads are counted in bytes from PostgreSQL 18")
     vectors = curved(rng, 20_300, 256)

@@ -20,7 +20,7 @@ from tools.released import RELEASES
 from tools.vectors import clustered
 
 # Nothing is checkpointed, so that recovery has all of the release's WAL to replay.
-SETTINGS = {"autovacuum": "off", "checkpoint_timeout": "1d", "bgwriter_lru_maxpages": 0}
+SETTINGS = {"checkpoint_timeout": "1d", "bgwriter_lru_maxpages": 0}
 
 MEMBERS = """(SELECT classid, objid FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
               WHERE extname LIKE 'batchivf%' AND deptype = 'e')"""

@@ -14,7 +14,6 @@ from tools.differential.comparison import Row, number
 from tools.differential.schemas import Schema, preamble
 
 CLUSTER_SETTINGS = {
-    "autovacuum": "off",
     "max_parallel_workers_per_gather": 0,
     "max_parallel_maintenance_workers": 0,
     "log_min_error_statement": "panic",
