@@ -78,23 +78,6 @@ read_bytes(const Graph *graph, const Stream *stream, uint64 position, Size size,
 		   !reader_is_stale(graph->reader);
 }
 
-/* Announce the pages of a range, and prefetch their heads and up to "most" of its bytes in each. */
-static inline void
-prefetch_bytes(const Graph *graph, const Stream *stream, uint64 position, Size size, Size most)
-{
-	while (size > 0)
-	{
-		PageOffset spot = stream_locate(graph->store, stream, position);
-		Size piece = Min(size, PAYLOAD_BYTES - spot.offset);
-
-		store_read_ahead(graph->store, spot.page.block);
-		recent_prefetch(&graph->store->recent, spot.page.block, sizeof(PageHead) + spot.offset,
-						Min(piece, most));
-		position += piece;
-		size -= piece;
-	}
-}
-
 bool
 graph_list_nodes(const Graph *graph, uint32 list, ListNodes *nodes)
 {
@@ -121,44 +104,10 @@ graph_read_homes(const Graph *graph, uint32 first_node, uint32 count, uint32 *ho
 					  sizeof(uint32) * count, homes);
 }
 
-static inline uint64
-block_position(const Graph *graph, uint32 home)
-{
-	return graph->blocks_start + (uint64) home * graph->block_bytes;
-}
-
-void
-graph_announce_block(const Graph *graph, uint32 home)
-{
-	prefetch_bytes(graph, &graph->stream, block_position(graph, home), graph->block_bytes, 1);
-}
-
-void
-graph_queue_prefetch(const Graph *graph, uint32 home, PrefetchQueue *queue)
-{
-	PageOffset spot = stream_locate(graph->store, &graph->stream, block_position(graph, home));
-	uint32 pages = Min(graph->stream.pages - spot.page.sequence, PREFETCH_QUEUE_PARTS);
-
-	queue->part_bytes = PAYLOAD_BYTES;
-	queue->offset = spot.offset - spot.offset % CACHE_LINE;
-	queue->left = queue->part = 0;
-	for (uint32 i = 0; i < pages && i * PAYLOAD_BYTES < spot.offset + graph->block_bytes; i++)
-	{
-		const char *page = recent_address(&graph->store->recent,
-										  stream_block(&graph->stream, spot.page.sequence + i));
-
-		if (page == NULL)
-			return;
-		queue->parts[i] = page + sizeof(PageHead);
-		queue->left =
-			Min((i + 1) * PAYLOAD_BYTES, spot.offset + graph->block_bytes) - queue->offset;
-	}
-}
-
 bool
 graph_read_block(const Graph *graph, uint32 home, uint8 *block)
 {
-	return read_bytes(graph, &graph->stream, block_position(graph, home), graph->block_bytes,
+	return read_bytes(graph, &graph->stream, graph_block_position(graph, home), graph->block_bytes,
 					  block);
 }
 
@@ -196,29 +145,40 @@ graph_open_node(const Graph *graph, VectorRef node)
 	return list_of(graph, node) != NULL;
 }
 
+typedef struct RowReading
+{
+	const Graph *graph;
+	const VectorRef *nodes;
+	ItemPointerData *rows;
+} RowReading;
+
+static ItemSpot
+locate_row(void *arg, int at)
+{
+	const RowReading *reading = arg;
+	VectorRef node = reading->nodes[at];
+	const ListView *view = reader_list(reading->graph->reader, 0, (int) vector_ref_list(node));
+
+	return spot_in_stream(reading->graph->store, &view->packed,
+						  listview_row_position(view, vector_ref_place(node)),
+						  sizeof(ItemPointerData));
+}
+
+static void
+copy_row(void *arg, int at, const char *row)
+{
+	memcpy(&((RowReading *) arg)->rows[at], row, sizeof(ItemPointerData));
+}
+
 bool
 graph_read_rows(const Graph *graph, const VectorRef *nodes, int count, ItemPointerData *rows)
 {
-	int announced = 0;
+	RowReading reading = {graph, nodes, rows};
 
 	for (int i = 0; i < count; i++)
-	{
-		const ListView *view;
-
-		for (; i % PREFETCH_BURST == 0 && announced < Min(i + 2 * PREFETCH_BURST, count);
-			 announced++)
-		{
-			if ((view = list_of(graph, nodes[announced])) == NULL)
-				return false;
-			prefetch_bytes(graph, &view->packed,
-						   listview_row_position(view, vector_ref_place(nodes[announced])),
-						   sizeof(ItemPointerData), sizeof(ItemPointerData));
-		}
-		view = list_of(graph, nodes[i]);
-		if (view == NULL || !read_bytes(graph, &view->packed,
-										listview_row_position(view, vector_ref_place(nodes[i])),
-										sizeof(ItemPointerData), &rows[i]))
+		if (!graph_open_node(graph, nodes[i]))
 			return false;
-	}
-	return true;
+	gather_items(graph->store,
+				 &(ScatteredItems){count, sizeof(ItemPointerData), &reading, locate_row, copy_row});
+	return !reader_is_stale(graph->reader);
 }

@@ -72,7 +72,7 @@ graph_block_bytes(const Model *model)
 }
 
 static inline BlockLinks *
-graph_block_links(const Model *model, uint8 *block)
+graph_block_links(const Model *model, const uint8 *block)
 {
 	return (BlockLinks *) (block + (Size) BLOCK_ROWS * model->code_bytes);
 }
@@ -147,9 +147,12 @@ extern WalkPoint graph_point_for(const Graph *graph, int64 k, double recall);
 extern bool graph_list_nodes(const Graph *graph, uint32 list, ListNodes *nodes);
 extern bool graph_read_homes(const Graph *graph, uint32 first_node, uint32 count, uint32 *homes);
 
-/* Say well before that a block will be read, prefetch it shortly before, and then copy it out. */
-extern void graph_announce_block(const Graph *graph, uint32 home);
-extern void graph_queue_prefetch(const Graph *graph, uint32 home, PrefetchQueue *queue);
+static inline uint64
+graph_block_position(const Graph *graph, uint32 home)
+{
+	return graph->blocks_start + (uint64) home * graph->block_bytes;
+}
+
 extern bool graph_read_block(const Graph *graph, uint32 home, uint8 *block);
 
 /* Open a node's list, so that its vector can be read. */

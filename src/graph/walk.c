@@ -2,7 +2,7 @@
  * walk.c
  *	  Several walks at once, so that one's blocks come from memory while another's are scored.
  *
- * A walk chooses a few steps at a time, from its own rows alone.  So its path does not depend on
+ * In each round a walk chooses a few steps, from its own rows alone.  So its path does not depend on
  * the walks beside it.  The constants here are judgements.
  */
 #include "postgres.h"
@@ -16,12 +16,8 @@
 #include "model/codes.h"
 #include "model/costs.h"
 
-#define WALKS_AT_ONCE 8
+#define WALKS_AT_ONCE 16
 #define WIDEST 16
-#define QUEUE_LENGTH (WALKS_AT_ONCE * WIDEST)
-
-/* How many steps before its own a block is prefetched. */
-#define STEPS_AHEAD 2
 
 /* The further a query's neighbours lie, the more of them a reach misses, so it grows with that. */
 #define MOST_DOUBLINGS 4.0f
@@ -39,7 +35,6 @@ typedef struct Step
 {
 	Walk *walk;
 	uint32 home;
-	bool last; /* of those that the walk chose together */
 } Step;
 
 typedef struct Walker
@@ -49,17 +44,9 @@ typedef struct Walker
 	const WalkSource *source;
 	int width;
 
-	/* A ring.  The counts only rise. */
-	Step queue[QUEUE_LENGTH];
-	uint32 queued;
-	uint32 prefetched;
-	uint32 taken;
+	Step steps[WALKS_AT_ONCE * WIDEST]; /* of this round */
+	int step_count;
 
-	/* A later step's block.  Asking for it all at once would stall the processor. */
-	PrefetchQueue ahead;
-	Size pace;
-
-	uint8 *block;
 	int16 *panel;
 	Scratch room;
 } Walker;
@@ -187,12 +174,25 @@ meet_row(Walk *walk, Link link, float estimate, float error)
 	return at;
 }
 
-static void
-score_block(Walker *walker, Walk *walk)
+static ItemSpot
+locate_step(void *arg, int step)
 {
+	const Walker *walker = arg;
+	const Graph *graph = walker->graph;
+
+	return spot_in_stream(graph->store, &graph->stream,
+						  graph_block_position(graph, walker->steps[step].home), graph->block_bytes);
+}
+
+static void
+take_step(void *arg, int step, const char *bytes)
+{
+	const Walker *walker = arg;
+	Walk *walk = walker->steps[step].walk;
+	const uint8 *codes = (const uint8 *) bytes;
 	const Model *model = walker->graph->model;
-	const BlockLinks *block = graph_block_links(model, walker->block);
-	const float *scales = ((const RowTerms *) walker->block)->scale;
+	const BlockLinks *block = graph_block_links(model, codes);
+	const float *scales = ((const RowTerms *) codes)->scale;
 	float product = (float) kernels()->byte_sum(block->anchor, walk->point->elements, model->dims) *
 					block->unit * walk->point->unit;
 	float base = pretransform_is_ip(model->transform)
@@ -204,12 +204,8 @@ score_block(Walker *walker, Walk *walk)
 	float scores[BLOCK_ROWS] pg_attribute_aligned(32);
 	uint32 hits;
 
-	prefetch_step(&walker->ahead, walker->pace);
-	codes_score(model, walker->block, codes_open_block(model, walker->block, walker->panel), &table,
+	codes_score(model, codes, codes_open_block(model, codes, walker->panel), &table,
 				&lane, 1, scores, &hits);
-	prefetch_step(&walker->ahead, walker->pace);
-	if (walk->count + BLOCK_ROWS > walk->capacity)
-		grow(walk);
 
 	/* The block's own nodes are noted in any case, so that none leads here again. */
 	for (hits = (hits | block->members) & block->used; hits != 0; hits &= hits - 1)
@@ -219,7 +215,6 @@ score_block(Walker *walker, Walk *walk)
 		int at =
 			meet_row(walk, block->links[slot], scores[slot] + walk->margin * own_error, own_error);
 
-		prefetch_step(&walker->ahead, 2 * CACHE_LINE);
 		walk->open[at] = block->members >> slot & 1 ? INFINITY : walk->open[at];
 	}
 }
@@ -246,16 +241,15 @@ update_limit(const Walker *walker, Walk *walk)
 }
 
 static void
-queue_step(Walker *walker, uint32 first, Walk *walk, uint32 home)
+queue_step(Walker *walker, int first, Walk *walk, uint32 home)
 {
-	for (uint32 i = first; i != walker->queued; i++)
-		if (walker->queue[i % QUEUE_LENGTH].home == home)
+	for (int i = first; i < walker->step_count; i++)
+		if (walker->steps[i].home == home)
 			return;
 	for (int i = 0; i < walk->barred_count; i++)
 		if (walk->barred[i] == home)
 			return;
-	walker->queue[walker->queued++ % QUEUE_LENGTH] = (Step){walk, home, false};
-	graph_announce_block(walker->graph, home);
+	walker->steps[walker->step_count++] = (Step){walk, home};
 	walk->steps++;
 }
 
@@ -265,7 +259,7 @@ choose_steps(Walker *walker, Walk *walk)
 {
 	Size room = walk->capacity + SELECT_SLACK;
 	int32 *within = scratch_reserve(&walker->room, CurrentMemoryContext, sizeof(int32) * 4 * room);
-	uint32 first = walker->queued;
+	int first = walker->step_count;
 	int count;
 
 	update_limit(walker, walk);
@@ -289,9 +283,10 @@ choose_steps(Walker *walker, Walk *walk)
 		queue_step(walker, first, walk, link_home(walk->links[within[i]]));
 		walk->open[within[i]] = INFINITY;
 	}
-	if (walker->queued == first)
+	if (walker->step_count == first)
 		return choose_steps(walker, walk);
-	walker->queue[(walker->queued - 1) % QUEUE_LENGTH].last = true;
+	while (walk->count + BLOCK_ROWS * (walker->step_count - first) > walk->capacity)
+		grow(walk);
 	return true;
 }
 
@@ -313,7 +308,7 @@ bar_best_homes(Walk *walk, int count)
 }
 
 /* Fill a place with the next walk that has a step to take, if there is one. */
-static void
+static bool
 start_walk(Walker *walker, Walk *walk)
 {
 	const WalkSource *source = walker->source;
@@ -324,50 +319,46 @@ start_walk(Walker *walker, Walk *walk)
 			clear_slots(walk);
 		walk->count = walk->steps = 0;
 		if (!source->start(source->arg, walk))
-			return;
+			return false;
 		if (walker->params->barred > 0)
 			bar_best_homes(walk, walker->params->barred);
 		if (choose_steps(walker, walk))
-			return;
+			return true;
 		source->finish(source->arg, walk);
 	}
+	return false;
 }
 
 void
 walk_all(const Graph *graph, const WalkParams *params, const WalkSource *source)
 {
 	Walk walks[WALKS_AT_ONCE] = {0};
+	Walk *busy[WALKS_AT_ONCE];
+	int count = 0;
 	Walker walker = {.graph = graph,
 					 .params = params,
 					 .source = source,
-					 .pace = TYPEALIGN(CACHE_LINE, graph->block_bytes / 6),
 					 .width = Min(4 + params->k / 8, WIDEST),
-					 .block = palloc_cache_aligned(graph->block_bytes),
 					 .panel = palloc_cache_aligned(codes_panel_bytes(graph->model))};
 
-	for (int i = 0; i < WALKS_AT_ONCE; i++)
-		start_walk(&walker, &walks[i]);
-	while (walker.taken != walker.queued)
+	for (; count < WALKS_AT_ONCE && start_walk(&walker, &walks[count]); count++)
+		busy[count] = &walks[count];
+	while (count > 0)
 	{
-		Step step = walker.queue[walker.taken % QUEUE_LENGTH];
+		int left = 0;
 
-		while (walker.prefetched != walker.queued &&
-			   walker.prefetched - walker.taken <= STEPS_AHEAD)
+		gather_items(graph->store, &(ScatteredItems){walker.step_count, graph->block_bytes, &walker,
+											 locate_step, take_step});
+		walker.step_count = 0;
+		for (int i = 0; i < count && !reader_is_stale(graph->reader); i++)
 		{
-			prefetch_step(&walker.ahead, walker.ahead.left);
-			graph_queue_prefetch(graph, walker.queue[walker.prefetched++ % QUEUE_LENGTH].home,
-								 &walker.ahead);
+			bool goes_on = choose_steps(&walker, busy[i]);
+
+			if (!goes_on)
+				source->finish(source->arg, busy[i]);
+			if (goes_on || start_walk(&walker, busy[i]))
+				busy[left++] = busy[i];
 		}
-		prefetch_step(&walker.ahead, walker.pace);
-		walker.taken++;
-		if (!graph_read_block(graph, step.home, walker.block))
-			return;
-		prefetch_step(&walker.ahead, walker.pace);
-		score_block(&walker, step.walk);
-		if (step.last && !choose_steps(&walker, step.walk))
-		{
-			source->finish(source->arg, step.walk);
-			start_walk(&walker, step.walk);
-		}
+		count = graph->reader->stale ? 0 : left;
 	}
 }

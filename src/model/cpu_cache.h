@@ -6,6 +6,7 @@
 #define BATCHIVF_CPU_CACHE_H
 
 #define CACHE_LINE 64
+#define MEMORY_PAGE 4096
 
 /*
  * How many pages are prefetched together.  Locking a buffer waits until earlier prefetches
@@ -20,6 +21,15 @@ prefetch_range(const void *start, Size bytes)
 {
 	for (Size at = 0; at < bytes; at += CACHE_LINE)
 		__builtin_prefetch((const char *) start + at, 0, 2);
+}
+
+/* Into the first-level cache: every line that has some of these bytes. */
+static inline void
+prefetch_for_now(const char *start, Size bytes)
+{
+	for (const char *at = start - (uintptr_t) start % CACHE_LINE; at < start + bytes;
+		 at += CACHE_LINE)
+		__builtin_prefetch(at);
 }
 
 /* Memory that will be read next, and is prefetched a little at a time during other work. */

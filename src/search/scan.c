@@ -6,7 +6,7 @@
 
 #include "search/scanner.h"
 
-/* How many lists ahead the reader is told what is coming, unless it asks for more. */
+/* The reader is told of up to so many lists ahead, half of them at a time, unless it asks for more. */
 #define LISTS_AHEAD 8
 
 /* The block that has the first of them may have some nodes too. */
@@ -97,6 +97,20 @@ look_ahead(Scanner *scanner, int at)
 }
 
 static void
+open_probed_lists(const Scanner *scanner)
+{
+	const Batch *batch = scanner->batch;
+	const TaskList *probes = &scanner->probes;
+	uint32 *lists = palloc(sizeof(uint32) * Min(probes->count, batch->view->model->lists));
+	int count = 0;
+
+	for (int at = 0; at < probes->count; at = end_of_list(probes, at))
+		lists[count++] = (uint32) probes->tasks[at].key;
+	reader_open_lists(batch->reader, batch->generation, lists, count);
+	pfree(lists);
+}
+
+static void
 scan_probed_lists(Scanner *scanner)
 {
 	Batch *batch = scanner->batch;
@@ -114,12 +128,16 @@ scan_probed_lists(Scanner *scanner)
 				query->probe_set[p].score;
 	}
 	tasks_sort(probes);
+	if (batch->params.route == ROUTE_LISTS)
+		open_probed_lists(scanner);
 
 	for (int at = 0; at < probes->count && !batch->reader->stale;
 		 at += scanner->member_count, lead--)
 	{
+		int most = lead <= LISTS_AHEAD / 2 ? LISTS_AHEAD : 0;
+
 		for (; announced < probes->count &&
-			   (lead <= LISTS_AHEAD ||
+			   (lead <= most ||
 				(batch->params.route == ROUTE_LISTS && reader_wants_notice(batch->reader)));
 			 lead++)
 		{

@@ -123,27 +123,31 @@ generation_open_buckets(const Generation *generation, Generation *buckets)
  * after it was attached would miss entries that repacking moved into them.
  */
 bool
+generation_hide_run(Generation *generation, ListEntry *entry)
+{
+	if (!generation->data.building)
+		return true;
+	if (entry->repacked)
+	{
+		store_mismatch(generation->store, generation->directory.first, "lists a run too early");
+		return false;
+	}
+	entry->packed = (RunRef){0};
+	entry->packed_count = entry->packed_dead = 0;
+	return true;
+}
+
+bool
 generation_read_lists(Generation *generation, int first, int count, ListEntry *out)
 {
-	Store *store = generation->store;
+	bool sound;
 
 	Assert(first >= 0 && first + count <= (int) generation->data.lists);
-	if (!stream_read(store, &generation->directory, first * sizeof(ListEntry),
-					 count * sizeof(ListEntry), out))
-		return false;
-
-	for (int i = 0; generation->data.building && i < count; i++)
-	{
-		if (out[i].repacked)
-		{
-			store_mismatch(store, generation->directory.first, "lists a run too early");
-			return false;
-		}
-		out[i].packed = (RunRef){0};
-		out[i].packed_count = 0;
-		out[i].packed_dead = 0;
-	}
-	return true;
+	sound = stream_read(generation->store, &generation->directory, first * sizeof(ListEntry),
+						count * sizeof(ListEntry), out);
+	for (int i = 0; sound && i < count; i++)
+		sound = generation_hide_run(generation, &out[i]);
+	return sound;
 }
 
 ListEntry *

@@ -47,6 +47,9 @@ extern RunRef generation_write_buckets(Store *store, const ListEntry *lists, con
 /* Copy consecutive entries out of the directory. */
 extern bool generation_read_lists(Generation *generation, int first, int count, ListEntry *out);
 
+/* What that does to each entry that it has read: a run is hidden until its generation is built. */
+extern bool generation_hide_run(Generation *generation, ListEntry *entry);
+
 /* Returns the entry to change; end with store_finish_edit. */
 extern ListEntry *generation_edit_list(Generation *generation, int list, PageEdit *edit);
 

@@ -15,13 +15,18 @@
 bool
 listview_open(Generation *generation, int list, ListView *view)
 {
+	*view = (ListView){.generation = generation};
+	return generation_read_lists(generation, list, 1, &view->entry) &&
+		   listview_open_entry(generation, view);
+}
+
+bool
+listview_open_entry(Generation *generation, ListView *view)
+{
 	Store *store = generation->store;
 	const PendingList *pending = &view->entry.pending;
 
-	*view = (ListView){.generation = generation};
-	if (!generation_read_lists(generation, list, 1, &view->entry))
-		return false;
-
+	view->generation = generation;
 	view->vectors_start = generation_vectors_start(generation, view->entry.packed_count);
 	if (pending->count > 0)
 	{
@@ -345,7 +350,7 @@ read_addresses(const ListView *view, uint64 place, int count, char *out)
 	memset(out, 0, count * generation->address_bytes);
 	for (Size i = 0; i < (Size) count; i++, position += bytes)
 	{
-		VectorSpot spot = spot_in_stream(generation->store, stream, position, bytes);
+		ItemSpot spot = spot_in_stream(generation->store, stream, position, bytes);
 		VectorAddress *address = (VectorAddress *) (out + i * generation->address_bytes);
 
 		address->stamp = stream->stamp;
@@ -367,7 +372,7 @@ visit_pages(const ListView *view, const char *addresses, int count,
 
 	for (Size i = 0; i < (Size) count; i++)
 	{
-		VectorSpot spot = spot_of_address(
+		ItemSpot spot = spot_of_address(
 			generation->store, (const VectorAddress *) (addresses + i * generation->address_bytes));
 		Size pages = stream_pages_for(spot.start.offset + generation->data.vector_bytes);
 
@@ -385,7 +390,7 @@ announce_page(void *store, BlockNumber block)
 static void
 read_by_address(Store *store, const VectorAddress *address, Size bytes, char *out)
 {
-	VectorSpot spot = spot_of_address(store, address);
+	ItemSpot spot = spot_of_address(store, address);
 
 	for (Size done = 0; done < bytes;)
 	{

@@ -8,6 +8,7 @@
 #ifndef BATCHIVF_LISTVIEW_H
 #define BATCHIVF_LISTVIEW_H
 
+#include "storage/gather.h"
 #include "storage/generation.h"
 
 /* An entry's place in its list: its number in the run, or among the pending plus this flag. */
@@ -16,10 +17,12 @@
 
 typedef struct ListView
 {
-	Generation *generation;
-	ListEntry entry;
-	uint64 vectors_start; /* in the packed run */
+	/* These share a cache line, since finding a packed vector takes no more. */
 	Stream packed;
+	uint64 vectors_start; /* in the packed run */
+	Generation *generation;
+
+	ListEntry entry;
 	Stream records;
 	Stream vectors;		 /* a page is known once its records have been read */
 	uint32 records_read; /* from the first on */
@@ -107,6 +110,9 @@ typedef struct Entry
 typedef void (*EntryVisitor)(void *arg, const Entry *entry);
 
 extern bool listview_open(Generation *generation, int list, ListView *view);
+
+/* The same, for a view whose entry has been read, and nothing else set. */
+extern bool listview_open_entry(Generation *generation, ListView *view);
 extern void listview_close(ListView *view);
 
 /* The cursor must be zeroed before its first use; it keeps its buffers until listview_end. */
@@ -185,47 +191,16 @@ listview_find_vector(const ListView *view, uint64 place, uint64 *position)
 	return &view->packed;
 }
 
-/* Where a vector starts, and the pages that it goes on to. */
-typedef struct VectorSpot
-{
-	PageOffset start;
-	const BlockNumber *blocks; /* from its first page on; NULL if they are consecutive */
-} VectorSpot;
-
-static inline VectorSpot
-spot_in_stream(const Store *store, const Stream *stream, uint64 position, Size bytes)
-{
-	PageOffset start = stream_locate(store, stream, position);
-
-	if (start.offset + bytes > PAYLOAD_BYTES)
-		stream_locate(store, stream, position + bytes - 1);
-	return (VectorSpot){start,
-						stream->blocks != NULL ? stream->blocks + start.page.sequence : NULL};
-}
-
-static inline VectorSpot
+static inline ItemSpot
 spot_of_address(const Store *store, const VectorAddress *address)
 {
 	if (unlikely(address->offset >= PAYLOAD_BYTES))
 		store_damaged(store->index, "The address of a vector in block %u is out of range.",
 					  address->blocks[0]);
-	return (VectorSpot){
+	return (ItemSpot){
 		{{address->blocks[0], (PageKind) address->kind, address->stamp, address->sequence},
 		 address->offset},
 		address->blocks};
-}
-
-/* The place of a vector's byte. */
-static inline PageOffset
-spot_advance(const VectorSpot *spot, Size bytes)
-{
-	PageOffset at = spot->start;
-	uint32 page = (uint32) ((at.offset + bytes) / PAYLOAD_BYTES);
-
-	at.page.block = spot->blocks != NULL ? spot->blocks[page] : at.page.block + page;
-	at.page.sequence += page;
-	at.offset = (at.offset + bytes) % PAYLOAD_BYTES;
-	return at;
 }
 
 #endif

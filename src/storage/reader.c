@@ -17,9 +17,11 @@
 /* The pages of a list's blocks that reader_prefetch_list asks for. */
 #define PREFETCH_LIST_PAGES 64
 
-/* The processor is asked for this much of a vector or a field, and follows on from there. */
-#define PREFETCH_BYTES ((Size) 4096)
+/* The processor is asked for this much of a field, and follows on from there. */
 #define PREFETCH_FIELD_BYTES ((Size) 1024)
+
+/* How many entries ahead of locating one its list's view is prefetched. */
+#define VIEWS_AHEAD 12
 
 typedef struct ReaderState
 {
@@ -35,28 +37,23 @@ typedef struct ReaderState
 	ListCursor cursor;
 	VectorRef cursor_list;
 	ListCursor spare; /* for reader_resolve, which may be called in the middle of a list */
-	char *stored;	  /* room for a vector that spans pages */
-	float *widened;	  /* room for one that is stored in half precision */
+	char *stored;	  /* room for a vector in its stored form */
+	float *widened;	  /* and for the same as floats */
 } ReaderState;
 
 /* A pass over the vectors of some entries, or over their addresses. */
 typedef struct Visit
 {
+	ReaderState *state;
 	const VectorRef *refs;
 	int count;
+	bool widen; /* they are vectors, to be visited as floats */
 	Size bytes; /* of each */
 	Size address_bytes;
 	char *addresses; /* room for each entry's; NULL unless one has an address */
 	VectorVisitor visit;
 	void *arg;
 } Visit;
-
-/* The page that reader_visit_vectors has locked. */
-typedef struct HeldPage
-{
-	Buffer buffer;
-	PageId id;
-} HeldPage;
 
 static void
 open_generation(ReaderState *state, int number)
@@ -107,20 +104,25 @@ reader_is_stale(Reader *reader)
 	return reader->stale |= reader->state->store.stale;
 }
 
+static inline ListView **
+place_of_view(const Reader *reader, ListView ***groups, uint32 list)
+{
+	ListView ***group = &groups[list / LIST_GROUP];
+
+	if (*group == NULL)
+		*group = MemoryContextAllocZero(reader->context, LIST_GROUP * sizeof(ListView *));
+	return &(*group)[list % LIST_GROUP];
+}
+
 /* A list is looked up in the directory once, so all walks and VectorRefs agree. */
 static ListView *
 open_once(Reader *reader, Generation *generation, ListView ***groups, uint32 list)
 {
-	MemoryContext context = reader->state->store.context;
-	ListView ***group = &groups[list / LIST_GROUP];
-	ListView **view;
+	ListView **view = place_of_view(reader, groups, list);
 
-	if (*group == NULL)
-		*group = MemoryContextAllocZero(context, LIST_GROUP * sizeof(ListView *));
-	view = &(*group)[list % LIST_GROUP];
 	if (*view == NULL)
 	{
-		*view = MemoryContextAlloc(context, sizeof(ListView));
+		*view = MemoryContextAlloc(reader->context, sizeof(ListView));
 		reader->stale |= !listview_open(generation, (int) list, *view);
 		reader->state->any_addressed |= list_is_addressed(&(*view)->entry);
 	}
@@ -133,6 +135,66 @@ open_list(Reader *reader, int generation, int list)
 	ReaderState *state = reader->state;
 
 	return open_once(reader, &state->generations[generation], state->groups[generation], list);
+}
+
+typedef struct Opening
+{
+	const Generation *generation;
+	const uint32 *lists;
+	char *views;
+} Opening;
+
+static inline ListView *
+opened_view(const Opening *opening, int at)
+{
+	return (ListView *) (opening->views + at * TYPEALIGN(CACHE_LINE, sizeof(ListView)));
+}
+
+static ItemSpot
+locate_entry(void *arg, int at)
+{
+	const Opening *opening = arg;
+
+	return spot_in_stream(opening->generation->store, &opening->generation->directory,
+						  opening->lists[at] * sizeof(ListEntry), sizeof(ListEntry));
+}
+
+static void
+copy_entry(void *arg, int at, const char *entry)
+{
+	memcpy(&opened_view(arg, at)->entry, entry, sizeof(ListEntry));
+}
+
+void
+reader_open_lists(Reader *reader, int generation, uint32 *lists, int count)
+{
+	ReaderState *state = reader->state;
+	Opening opening = {&state->generations[generation], lists};
+	int closed = 0;
+
+	for (int i = 0; i < count; i++)
+	{
+		lists[closed] = lists[i];
+		closed += *place_of_view(reader, state->groups[generation], lists[i]) == NULL;
+	}
+	if (closed == 0)
+		return;
+	opening.views = (char *) TYPEALIGN(
+		CACHE_LINE, MemoryContextAllocZero(reader->context,
+										   (closed + 1) * TYPEALIGN(CACHE_LINE, sizeof(ListView))));
+	gather_items(&state->store,
+				 &(ScatteredItems){closed, sizeof(ListEntry), &opening, locate_entry, copy_entry});
+	for (int i = 0; i < closed && !reader_is_stale(reader); i++)
+	{
+		ListView *view = opened_view(&opening, i);
+
+		*place_of_view(reader, state->groups[generation], lists[i]) = view;
+		if (generation_hide_run(&state->generations[generation], &view->entry))
+			listview_open_entry(&state->generations[generation], view);
+		state->any_addressed |= list_is_addressed(&view->entry);
+		recent_prefetch_slot(&state->store.recent, view->packed.first);
+	}
+	reader_is_stale(reader);
 }
 
 Store *
@@ -288,11 +350,14 @@ reader_prefetch_list(Reader *reader, int generation, int list)
 		return;
 	if (view->generation->data.code_bytes > 0)
 		bytes = Min(bytes, view->vectors_start);
-	for (uint32 i = 0; i < Min(stream_pages_for(view->packed.start + bytes), view->packed.pages);
-		 i++)
+	bytes += view->packed.start;
+	for (uint32 i = 0; i < Min(stream_pages_for(bytes), view->packed.pages); i++)
+	{
 		store_read_ahead(store, stream_block(&view->packed, i));
-	if (view->packed.pages > 0)
-		recent_prefetch(&store->recent, view->packed.first, 0, 0);
+		if (i < PREFETCH_QUEUE_PARTS)
+			recent_approach(&store->recent, stream_block(&view->packed, i),
+							Min(sizeof(PageHead) + bytes - i * PAYLOAD_BYTES, BLCKSZ));
+	}
 	if (view->entry.pending.count > 0)
 		store_read_ahead(store, view->entry.pending.head);
 }
@@ -351,14 +416,20 @@ view_of(const ReaderState *state, VectorRef ref)
 }
 
 /* Where a pass finds what it reads for one entry. */
-static inline VectorSpot
-locate(const ReaderState *state, const Visit *pass, int at)
+static ItemSpot
+locate(void *arg, int at)
 {
+	const Visit *pass = arg;
+	const ReaderState *state = pass->state;
 	VectorRef ref = pass->refs[at];
 	const ListView *view = view_of(state, ref);
 	const Stream *stream;
 	uint64 position;
 
+	__builtin_prefetch(view_of(state, pass->refs[Min(at + VIEWS_AHEAD, pass->count - 1)]));
+	if (!state->any_addressed && !(ref & PLACE_PENDING))
+		return spot_in_stream(&state->store, &view->packed,
+							  view->vectors_start + (uint32) ref * pass->bytes, pass->bytes);
 	if (pass->addresses != NULL && listview_is_addressed(view, ref))
 		return spot_of_address(
 			&state->store, (const VectorAddress *) (pass->addresses + at * pass->address_bytes));
@@ -404,139 +475,23 @@ reader_copy_vectors(Reader *reader, VectorRef first, int count, void *vectors)
 	}
 }
 
-static inline void
-let_go(HeldPage *held)
+static void
+visit_item(void *arg, int at, const char *item)
 {
-	if (held->buffer != InvalidBuffer)
-		UnlockReleaseBuffer(held->buffer);
-	held->buffer = InvalidBuffer;
-}
+	const Visit *pass = arg;
+	ReaderState *state = pass->state;
 
-/* The bytes at an offset in a page, which stays locked; NULL if the store is stale. */
-static inline const char *
-hold(Store *store, HeldPage *held, const PageOffset *spot, Size size)
-{
-	Size needed = spot->offset + size;
-
-	if (held->buffer == InvalidBuffer || held->id.block != spot->page.block ||
-		held->id.stamp != spot->page.stamp ||
-		((PageHeader) BufferGetPage(held->buffer))->pd_lower < sizeof(PageHead) + needed)
-	{
-		let_go(held);
-		CHECK_FOR_INTERRUPTS();
-		held->id = spot->page;
-		held->buffer = store_read(store, &spot->page, needed);
-		if (held->buffer == InvalidBuffer)
-			return NULL;
-	}
-	return page_payload(BufferGetPage(held->buffer)) + spot->offset;
-}
-
-/* A vector in its stored form, or an address: in its page, unless it spans several. */
-static inline const char *
-fetch_item(ReaderState *state, HeldPage *held, const VectorSpot *spot, Size bytes)
-{
-	Store *store = &state->store;
-
-	if (spot->start.offset + bytes <= PAYLOAD_BYTES)
-		return hold(store, held, &spot->start, bytes);
-
-	for (Size done = 0; done < bytes;)
-	{
-		PageOffset at = spot_advance(spot, done);
-		Size piece = Min(bytes - done, PAYLOAD_BYTES - at.offset);
-		const char *from = hold(store, held, &at, piece);
-
-		if (from == NULL)
-			return NULL;
-		memcpy(state->stored + done, from, piece);
-		done += piece;
-	}
-	return state->stored;
-}
-
-static inline void
-announce_item(Store *store, const VectorSpot *spot, Size bytes)
-{
-	store_read_ahead(store, spot->start.page.block);
-	for (Size done = PAYLOAD_BYTES - spot->start.offset; done < bytes; done += PAYLOAD_BYTES)
-		store_read_ahead(store, spot_advance(spot, done).page.block);
-}
-
-static inline void
-prefetch_item(const Store *store, const VectorSpot *spot, Size bytes, Size most)
-{
-	Size here = Min(bytes, PAYLOAD_BYTES - spot->start.offset);
-
-	recent_prefetch(&store->recent, spot->start.page.block, sizeof(PageHead) + spot->start.offset,
-					Min(here, most));
-	if (here < bytes)
-		recent_prefetch(&store->recent, spot_advance(spot, here).page.block, sizeof(PageHead),
-						Min(bytes - here, most));
-}
-
-/*
- * Locate a burst of items, and ask the disk and then the memory for their pages.  While pages are
- * being missed, the disk is told of many more.  Returns how many items it has been told of.
- */
-static int
-look_ahead(ReaderState *state, const Visit *pass, int first, int announced, VectorSpot *spots)
-{
-	Store *store = &state->store;
-	int count = Min(PREFETCH_BURST, pass->count - first);
-
-	for (int i = 0; i < count; i++)
-		spots[i] = locate(state, pass, first + i);
-	for (; announced < first + count; announced++)
-		announce_item(store, &spots[announced - first], pass->bytes);
-	for (; announced < pass->count && store_wants_notice(store); announced++)
-	{
-		VectorSpot spot = locate(state, pass, announced);
-
-		announce_item(store, &spot, pass->bytes);
-	}
-	for (int i = 0; i < count; i++)
-		prefetch_item(store, &spots[i], pass->bytes, 1);
-	return announced;
+	pass->visit(pass->arg, at,
+				pass->widen ? generation_widen(&state->generations[0], item, state->widened)
+							: (const float *) item);
 }
 
 static void
-visit_items(ReaderState *state, const Visit *pass, bool widen)
+visit_items(Visit *pass)
 {
-	Store *store = &state->store;
-	const VectorRef *refs = pass->refs;
-	VectorSpot ahead[2 * PREFETCH_BURST];
-	HeldPage held = {.buffer = InvalidBuffer};
-	const float *item = NULL;
-	int located = 0;
-	int announced = 0;
-	int prefetched = 0;
-
-	for (int i = 0; i < pass->count && !store->stale; i++)
-	{
-		for (; located < pass->count && located - i <= PREFETCH_BURST; located += PREFETCH_BURST)
-			announced =
-				look_ahead(state, pass, located, announced, &ahead[located % lengthof(ahead)]);
-		for (; prefetched < pass->count && prefetched - i <= 3; prefetched++)
-		{
-			if (prefetched == 0 || refs[prefetched] != refs[prefetched - 1])
-				prefetch_item(store, &ahead[prefetched % lengthof(ahead)], pass->bytes,
-							  PREFETCH_BYTES);
-		}
-
-		Assert(i == 0 || refs[i] >= refs[i - 1]);
-		if (i == 0 || refs[i] != refs[i - 1])
-		{
-			const void *stored = fetch_item(state, &held, &ahead[i % lengthof(ahead)], pass->bytes);
-
-			if (stored == NULL)
-				break;
-			item =
-				widen ? generation_widen(&state->generations[0], stored, state->widened) : stored;
-		}
-		pass->visit(pass->arg, i, item);
-	}
-	let_go(&held);
+	if (pass->count > 0)
+		gather_items(&pass->state->store,
+					 &(ScatteredItems){pass->count, pass->bytes, pass, locate, visit_item});
 }
 
 /* Copies addresses into a pass over vectors. */
@@ -560,7 +515,7 @@ read_addresses(ReaderState *state, Visit *vectors)
 {
 	VectorRef *refs = palloc_huge(vectors->count * (sizeof(VectorRef) + sizeof(int32)));
 	AddressCopy copy = {vectors, (int32 *) (refs + vectors->count)};
-	Visit pass = {.refs = refs, .visit = copy_address, .arg = &copy};
+	Visit pass = {.state = state, .refs = refs, .visit = copy_address, .arg = &copy};
 
 	for (int i = 0; i < vectors->count; i++)
 	{
@@ -575,7 +530,7 @@ read_addresses(ReaderState *state, Visit *vectors)
 	vectors->address_bytes = pass.bytes;
 	if (pass.count > 0)
 		vectors->addresses = palloc_huge(vectors->count * pass.bytes);
-	visit_items(state, &pass, false);
+	visit_items(&pass);
 	pfree(refs);
 }
 
@@ -585,7 +540,7 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 {
 	ReaderState *state = reader->state;
 	Store *store = &state->store;
-	Visit pass = {.refs = refs, .count = count, .visit = visit, .arg = arg};
+	Visit pass = {.state = state, .refs = refs, .count = count, .visit = visit, .arg = arg};
 
 	if (reader->stale || count == 0)
 		return;
@@ -593,7 +548,8 @@ reader_visit_vectors(Reader *reader, const VectorRef *refs, int count, VectorVis
 	reserve_scratch(state);
 	if (state->any_addressed)
 		read_addresses(state, &pass);
-	visit_items(state, &pass, true);
+	pass.widen = true;
+	visit_items(&pass);
 	if (pass.addresses != NULL)
 		pfree(pass.addresses);
 	reader->stale |= store->stale;

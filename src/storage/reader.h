@@ -81,6 +81,9 @@ extern Reader *reader_open(Relation index);
 extern Store *reader_store(const Reader *reader);
 extern const ListView *reader_list(Reader *reader, int generation, int list);
 
+/* Open lists together, which is faster than at their first use.  The array is overwritten. */
+extern void reader_open_lists(Reader *reader, int generation, uint32 *lists, int count);
+
 /* Walk a list: its packed run, then its pending entries.  One at a time, any number of times. */
 extern void reader_start_list(Reader *reader, int generation, int list);
 extern bool reader_next_chunk(Reader *reader, Chunk *chunk);
@@ -124,8 +127,8 @@ extern bool reader_resolve(Reader *reader, VectorRef *ref);
 extern void reader_copy_vectors(Reader *reader, VectorRef first, int count, void *vectors);
 
 /*
- * Call "visit" with each of the vectors, in the order given, which is
- * ascending and may repeat.  It may run under a page's share lock, so it must
+ * Call "visit" with each of the vectors, in the order given, which is best
+ * ascending and may repeat.  It may run under pages' share locks, so it must
  * only compute.  May be called in the middle of a list.
  */
 typedef void (*VectorVisitor)(void *arg, int position, const float *vector);

@@ -227,6 +227,12 @@ recent_read_ahead(RecentBuffers *recent, BlockNumber block)
 	return false;
 }
 
+void
+recent_prefetch_slot(const RecentBuffers *recent, BlockNumber block)
+{
+	__builtin_prefetch(slot_for(recent, block));
+}
+
 const char *
 recent_address(const RecentBuffers *recent, BlockNumber block)
 {
@@ -236,6 +242,19 @@ recent_address(const RecentBuffers *recent, BlockNumber block)
 		return NULL;
 	buffer_prefetch_descriptor(buffer);
 	return BufferBlocks + (Size) (buffer - 1) * BLCKSZ;
+}
+
+const char *
+recent_approach(const RecentBuffers *recent, BlockNumber block, Size end)
+{
+	const char *page = recent_address(recent, block);
+
+	if (page == NULL)
+		return NULL;
+	__builtin_prefetch(page);
+	if (end > MEMORY_PAGE)
+		__builtin_prefetch(page + end - 1);
+	return page;
 }
 
 void

@@ -47,8 +47,14 @@ extern bool recent_read_ahead(RecentBuffers *recent, BlockNumber block);
 /* Would recent_read_ahead have anything to do? */
 extern bool recent_may_be_missing(const RecentBuffers *recent, BlockNumber block);
 
+/* Some time before any of these: prefetch what is remembered of a block. */
+extern void recent_prefetch_slot(const RecentBuffers *recent, BlockNumber block);
+
 /* Where the page probably is, for prefetching alone, or NULL.  Prefetches its descriptor. */
 extern const char *recent_address(const RecentBuffers *recent, BlockNumber block);
+
+/* The same; also prefetches its header, and has the addresses up to "end" translated. */
+extern const char *recent_approach(const RecentBuffers *recent, BlockNumber block, Size end);
 
 /* Shortly before a page is used: prefetch its descriptor, its header and a range of it. */
 extern void recent_prefetch(const RecentBuffers *recent, BlockNumber block, Size offset,

@@ -269,6 +269,31 @@ store_read(Store *store, const PageId *id, Size needed)
 	return lock_page(store, id, needed, BUFFER_LOCK_SHARE);
 }
 
+bool
+store_page_has(Buffer buffer, const PageId *id, Size needed)
+{
+	return page_problem(BufferGetPage(buffer), id, needed, false) == NULL;
+}
+
+Buffer
+store_read_another(Store *store, const PageId *id, Size needed)
+{
+	Buffer buffer = store->thorough ? InvalidBuffer : recent_pin(&store->recent, id->block);
+
+	if (buffer == InvalidBuffer)
+		return InvalidBuffer;
+	if (!recent_is_verified(&store->recent, id->block, buffer))
+	{
+		ReleaseBuffer(buffer);
+		return InvalidBuffer;
+	}
+	LockBuffer(buffer, BUFFER_LOCK_SHARE);
+	if (store_page_has(buffer, id, needed))
+		return buffer;
+	UnlockReleaseBuffer(buffer);
+	return InvalidBuffer;
+}
+
 void
 store_read_ahead(Store *store, BlockNumber block)
 {

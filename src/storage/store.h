@@ -11,6 +11,7 @@
 #include "access/generic_xlog.h"
 #include "storage/bufmgr.h"
 
+#include "model/alloc.h"
 #include "storage/format.h"
 #include "storage/recent_buffers.h"
 #include "work/read_queue.h"
@@ -24,6 +25,7 @@ typedef struct Store
 	RecentBuffers recent;
 	ReadQueue reads;
 	BlockNumber known_blocks;
+	Scratch joined; /* an item that spans pages */
 
 	/* Set by a caller whose locks do not keep pages from being reused. */
 	bool optimistic;
@@ -75,6 +77,15 @@ extern void store_refresh(Store *store);
  * Returns InvalidBuffer if the store is stale.
  */
 extern Buffer store_read(Store *store, const PageId *id, Size needed);
+
+/*
+ * The same for a caller who has other pages share-locked.  This never reads the disk or the
+ * metapage: where store_read might, it returns InvalidBuffer.
+ */
+extern Buffer store_read_another(Store *store, const PageId *id, Size needed);
+
+/* Is a locked page, whose checksum was verified, this one and so long? */
+extern bool store_page_has(Buffer buffer, const PageId *id, Size needed);
 
 /* Announce a page that will be read soon, so that it can come from disk together with others. */
 extern void store_read_ahead(Store *store, BlockNumber block);
