@@ -7,8 +7,9 @@ from pathlib import Path
 
 # A folder may include only those before it.
 LAYERS = (
-    *("kernels", "types", "work", "model", "storage", "graph", "search", "maxsim", "linking"),
-    *("training", "index", "table", "parallel", "executor", "planner", "shard", "function", "api"),
+    *("kernels", "types", "work", "model", "calibration", "storage", "graph", "search", "maxsim"),
+    *("linking", "training", "index", "table", "parallel", "executor", "planner", "shard"),
+    *("function", "api"),
 )
 # Of the files directly in src/, these lie below every folder, and the rest above them all.
 SHARED = ("compat", "settings")

@@ -20,9 +20,9 @@
 #include "utils/ruleutils.h"
 #include "utils/snapmgr.h"
 
+#include "calibration/calibration.h"
 #include "compat.h"
 #include "function/call_run.h"
-#include "model/calibration.h"
 #include "planner/index_choice.h"
 
 /* Recall varies most at a small k, so more rows are sampled then, unless the table is large. */

@@ -2,8 +2,8 @@
  * walk.c
  *	  Several walks at once, so that one's blocks come from memory while another's are scored.
  *
- * In each round a walk chooses a few steps, from its own rows alone.  So its path does not depend on
- * the walks beside it.  The constants here are judgements.
+ * In each round a walk chooses a few steps, from its own rows alone.  So its path does not depend
+ *on the walks beside it.  The constants here are judgements.
  */
 #include "postgres.h"
 
@@ -181,7 +181,8 @@ locate_step(void *arg, int step)
 	const Graph *graph = walker->graph;
 
 	return spot_in_stream(graph->store, &graph->stream,
-						  graph_block_position(graph, walker->steps[step].home), graph->block_bytes);
+						  graph_block_position(graph, walker->steps[step].home),
+						  graph->block_bytes);
 }
 
 static void
@@ -204,8 +205,8 @@ take_step(void *arg, int step, const char *bytes)
 	float scores[BLOCK_ROWS] pg_attribute_aligned(32);
 	uint32 hits;
 
-	codes_score(model, codes, codes_open_block(model, codes, walker->panel), &table,
-				&lane, 1, scores, &hits);
+	codes_score(model, codes, codes_open_block(model, codes, walker->panel), &table, &lane, 1,
+				scores, &hits);
 
 	/* The block's own nodes are noted in any case, so that none leads here again. */
 	for (hits = (hits | block->members) & block->used; hits != 0; hits &= hits - 1)
@@ -348,7 +349,7 @@ walk_all(const Graph *graph, const WalkParams *params, const WalkSource *source)
 		int left = 0;
 
 		gather_items(graph->store, &(ScatteredItems){walker.step_count, graph->block_bytes, &walker,
-											 locate_step, take_step});
+													 locate_step, take_step});
 		walker.step_count = 0;
 		for (int i = 0; i < count && !reader_is_stale(graph->reader); i++)
 		{

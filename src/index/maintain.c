@@ -13,6 +13,7 @@
 #include "utils/pg_rusage.h"
 #include "utils/rel.h"
 
+#include "calibration/calibration.h"
 #include "index/health.h"
 #include "index/maintain.h"
 #include "index/options.h"

@@ -11,6 +11,7 @@
 
 #include "storage/fd.h"
 
+#include "calibration/calibration.h"
 #include "graph/graph.h"
 #include "linking/linking.h"
 #include "search/tasks.h"

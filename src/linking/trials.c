@@ -8,11 +8,11 @@
 
 #include <float.h>
 
+#include "calibration/fit.h"
 #include "graph/walk.h"
 #include "kernels/select.h"
 #include "linking/linker.h"
 #include "model/costs.h"
-#include "model/fit.h"
 #include "search/graph_search.h"
 
 /* Held-out nodes, and the user's queries. */

@@ -15,7 +15,7 @@
 #ifndef BATCHIVF_OPERATING_POINT_H
 #define BATCHIVF_OPERATING_POINT_H
 
-#include "model/calibration.h"
+#include "model/model.h"
 
 typedef struct OperatingPoint
 {
@@ -61,7 +61,7 @@ typedef struct RiskModel
 	float growth; /* a risk grows as this power of the whole weight, which filters raise */
 } RiskModel;
 
-struct Calibration
+typedef struct Calibration
 {
 	OperatingPoint operating_points[CALIBRATED_KS][CALIBRATED_RECALLS];
 	RiskModel risk;
@@ -73,7 +73,7 @@ struct Calibration
 	float optimism;
 	float *radii; /* of each list: the root mean square of its residuals */
 	float *sizes; /* with a risk model: its rows, as a share of the mean; never 0 */
-};
+} Calibration;
 
 extern OperatingPoint operating_point_for(const Calibration *calibration, double k, double recall);
 
@@ -94,5 +94,11 @@ typedef struct BoundSlope
 extern BoundSlope list_bound_slope(const Model *model, float score, float radius);
 
 extern char *calibration_save(const Model *model, const Calibration *calibration, Size *size);
+
+/* Would calibrating again give a kind of calibration that this is not? */
+extern bool calibration_is_outdated(const Calibration *calibration);
+
+/* Copy a stored calibration; NULL on damage.  Size 0 gives one that probes every list. */
+extern Calibration *calibration_load(const Model *model, const char *bytes, Size size);
 
 #endif

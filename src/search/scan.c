@@ -6,7 +6,8 @@
 
 #include "search/scanner.h"
 
-/* The reader is told of up to so many lists ahead, half of them at a time, unless it asks for more. */
+/* The reader is told of up to so many lists ahead, half of them at a time, unless it asks for more.
+ */
 #define LISTS_AHEAD 8
 
 /* The block that has the first of them may have some nodes too. */
@@ -136,9 +137,8 @@ scan_probed_lists(Scanner *scanner)
 	{
 		int most = lead <= LISTS_AHEAD / 2 ? LISTS_AHEAD : 0;
 
-		for (; announced < probes->count &&
-			   (lead <= most ||
-				(batch->params.route == ROUTE_LISTS && reader_wants_notice(batch->reader)));
+		for (; announced < probes->count && (lead <= most || (batch->params.route == ROUTE_LISTS &&
+															  reader_wants_notice(batch->reader)));
 			 lead++)
 		{
 			if (batch->params.route == ROUTE_LISTS && !batch->later_only)

@@ -76,8 +76,8 @@ announce(Store *store, const ItemSpot *spot, Size bytes)
 static inline const char *
 guess_address(const Store *store, const PageOffset *at, Size size)
 {
-	const char *page = recent_approach(&store->recent, at->page.block,
-									   sizeof(PageHead) + at->offset + size);
+	const char *page =
+		recent_approach(&store->recent, at->page.block, sizeof(PageHead) + at->offset + size);
 
 	return page != NULL ? page + sizeof(PageHead) + at->offset : NULL;
 }

@@ -8,7 +8,7 @@
 #ifndef BATCHIVF_MODEL_CACHE_H
 #define BATCHIVF_MODEL_CACHE_H
 
-#include "model/calibration.h"
+#include "model/operating_point.h"
 #include "storage/store.h"
 
 extern const Model *model_cache_get(Store *store, const GenerationData *generation);

@@ -10,7 +10,7 @@
 #ifndef BATCHIVF_READER_H
 #define BATCHIVF_READER_H
 
-#include "model/calibration.h"
+#include "model/operating_point.h"
 #include "storage/buckets.h"
 
 /*

@@ -5,6 +5,7 @@
  */
 #include "postgres.h"
 
+#include "calibration/calibration.h"
 #include "storage/model_cache.h"
 #include "storage/row_number.h"
 #include "training/encoder.h"

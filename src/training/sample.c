@@ -12,7 +12,7 @@
 #include "lib/binaryheap.h"
 #include "miscadmin.h"
 
-#include "model/calibration.h"
+#include "calibration/calibration.h"
 #include "storage/row_number.h"
 #include "training/sample.h"
 #include "work/progress.h"

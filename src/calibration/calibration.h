@@ -6,7 +6,7 @@
 #ifndef BATCHIVF_CALIBRATION_H
 #define BATCHIVF_CALIBRATION_H
 
-#include "model/model.h"
+#include "model/operating_point.h"
 
 /* The most sample queries that are used. */
 #define MAX_CALIBRATION_QUERIES 1000
@@ -15,7 +15,6 @@
 #define MOST_SIBLINGS 96
 
 typedef struct Calibrator Calibrator;
-typedef struct Calibration Calibration;
 
 /*
  * Rows that stand in for queries.  Each is left out of its own answer by its id, which is any
@@ -87,11 +86,5 @@ extern float siblings_group_reach(const RowSample *sample);
  */
 extern int siblings_find_leaders(const RowSample *sample, float reach, int most, int32 *leaders,
 								 int32 *groups);
-
-/* Would calibrating again give a kind of calibration that this is not? */
-extern bool calibration_is_outdated(const Calibration *calibration);
-
-/* Copy a stored calibration; NULL on damage.  Size 0 gives one that probes every list. */
-extern Calibration *calibration_load(const Model *model, const char *bytes, Size size);
 
 #endif

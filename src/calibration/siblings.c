@@ -6,9 +6,9 @@
 
 #include "miscadmin.h"
 
+#include "calibration/calibration.h"
 #include "kernels/kernels.h"
 #include "kernels/select.h"
-#include "model/calibration.h"
 
 /* Siblings end where the squared distance grows by this factor from one row to the next. */
 #define SIBLING_GAP 2

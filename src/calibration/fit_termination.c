@@ -13,9 +13,9 @@
 #include "common/hashfn.h"
 #include "miscadmin.h"
 
+#include "calibration/fit.h"
 #include "kernels/kernels.h"
 #include "kernels/select.h"
-#include "model/fit.h"
 
 /* A filtered search starts with about this share of an unfiltered one's probes. */
 #define FIRST_PROBES_SHARE 0.75

@@ -13,9 +13,9 @@
 
 #include "miscadmin.h"
 
+#include "calibration/fit.h"
 #include "kernels/kernels.h"
 #include "kernels/select.h"
-#include "model/fit.h"
 
 /*
  * The pruning cosine is fitted as if the first probes missed this many times too many

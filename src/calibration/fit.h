@@ -5,6 +5,7 @@
 #ifndef BATCHIVF_FIT_H
 #define BATCHIVF_FIT_H
 
+#include "calibration/calibration.h"
 #include "model/termination.h"
 
 /* The share of the allowed misses that may be lost to estimates. */

@@ -10,12 +10,11 @@
 
 #include "common/hashfn.h"
 
+#include "calibration/calibrator.h"
 #include "kernels/select.h"
 #include "model/codes.h"
-#include "model/fit.h"
 
-/* Neighbours kept for a sample.  Recall at large k varies little, so few samples keep many. */
-#define SHALLOW_NEIGHBORS 128
+/* Recall at large k varies little, so few samples keep many neighbours. */
 #define DEEP_NEIGHBORS 1200
 #define DEEP_SAMPLES 80
 
@@ -23,72 +22,15 @@
 #define RANDOM_GRADE 5
 #define STRAY_GRADE 9
 #define GRADES 16
-#define REGIONS 8
 #define LISTS_FOR_A_CLUMP 16
 #define KINDS_OF_FILTER 3
 
-#define SAMPLES_OF_A_QUERY 2
-#define K_FOR_OPTIMISM 10
 #define FEWEST_SAMPLES 64
 
-/* A held-out row's group has drawn a centroid towards it, and that is not so for a new group. */
-#define GROUPS_ALLOWANCE 0.7
-
-#define TILE_ROWS 256
-#define TILE_BLOCKS (TILE_ROWS / BLOCK_ROWS)
 #define NO_ROW PG_UINT64_MAX
 
 /* What rounding a row may add to its score, as a share of the squares involved. */
 #define ROUNDING_SLACK 1e-4f
-
-/* A sample query's state while the rows stream past. */
-typedef struct SampleScan
-{
-	uint64 own_row;
-	const float *own_vector; /* transformed as a row; NULL if it can have no siblings */
-	const float *given;		 /* under a direct metric: the query before its transform */
-	KeyMap keys;
-	QueryTable table;
-	float limits[SAMPLES_OF_A_QUERY];	  /* only a key below this is of interest */
-	uint32 last_lots[SAMPLES_OF_A_QUERY]; /* or equal to it, with a lower lot than this */
-	const uint8 *grades;				  /* for FILTER_REGION */
-	ListProfile profile;
-} SampleScan;
-
-struct Calibrator
-{
-	MemoryContext context;
-	const Model *model;
-	int first_leader;
-	int held_out_count;
-	int count;
-	SampleQuery *samples; /* SAMPLES_OF_A_QUERY for each query */
-	SampleScan *scans;
-	float *queries; /* transformed */
-	Int16Vector *points;
-
-	double *list_squares;
-	double *list_sizes;
-	uint8 *grades[REGIONS]; /* of each list */
-	Calibration result;
-
-	/* The tile: the rows that are being compared with the samples now. */
-	MemoryContext tile_context;
-	int tile_rows;
-	float *tile; /* transformed */
-	const float *given;
-	const uint64 *ids;
-	const int32 *lists;
-	uint32 lots[TILE_ROWS]; /* a random number for each row */
-	uint8 *blocks[TILE_BLOCKS];
-	int16 *panels[TILE_BLOCKS];
-	const void *opened[TILE_BLOCKS];
-
-	float *keys;
-	int32 *positions;
-	float *scratch;
-	uint32 *ranks; /* of each list, for the query being completed */
-};
 
 static int
 wanted_by(const SampleQuery *sample)
@@ -100,12 +42,6 @@ static int
 capacity_of(const SampleQuery *sample)
 {
 	return wanted_by(sample) * 3 / 2;
-}
-
-static SampleQuery *
-samples_of(const Calibrator *calibrator, int t)
-{
-	return calibrator->samples + (Size) t * SAMPLES_OF_A_QUERY;
 }
 
 static void
@@ -368,7 +304,7 @@ highest_score(const Model *model, float key)
 
 /*
  * Collect a sample's neighbours in the tile, given its query's int16 scores.  Their estimates
- * lack the list's score, and their errors hold only the row's scale, until complete_sample.
+ * lack the list's score, and their errors hold only the row's scale, until completion.c.
  */
 static void
 collect_for_sample(Calibrator *calibrator, int t, int s, const float *scores, int count)
@@ -525,179 +461,12 @@ calibrator_merge(Calibrator *calibrator, BufFile *file)
 	}
 }
 
-static void
-complete_sample(Calibrator *calibrator, int t, int s, const float *scores)
+void
+calibrator_sort_sample(Calibrator *calibrator, int t, int s)
 {
 	SampleQuery *sample = &samples_of(calibrator, t)[s];
 
 	trim_neighbors(calibrator, t, s);
 	sample->has_all_rows = calibrator->scans[t].limits[s] == INFINITY;
 	sort_neighbors(sample->neighbors, sample->count);
-	for (int i = 0; i < sample->count; i++)
-	{
-		TrueNeighbor *neighbor = &sample->neighbors[i];
-		float score = scores[neighbor->list];
-
-		neighbor->slope =
-			list_bound_slope(calibrator->model, score, calibrator->result.radii[neighbor->list]);
-		if (calibrator->model->codec == NULL)
-			neighbor->estimate = neighbor->key;
-		else
-		{
-			neighbor->estimate += score;
-			neighbor->error *= codes_error(calibrator->model->transform, calibrator->model->codec,
-										   &calibrator->scans[t].table, score);
-		}
-	}
-}
-
-static void
-complete_query(void *arg, int t, float *scores, const int32 *lists, int count)
-{
-	for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
-		complete_sample(arg, t, s, scores);
-}
-
-/* Returns whether most of the held-out rows are in groups. */
-static bool
-drop_siblings(Calibrator *calibrator)
-{
-	int held_out = calibrator->held_out_count;
-	NearRows *near = palloc(sizeof(NearRows) * held_out);
-	double list_size = 0;
-	bool grouped;
-
-	for (int l = 0; l < calibrator->model->lists; l++)
-		list_size += calibrator->list_sizes[l] / calibrator->model->lists;
-	for (int t = 0; t < held_out; t++)
-	{
-		const SampleQuery *sample = samples_of(calibrator, t);
-
-		near[t].count = Min(sample->count, SHALLOW_NEIGHBORS);
-		near[t].squares = palloc(sizeof(float) * near[t].count);
-		for (int i = 0; i < near[t].count; i++)
-			near[t].squares[i] = sample->neighbors[i].apart;
-	}
-	grouped = siblings_find(near, held_out, list_size);
-	for (int t = 0; t < held_out * SAMPLES_OF_A_QUERY; t++)
-	{
-		SampleQuery *sample = &calibrator->samples[t];
-		int kept = 0;
-
-		for (int i = 0; i < sample->count; i++)
-			if (sample->neighbors[i].apart > near[t / SAMPLES_OF_A_QUERY].reach)
-				sample->neighbors[kept++] = sample->neighbors[i];
-		sample->count = kept;
-	}
-	return grouped;
-}
-
-/* The median of the pruning cosines that would reach the samples' nearest neighbours. */
-static float
-fit_optimism(const Calibrator *calibrator)
-{
-	int samples = calibrator->count * SAMPLES_OF_A_QUERY;
-	float *cosines = palloc(sizeof(float) * samples * K_FOR_OPTIMISM);
-	int count = 0;
-
-	for (int s = 0; s < samples && pretransform_is_ip(calibrator->model->transform); s++)
-	{
-		const TrueNeighbor *neighbors = calibrator->samples[s].neighbors;
-		int k = Min(K_FOR_OPTIMISM, calibrator->samples[s].count);
-
-		for (int i = 0; i < k; i++)
-			cosines[count++] =
-				(neighbors[i].slope.top - neighbors[k - 1].key) * neighbors[i].slope.rate;
-	}
-	return count > 0 ? Min(Max(select_nth(cosines, count, (count + 1) / 2), 0), 1) : 0;
-}
-
-static void
-rank_lists(void *arg, int t, float *scores, const int32 *lists, int count)
-{
-	Calibrator *calibrator = arg;
-	SampleQuery *samples = samples_of(calibrator, t);
-
-	profile_lists(calibrator->model, &calibrator->result, (ListScores){scores, lists, count}, count,
-				  calibrator->scratch, calibrator->positions, &calibrator->scans[t].profile);
-	for (int rank = 0; rank < count; rank++)
-		calibrator->ranks[calibrator->positions[rank]] = rank;
-	for (int s = 0; s < SAMPLES_OF_A_QUERY; s++)
-		for (int i = 0; i < samples[s].count; i++)
-		{
-			TrueNeighbor *neighbor = &samples[s].neighbors[i];
-
-			neighbor->list_rank = calibrator->ranks[neighbor->list];
-			neighbor->priority =
-				list_priority(&calibrator->result, neighbor->list, scores[neighbor->list]);
-		}
-}
-
-/* Each list's radius.  The median counts as one more row, for lists with few or none. */
-static float *
-list_radii(const Calibrator *calibrator)
-{
-	int lists = calibrator->model->lists;
-	float *radii = palloc(sizeof(float) * lists);
-	double typical = 1;
-	int filled = 0;
-
-	for (int l = 0; l < lists; l++)
-		if (calibrator->list_sizes[l] > 1)
-			radii[filled++] = (float) (calibrator->list_squares[l] / calibrator->list_sizes[l]);
-	if (filled > 0)
-		typical = fmax(select_nth(radii, filled, (filled + 1) / 2), 1e-12);
-	for (int l = 0; l < lists; l++)
-		radii[l] =
-			(float) sqrt((calibrator->list_squares[l] + typical) / (calibrator->list_sizes[l] + 1));
-	return radii;
-}
-
-/*
- * Each list's share of the mean size.  An empty one may yet be filled, so all
- * count a little more.
- */
-static float *
-relative_sizes(const Calibrator *calibrator)
-{
-	int lists = calibrator->model->lists;
-	float *sizes = palloc(sizeof(float) * lists);
-	double mean = 1;
-
-	for (int l = 0; l < lists; l++)
-		mean += calibrator->list_sizes[l] / lists;
-	for (int l = 0; l < lists; l++)
-		sizes[l] = (float) (0.125 + 0.875 * calibrator->list_sizes[l] / mean);
-	return sizes;
-}
-
-char *
-calibrator_finish(Calibrator *calibrator, Size *size)
-{
-	MemoryContext caller = MemoryContextSwitchTo(calibrator->context);
-	const Model *model = calibrator->model;
-	int starts[] = {0, calibrator->first_leader, calibrator->held_out_count, calibrator->count};
-	SampleSet sets[SAMPLE_SETS];
-	double allowance;
-	Calibration *calibration = &calibrator->result;
-	bool inner_product = pretransform_is_ip(model->transform);
-	char *stored;
-
-	calibration->radii = list_radii(calibrator);
-	calibration->sizes = relative_sizes(calibrator);
-	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
-				 complete_query, calibrator);
-	allowance = drop_siblings(calibrator) ? GROUPS_ALLOWANCE : 1;
-	calibration->optimism = fit_optimism(calibrator);
-	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
-				 rank_lists, calibrator);
-	for (int s = 0; s < SAMPLE_SETS; s++)
-		sets[s] = (SampleSet){samples_of(calibrator, starts[s]),
-							  (starts[s + 1] - starts[s]) * SAMPLES_OF_A_QUERY};
-	fit_operating_points(model, sets, allowance, calibration);
-
-	MemoryContextSwitchTo(caller);
-	stored = calibration_save(model, calibration, size);
-	MemoryContextDelete(calibrator->context);
-	return stored;
 }
