@@ -179,6 +179,12 @@ may_need_guard(Node *node, void *root)
 	return computes(node) || expression_tree_walker(node, may_need_guard, root);
 }
 
+bool
+conditions_may_fail(PlannerInfo *root, Node *expression)
+{
+	return may_need_guard(expression, root);
+}
+
 /* May one test take any time?  So may a subquery that has no hashed form, or a subquery's array. */
 static bool
 may_be_dear(Node *node, void *unused)

@@ -18,6 +18,9 @@ extern Bitmapset *conditions_columns(void *expression, Index relid);
 /* May the condition prune this partition for some outer rows?  "<>" prunes only lists. */
 extern bool conditions_may_prune(PlannerInfo *root, const RelOptInfo *rel, Node *clause);
 
+/* Does it convert or compute from a row's values, so that another condition may be its guard? */
+extern bool conditions_may_fail(PlannerInfo *root, Node *expression);
+
 /*
  * Sort the relation's conditions into the plan, beside any query_quals that it
  * has already, and return the paths of its rows plans.

@@ -13,6 +13,7 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/clauses.h"
 #include "optimizer/cost.h"
+#include "optimizer/joininfo.h"
 #include "optimizer/optimizer.h"
 #include "optimizer/paramassign.h"
 #include "optimizer/pathnode.h"
@@ -21,6 +22,7 @@
 #include "optimizer/tlist.h"
 
 #include "compat.h"
+#include "planner/conditions.h"
 #include "planner/join_filter.h"
 #include "planner/join_shapes.h"
 #include "planner/path_walk.h"
@@ -472,6 +474,41 @@ keep_only_nearest(const VectorJoin *join)
 	return true;
 }
 
+/* The same as conditions_may_fail, for a threshold: its distance and formula are taken not to. */
+static bool
+operands_may_fail(Node *node, void *root)
+{
+	if (IsA(node, OpExpr) && (exprType(node) == BOOLOID || exprType(node) == FLOAT8OID))
+		return expression_tree_walker((Node *) ((OpExpr *) node)->args, operands_may_fail, root);
+	return conditions_may_fail(root, node);
+}
+
+/*
+ * A cheap threshold would be joined as early as it can be.  So one that may fail for some outer
+ * rows waits until every table that could exclude those has been joined.
+ */
+static bool
+waits_for_guard(const VectorJoin *join)
+{
+	PlannerInfo *root = join->root;
+	Relids later = bms_difference(root->all_baserels, join->joinrel->relids);
+	bool may_fail = false;
+	ListCell *cell;
+
+	foreach (cell, join->extra->restrictlist)
+	{
+		Node *clause = (Node *) lfirst_node(RestrictInfo, cell)->clause;
+
+		may_fail |= join_mentions_distance(list_make1(lfirst(cell)))
+						? operands_may_fail(clause, root)
+						: conditions_may_fail(root, clause);
+	}
+	for (int i = -1; may_fail && (i = bms_next_member(later, i)) >= 0;)
+		if (have_relevant_joinclause(root, join->outer, root->simple_rel_array[i]))
+			return true;
+	return false;
+}
+
 /* The answer is exact either way, so these joins compete with the others. */
 static void
 offer_threshold(VectorJoin join)
@@ -487,7 +524,8 @@ offer_threshold(VectorJoin join)
 		!can_search_inner_side(&join, &leaves) ||
 		contain_volatile_functions((Node *) join.table->baserestrictinfo) ||
 		!join_mentions_distance(
-			list_concat_copy(join.extra->restrictlist, join.table->baserestrictinfo)))
+			list_concat_copy(join.extra->restrictlist, join.table->baserestrictinfo)) ||
+		waits_for_guard(&join))
 		return;
 	divide_clauses(&join);
 	foreach (cell, make_stand_in(&join, join.table)->baserestrictinfo)

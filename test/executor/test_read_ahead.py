@@ -87,6 +87,27 @@ def test_an_error_waits_for_its_row(conn):
 
 
 @pytest.mark.usefixtures("pending")
+@pytest.mark.parametrize(
+    ("tables", "guard"),
+    [
+        ("generate_series(0, 2) n", "(q.id + 3 * n) % 3 <> 1"),
+        ("generate_series(0, 2) n", "q.id + 3 * n IN (SELECT id FROM inbox WHERE ok)"),
+        ("approvals a", "a.id = q.id"),
+    ],
+)
+def test_a_threshold_waits_for_a_guard_that_needs_another_table(conn, tables, guard):
+    conn.execute(
+        """CREATE TABLE approvals AS SELECT id FROM inbox, generate_series(1, 3) WHERE ok;
+           ANALYZE approvals"""
+    )
+    query = f"""SELECT q.id, t.id FROM inbox q, {tables}, items t
+                WHERE {guard} AND t.v <-> q.txt::real[] < 1.5 ORDER BY 1, 2"""
+    found = conn.execute(query).fetchall()
+    assert found and found == without_index(conn, query.replace("q.txt::real[]", "q.v"))
+    assert scans(conn, query)
+
+
+@pytest.mark.usefixtures("pending")
 @pytest.mark.parametrize("guard", GUARDS[:2])
 def test_guards_hold_in_parallel_mode(conn, guard):
     conn.execute("SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0")
