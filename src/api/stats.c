@@ -104,6 +104,8 @@ add_training(StringInfo json, const IndexReport *report, const IndexDetails *det
 	add_field(json, "retraining", details->generations > 1 ? "true" : "false");
 	add_field(json, "quantizer", json_text(quantizer_name(summary->quantizer)));
 	add_field(json, "code_bytes", json_integer(details->code_bytes));
+	add_field(json, "reduced_dimensions",
+			  details->reduced_dims > 0 ? json_integer(details->reduced_dims) : NULL);
 	add_field(json, "lists", json_integer(summary->lists));
 	add_field(json, "calibrated_on", summary->trained ? json_text(sample) : NULL);
 	add_field(json, "calibrated_at", summary->trained ? json_time(details->calibrated_at) : NULL);

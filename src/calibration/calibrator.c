@@ -70,7 +70,7 @@ make_regions(Calibrator *calibrator)
 	{
 		coarse_centroid(model->coarse, region * model->lists / REGIONS, centroid);
 		centres[region] =
-			int16_vector_from(centroid, model->dims, palloc(int16_vector_bytes(model->dims)));
+			model_point(model, centroid, 0, palloc(int16_vector_bytes(model->coded_dims)));
 	}
 	coarse_score(model->coarse, centres, REGIONS, false, model->lists, grade_lists, calibrator);
 }
@@ -116,7 +116,7 @@ static void
 add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int count)
 {
 	const Model *model = calibrator->model;
-	void *scratch = palloc(quantizer_scratch_bytes(model->dims));
+	float *reduced = palloc(sizeof(float) * model->dims + quantizer_scratch_bytes(model->dims));
 
 	for (int i = 0; i < count; i++)
 	{
@@ -124,6 +124,7 @@ add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int
 		SampleScan *scan = &calibrator->scans[calibrator->count];
 		float *query = calibrator->queries + (Size) calibrator->count * model->dims;
 		KeyMap keys;
+		float tail;
 
 		if (!pretransform_query(model->transform, vectors + (Size) i * model->dims, query, &keys))
 			continue;
@@ -143,17 +144,22 @@ add_samples(Calibrator *calibrator, const float *vectors, const uint64 *ids, int
 			samples[s].neighbors = palloc(sizeof(TrueNeighbor) * capacity_of(&samples[s]));
 		}
 		samples[1].filter = (SampleFilter) (FILTER_RANDOM + i % KINDS_OF_FILTER);
-		scan->grades = samples[1].filter == FILTER_REGION ? region_for(calibrator, i, query) : NULL;
+		model_reduce(model, memcpy(reduced, query, sizeof(float) * model->dims), 1, &tail);
+		scan->grades =
+			samples[1].filter == FILTER_REGION ? region_for(calibrator, i, reduced) : NULL;
 		calibrator->points[calibrator->count] =
 			int16_vector_from(query, model->dims, palloc(int16_vector_bytes(model->dims)));
+		calibrator->routed[calibrator->count] =
+			model_point(model, reduced, tail, palloc(int16_vector_bytes(model->coded_dims)));
 		if (model->codec != NULL)
 		{
 			scan->table.data = palloc(model->codec->table_bytes);
-			model->codec->ops->make_table(model->codec, query, &scan->table, scratch);
+			model->codec->ops->make_table(model->codec, reduced, &scan->table,
+										  reduced + model->dims);
 		}
 		calibrator->count++;
 	}
-	pfree(scratch);
+	pfree(reduced);
 }
 
 static void
@@ -198,6 +204,7 @@ calibrator_begin(const Model *model, HeldOut held_out, const float *queries, int
 	calibrator->scans = palloc(sizeof(SampleScan) * count);
 	calibrator->queries = palloc(sizeof(float) * count * model->dims);
 	calibrator->points = palloc(sizeof(Int16Vector) * count);
+	calibrator->routed = palloc(sizeof(Int16Vector) * count);
 	add_samples(calibrator, held_out.vectors, held_out.ids, Min(drawn, most));
 	calibrator->first_leader = calibrator->count;
 	add_samples(calibrator, held_out.vectors + (Size) drawn * model->dims, held_out.ids + drawn,

@@ -38,8 +38,9 @@ struct Calibrator
 	int count;
 	SampleQuery *samples; /* SAMPLES_OF_A_QUERY for each query */
 	SampleScan *scans;
-	float *queries; /* transformed */
-	Int16Vector *points;
+	float *queries;		 /* transformed */
+	Int16Vector *points; /* those, rounded */
+	Int16Vector *routed; /* and in the space of the model's centroids */
 
 	double *list_squares;
 	double *list_sizes;

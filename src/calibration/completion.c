@@ -172,11 +172,11 @@ calibrator_finish(Calibrator *calibrator, Size *size)
 
 	calibration->radii = list_radii(calibrator);
 	calibration->sizes = relative_sizes(calibrator);
-	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
+	coarse_score(model->coarse, calibrator->routed, calibrator->count, inner_product, model->lists,
 				 complete_query, calibrator);
 	allowance = drop_siblings(calibrator) ? GROUPS_ALLOWANCE : 1;
 	calibration->optimism = fit_optimism(calibrator);
-	coarse_score(model->coarse, calibrator->points, calibrator->count, inner_product, model->lists,
+	coarse_score(model->coarse, calibrator->routed, calibrator->count, inner_product, model->lists,
 				 rank_lists, calibrator);
 	for (int s = 0; s < SAMPLE_SETS; s++)
 		sets[s] = (SampleSet){samples_of(calibrator, starts[s]),

@@ -68,7 +68,8 @@ StaticAssertDecl(sizeof(BlockLinks) == 272, "BlockLinks is on disk");
 static inline Size
 graph_block_bytes(const Model *model)
 {
-	return (Size) BLOCK_ROWS * model->code_bytes + sizeof(BlockLinks) + TYPEALIGN(16, model->dims);
+	return (Size) BLOCK_ROWS * model->code_bytes + sizeof(BlockLinks) +
+		   TYPEALIGN(16, model->coded_dims);
 }
 
 static inline BlockLinks *

@@ -194,8 +194,9 @@ take_step(void *arg, int step, const char *bytes)
 	const Model *model = walker->graph->model;
 	const BlockLinks *block = graph_block_links(model, codes);
 	const float *scales = ((const RowTerms *) codes)->scale;
-	float product = (float) kernels()->byte_sum(block->anchor, walk->point->elements, model->dims) *
-					block->unit * walk->point->unit;
+	float product =
+		(float) kernels()->byte_sum(block->anchor, walk->point->elements, model->coded_dims) *
+		block->unit * walk->point->unit;
 	float base = pretransform_is_ip(model->transform)
 					 ? -product
 					 : walk->point->square + block->square - 2 * product;

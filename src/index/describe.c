@@ -155,6 +155,7 @@ describe_details(Relation index, IndexDetails *details)
 								  .generations = (int) store.meta.generation_count,
 								  .regroupings = (int64) data->regroupings,
 								  .code_bytes = (int) data->code_bytes,
+								  .reduced_dims = (int) data->reduced_dims,
 								  .buckets = data->bucket_count,
 								  .linked_entries = data->graph.nodes,
 								  .dead_entries = (int64) health.dead,

@@ -49,6 +49,7 @@ typedef struct IndexDetails
 	int generations;
 	int64 regroupings;
 	int code_bytes;
+	int reduced_dims;
 	int64 pages;
 	int64 pages_in_use;
 	int64 bucket_pages;	  /* of those */

@@ -231,5 +231,6 @@ options_model_spec(const Meta *meta, double entries)
 					   .element_bytes = meta->element_bytes,
 					   .reranks_from_table = !meta->options.store_vectors,
 					   .keyed = meta->columns.key_count > 0,
+					   .may_reduce = meta->version > 1,
 					   .rows = entries};
 }

@@ -236,6 +236,44 @@ positions_at_most(const float *values, int count, float limit, int32_t *position
 	return found;
 }
 
+KERNEL int
+compressed_positions_of_bits(const uint32_t *words, int count, int32_t *positions)
+{
+	__m512i numbers = ROW_NUMBERS;
+	int found = 0;
+
+	for (int half = 0; half < 2 * count; half++)
+	{
+		__mmask16 bits = (__mmask16) (words[half / 2] >> half % 2 * 16);
+
+		_mm512_storeu_si512(positions + found, _mm512_maskz_compress_epi32(bits, numbers));
+		numbers = _mm512_add_epi32(numbers, _mm512_set1_epi32(16));
+		found += __builtin_popcount(bits);
+	}
+	return found;
+}
+
+KERNEL float
+masked_nth_of_few(const float *values, int count, int wanted)
+{
+	__mmask16 present[2] = {lanes_within(count), count > 16 ? lanes_within(count - 16) : 0};
+	__m512 these[2] = {_mm512_maskz_loadu_ps(present[0], values),
+					   _mm512_maskz_loadu_ps(present[1], values + 16)};
+	__m512i below[2] = {0};
+	__m512 nth = _mm512_set1_ps(-INFINITY);
+
+	for (int i = 0; i < count; i++)
+		for (int h = 0; h < 2; h++)
+			below[h] =
+				_mm512_sub_epi32(below[h], _mm512_movm_epi32(_mm512_cmp_ps_mask(
+											   _mm512_set1_ps(values[i]), these[h], _CMP_LT_OQ)));
+	for (int h = 0; h < 2; h++)
+		nth = _mm512_mask_max_ps(
+			nth, _mm512_mask_cmplt_epi32_mask(present[h], below[h], _mm512_set1_epi32(wanted)), nth,
+			these[h]);
+	return _mm512_reduce_max_ps(nth);
+}
+
 KERNEL_INLINE void
 popcount_sums_of(const uint64_t *panel, int words, const void *const *queries, const int lanes,
 				 int32_t *sums)
@@ -280,6 +318,8 @@ kernels_avx512(void)
 				__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vpopcntdq");
 
 	table.count_at_most = masked_count_at_most;
+	table.positions_of_bits = compressed_positions_of_bits;
+	table.nth_of_few = masked_nth_of_few;
 	return runs ? &table : NULL;
 }
 

@@ -71,3 +71,11 @@ blas_products(const float *a, int a_count, const float *b, int b_count, int dims
 	sgemm(ROW_MAJOR, AS_GIVEN, TRANSPOSED, a_count, b_count, dims, factor, a, dims, b, dims, 0, out,
 		  b_count);
 }
+
+void
+blas_add_combinations(const float *weights, int out_count, const float *b, int b_count, int dims,
+					  float *out)
+{
+	sgemm(ROW_MAJOR, AS_GIVEN, AS_GIVEN, out_count, dims, b_count, 1, weights, b_count, b, dims, 1,
+		  out, dims);
+}

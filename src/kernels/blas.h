@@ -15,4 +15,8 @@ extern const char *blas_load(void);
 extern void blas_products(const float *a, int a_count, const float *b, int b_count, int dims,
 						  float factor, float *out);
 
+/* out[i] += the sum of weights[i][j] * b[j]. */
+extern void blas_add_combinations(const float *weights, int out_count, const float *b, int b_count,
+								  int dims, float *out);
+
 #endif

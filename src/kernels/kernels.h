@@ -127,6 +127,12 @@ typedef struct Kernels
 	int (*count_at_most)(const float *values, int count, float limit);
 	int (*positions_at_most)(const float *values, int count, float limit, int32_t *positions);
 
+	/* The numbers of the bits that are set.  It may write as far past its result. */
+	int (*positions_of_bits)(const uint32_t *words, int count, int32_t *positions);
+
+	/* The wanted-th lowest of up to FOLD_STRIP values, from 1. */
+	float (*nth_of_few)(const float *values, int count, int wanted);
+
 	/*
 	 * out[i] = the least of values[i], values[i + width], ..., leaving out any
 	 * after the last whole FOLD_STRIP.  width is a multiple of that, and at most count.

@@ -369,17 +369,46 @@ count_below_each(const float *restrict values, int count, int32_t *restrict rank
 	}
 }
 
+KERNEL int
+positions_of_bits(const uint32_t *words, int count, int32_t *positions)
+{
+	int found = 0;
+
+	for (int w = 0; w < count; w++)
+		for (uint32_t bits = words[w]; bits != 0; bits &= bits - 1)
+			positions[found++] = w * 32 + __builtin_ctz(bits);
+	return found;
+}
+
+/* It is the highest of the values that have fewer than so many below them. */
+KERNEL float
+nth_of_few(const float *values, int count, int wanted)
+{
+	int32_t ranks[FOLD_STRIP];
+	float nth = -INFINITY;
+
+	count_below_each(values, count, ranks);
+	for (int i = 0; i < count; i++)
+	{
+		float value = ranks[i] < wanted ? values[i] : -INFINITY;
+
+		nth = value > nth ? value : nth;
+	}
+	return nth;
+}
+
 #define KERNEL_TABLE(isa)                                                                          \
 	{                                                                                              \
 		.name = (isa), .byte_sum = byte_sum, .l1_sum = l1_sum, .differing_bits = differing_bits,   \
-		.popcount_sums = popcount_sums, .panel_sums = panel_sums, .lookup_sums = lookup_sums,      \
-		.score_sums = score_sums, .extremes = extremes, .positions_at_most = positions_at_most,    \
-		.l2_sum = l2_sum, .dot_sum = dot_sum, .cosine_sums = cosine_sums,                          \
-		.all_finite = all_finite, .half_to_float = half_to_float,                                  \
-		.shift_and_scale = shift_and_scale, .round_to_int16 = round_to_int16,                      \
-		.lookup_table = lookup_table, .nearest_codewords = nearest_codewords,                      \
-		.cosine_rule = cosine_rule, .count_at_most = count_at_most, .fold_minima = fold_minima,    \
-		.count_below_each = count_below_each                                                       \
+		.popcount_sums = popcount_sums, .panel_sums = panel_sums, .score_sums = score_sums,        \
+		.extremes = extremes, .positions_at_most = positions_at_most, .l2_sum = l2_sum,            \
+		.dot_sum = dot_sum, .cosine_sums = cosine_sums, .all_finite = all_finite,                  \
+		.half_to_float = half_to_float, .shift_and_scale = shift_and_scale,                        \
+		.round_to_int16 = round_to_int16, .lookup_table = lookup_table,                            \
+		.nearest_codewords = nearest_codewords, .cosine_rule = cosine_rule,                        \
+		.count_at_most = count_at_most, .fold_minima = fold_minima,                                \
+		.count_below_each = count_below_each, .lookup_sums = lookup_sums,                          \
+		.positions_of_bits = positions_of_bits, .nth_of_few = nth_of_few                           \
 	}
 
 /* Define a kernel that calls NAME_of with a constant number of lanes, to keep sums in registers. */

@@ -13,6 +13,10 @@
 
 #include "kernels/kernels.h"
 
+#define MOST_FOLDED 1024
+
+#define RADIX 128
+
 /* An integer that orders as the float does. */
 static int32_t
 ordinal_of(float value)
@@ -47,6 +51,33 @@ largest_at_most(const float *values, int count, float limit)
 	return largest;
 }
 
+/*
+ * The wanted-th lowest value, where few are wanted: only those up to the wanted-th lowest of the
+ * columns' minima can matter.  False if those are many.
+ */
+static inline bool
+select_among_few(const Kernels *kernel, const float *values, int count, int wanted, float *nth)
+{
+	int32_t positions[MOST_FOLDED + SELECT_SLACK];
+	float few[FOLD_STRIP];
+
+	if (count > FOLD_STRIP)
+	{
+		if (wanted > FOLD_STRIP / 2 || count > MOST_FOLDED)
+			return false;
+		kernel->fold_minima(values, count, FOLD_STRIP, few);
+		count = kernel->positions_at_most(values, count,
+										  kernel->nth_of_few(few, FOLD_STRIP, wanted), positions);
+		if (count > FOLD_STRIP)
+			return false;
+		for (int i = 0; i < count; i++)
+			few[i] = values[positions[i]];
+		values = few;
+	}
+	*nth = kernel->nth_of_few(values, count, wanted);
+	return true;
+}
+
 float
 select_limit(const float *values, int count, int wanted, int spare)
 {
@@ -57,6 +88,8 @@ select_limit(const float *values, int count, int wanted, int spare)
 	int high_count = count;
 
 	KERNEL_ASSERT(wanted >= 1 && wanted <= count);
+	if (wanted > 1 && select_among_few(kernel, values, count, wanted, &low))
+		return low;
 	kernel->extremes(values, count, &low, &high);
 	if (wanted == 1 || low == high)
 		return low;
@@ -97,6 +130,10 @@ select_limit(const float *values, int count, int wanted, int spare)
 float
 select_nth(const float *values, int count, int wanted)
 {
+	float nth;
+
+	if (select_among_few(kernels(), values, count, wanted, &nth))
+		return nth;
 	return largest_at_most(values, count, select_limit(values, count, wanted, 0));
 }
 
@@ -135,4 +172,64 @@ select_smallest(const float *values, int count, int wanted, float *scratch, int3
 		if (scratch[i] == limit && ties-- > 0)
 			kept++;
 	}
+}
+
+/* Returns false, with the order still a permutation, once it has taken more than so many moves. */
+static bool
+sort_by_insertion(int32_t *order, int count, const float *values, int moves)
+{
+	for (int i = 1; i < count && moves >= 0; i++)
+	{
+		int32_t position = order[i];
+		int at = i;
+
+		for (; at > 0 && values[order[at - 1]] > values[position]; at--, moves--)
+			order[at] = order[at - 1];
+		order[at] = position;
+	}
+	return moves >= 0;
+}
+
+/* Two passes of a radix sort order the values as rounded to 14 bits, and leave little to do. */
+bool
+select_sort(int32_t *order, int count, const float *values)
+{
+	float these[MOST_SORTED];
+	int32_t positions[MOST_SORTED];
+	uint16_t keys[2][MOST_SORTED];
+	uint16_t starts[2][RADIX + 1] = {0};
+	float lowest;
+	float highest;
+	float factor;
+
+	if (count > MOST_SORTED || count < 2)
+		return count < 2;
+	for (int i = 0; i < count; i++)
+		these[i] = values[order[i]];
+	kernels()->extremes(these, count, &lowest, &highest);
+	if (!isfinite(highest - lowest))
+		return false;
+	factor = (RADIX * RADIX - 2) / fmaxf(highest - lowest, 1e-30f);
+	for (int i = 0; i < count; i++)
+		keys[0][i] = (uint16_t) ((these[i] - lowest) * factor);
+	for (int i = 0; i < count; i++)
+	{
+		starts[0][keys[0][i] % RADIX + 1]++;
+		starts[1][keys[0][i] / RADIX + 1]++;
+	}
+	for (int digit = 0; digit < RADIX; digit++)
+	{
+		starts[0][digit + 1] += starts[0][digit];
+		starts[1][digit + 1] += starts[1][digit];
+	}
+	for (int i = 0; i < count; i++)
+	{
+		int to = starts[0][keys[0][i] % RADIX]++;
+
+		positions[to] = order[i];
+		keys[1][to] = keys[0][i];
+	}
+	for (int i = 0; i < count; i++)
+		order[starts[1][keys[1][i] / RADIX]++] = positions[i];
+	return sort_by_insertion(order, count, values, 8 * count);
 }

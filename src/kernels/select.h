@@ -5,6 +5,7 @@
 #ifndef BATCHIVF_SELECT_H
 #define BATCHIVF_SELECT_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* What a "positions" array needs beyond a slot for each value. */
@@ -25,5 +26,13 @@ extern float select_nth(const float *values, int count, int wanted);
  */
 extern void select_smallest(const float *values, int count, int wanted, float *scratch,
 							int32_t *positions);
+
+#define MOST_SORTED 4096
+
+/*
+ * Sort positions by their values; ties keep their order.  Returns false, for the caller to sort by
+ * comparing, if they are more than MOST_SORTED or are crowded together.
+ */
+extern bool select_sort(int32_t *order, int count, const float *values);
 
 #endif

@@ -55,6 +55,7 @@ make_block(const Linker *linker, Reader *reader, uint32 home, float *rows, uint8
 	BlockLinks *block = graph_block_links(model, memset(out, 0, graph_block_bytes(model)));
 	float *anchor = rows + BLOCK_ROWS * dims;
 	uint32 nodes[BLOCK_ROWS];
+	float tails[BLOCK_ROWS];
 	int members;
 	int count = linker_home_nodes(linker, home, nodes, &members);
 
@@ -69,8 +70,9 @@ make_block(const Linker *linker, Reader *reader, uint32 home, float *rows, uint8
 			kernels()->dot_sum(row, row, (int) dims) <= FURTHEST_ROW)
 			block->used |= 1U << slot;
 	}
-	place_anchor(rows, dims, block, anchor);
-	codes_encode_block(model, anchor, rows, block->used, out);
+	model_reduce(model, rows, count, tails);
+	place_anchor(rows, model->coded_dims, block, anchor);
+	codes_encode_block(model, anchor, rows, tails, block->used, out);
 }
 
 static void

@@ -103,17 +103,22 @@ coarse_allocate(int lists, int dims)
 	return coarse;
 }
 
+static void
+panels_allocate(Panels *panels)
+{
+	panels->blocks = memset(palloc_cache_aligned(panels_bytes(panels)), 0, panels_bytes(panels));
+}
+
 /* The rounded vector is the centroid from here on, so its length is taken after rounding. */
 static void
-panels_fill(Panels *panels, const float *vectors, int dims)
+panels_fill(Panels *panels, int first, int count, const float *vectors, int dims)
 {
 	int16 *elements = palloc(int16_vector_bytes(dims));
 
-	panels->blocks = memset(palloc_cache_aligned(panels_bytes(panels)), 0, panels_bytes(panels));
-	for (int i = 0; i < panels->count; i++)
+	for (int i = first; i < first + count; i++, vectors += dims)
 	{
 		RowTerms *terms = block_terms(panels, i / KERNEL_ROWS);
-		Int16Vector point = int16_vector_from(vectors + (Size) i * dims, dims, elements);
+		Int16Vector point = int16_vector_from(vectors, dims, elements);
 		int32 square = 0;
 
 		for (int d = 0; d < dims; d += 2)
@@ -133,8 +138,10 @@ coarse_create(const float *centroids, int lists, int dims, const float *regions)
 
 	if (regions == NULL)
 		coarse->regions.count = 0;
-	panels_fill(&coarse->lists, centroids, dims);
-	panels_fill(&coarse->regions, regions, dims);
+	panels_allocate(&coarse->lists);
+	panels_allocate(&coarse->regions);
+	panels_fill(&coarse->lists, 0, lists, centroids, dims);
+	panels_fill(&coarse->regions, 0, coarse->regions.count, regions, dims);
 	return coarse;
 }
 
@@ -182,22 +189,78 @@ coarse_copy_centroid(CoarseQuantizer *to, int list, const CoarseQuantizer *from,
 			   element_at(source, origin % KERNEL_ROWS, d), 2 * sizeof(int16));
 }
 
-void
-coarse_centroid(const CoarseQuantizer *coarse, int list, float *out)
+static void
+panels_read(const Panels *panels, int number, int dims, float *out)
 {
-	RowTerms *terms = block_terms(&coarse->lists, list / KERNEL_ROWS);
-	const int16 *pair = element_at(terms, list % KERNEL_ROWS, 0);
-	float unit = terms->scale[list % KERNEL_ROWS];
+	RowTerms *terms = block_terms(panels, number / KERNEL_ROWS);
+	const int16 *pair = element_at(terms, number % KERNEL_ROWS, 0);
+	float unit = terms->scale[number % KERNEL_ROWS];
 	int d = 0;
 
-	Assert(list >= 0 && list < coarse->lists.count);
-	for (; d + 1 < coarse->dims; d += 2, pair += (Size) 2 * KERNEL_ROWS)
+	Assert(number >= 0 && number < panels->count);
+	for (; d + 1 < dims; d += 2, pair += (Size) 2 * KERNEL_ROWS)
 	{
 		out[d] = unit * (float) pair[0];
 		out[d + 1] = unit * (float) pair[1];
 	}
-	if (d < coarse->dims)
+	if (d < dims)
 		out[d] = unit * (float) pair[0];
+}
+
+void
+coarse_centroid(const CoarseQuantizer *coarse, int list, float *out)
+{
+	panels_read(&coarse->lists, list, coarse->dims, out);
+}
+
+static void
+panels_move(const Panels *from, const Reduction *reduction, bool lift, Panels *to)
+{
+	int from_dims = lift ? reduction->kept : reduction->dims;
+	float *vectors = palloc(sizeof(float) * KERNEL_ROWS * 2 * reduction->dims);
+	float *lifted = vectors + (Size) KERNEL_ROWS * reduction->dims;
+	float tails[KERNEL_ROWS];
+
+	panels_allocate(to);
+	for (int first = 0; first < from->count; first += KERNEL_ROWS)
+	{
+		int count = Min(KERNEL_ROWS, from->count - first);
+
+		for (int i = 0; i < count; i++)
+			panels_read(from, first + i, from_dims, vectors + (Size) i * from_dims);
+		if (!lift)
+		{
+			reduction_apply(reduction, vectors, count, tails);
+			panels_fill(to, first, count, vectors, reduction->kept);
+			continue;
+		}
+		reduction_lift(reduction, vectors, count, lifted);
+		panels_fill(to, first, count, lifted, reduction->dims);
+	}
+	pfree(vectors);
+}
+
+static CoarseQuantizer *
+change_space(const CoarseQuantizer *from, const Reduction *reduction, bool lift)
+{
+	CoarseQuantizer *to =
+		coarse_allocate(from->lists.count, lift ? reduction->dims : reduction->kept);
+
+	panels_move(&from->lists, reduction, lift, &to->lists);
+	panels_move(&from->regions, reduction, lift, &to->regions);
+	return to;
+}
+
+CoarseQuantizer *
+coarse_reduce(const CoarseQuantizer *whole, const Reduction *reduction)
+{
+	return change_space(whole, reduction, false);
+}
+
+CoarseQuantizer *
+coarse_lift(const CoarseQuantizer *reduced, const Reduction *reduction)
+{
+	return change_space(reduced, reduction, true);
 }
 
 static void

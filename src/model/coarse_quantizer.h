@@ -10,7 +10,7 @@
 #ifndef BATCHIVF_COARSE_QUANTIZER_H
 #define BATCHIVF_COARSE_QUANTIZER_H
 
-#include "model/blob.h"
+#include "model/reduction.h"
 #include "work/crew.h"
 
 /* With more lists than this there are two levels, and the lists are a multiple of KERNEL_ROWS. */
@@ -83,6 +83,10 @@ extern void coarse_copy_centroid(CoarseQuantizer *to, int list, const CoarseQuan
 								 int origin);
 
 extern void coarse_centroid(const CoarseQuantizer *coarse, int list, float *out);
+
+/* The same centroids in a reduced space, and back in the whole one. */
+extern CoarseQuantizer *coarse_reduce(const CoarseQuantizer *whole, const Reduction *reduction);
+extern CoarseQuantizer *coarse_lift(const CoarseQuantizer *reduced, const Reduction *reduction);
 
 /*
  * Give each point's scores to "visit", in order: squared distances or negated products,

@@ -20,6 +20,9 @@ StaticAssertDecl(sizeof(RowTerms) == (Size) BLOCK_ROWS * TERMS_BYTES, "RowTerms 
 /* The least cosine counted between a residual and its code, so that a bad code is not magnified. */
 #define LEAST_COSINE 0.2f
 
+/* A tail is taken to follow its head up to so many times the head's square.  A judgement. */
+#define LONGEST_FOLLOWING_TAIL 1.5f
+
 typedef struct Workspace
 {
 	float *centroid;
@@ -27,31 +30,40 @@ typedef struct Workspace
 	void *scratch;
 } Workspace;
 
+Residual
+codes_residual(float head, float tail)
+{
+	float following = fminf(tail, LONGEST_FOLLOWING_TAIL * head * head);
+
+	return (Residual){following > 0 ? head + following / head : head,
+					  head * head + following - 2 * (tail - following)};
+}
+
 double
 codes_direction(const Model *model, float *row, int list, float *centroid)
 {
 	coarse_centroid(model->coarse, list, centroid);
-	kernels()->shift_and_scale(row, centroid, 1, model->dims, row);
-	return normalize_vector(row, model->dims, row);
+	kernels()->shift_and_scale(row, centroid, 1, model->coded_dims, row);
+	return normalize_vector(row, model->coded_dims, row);
 }
 
 static void
-encode_direction(const Model *model, const float *direction, float length, const Workspace *work,
-				 uint8 *code)
+encode_direction(const Model *model, const float *direction, Residual residual,
+				 const Workspace *work, uint8 *code)
 {
 	const Kernels *kernel = kernels();
 	float *terms = memset(code, 0, model->code_bytes);
-	int dims = model->dims;
+	int dims = model->coded_dims;
 	float along;
 
 	model->codec->ops->encode(model->codec, direction, code + TERMS_BYTES, work->decoded,
 							  work->scratch);
 	along = LEAST_COSINE * sqrtf(kernel->dot_sum(work->decoded, work->decoded, dims));
 	along = fmaxf(along, kernel->dot_sum(direction, work->decoded, dims));
-	terms[1] = length / fmaxf(along, 1e-3f);
+	terms[1] = residual.length / fmaxf(along, 1e-3f);
 	if (!pretransform_is_ip(model->transform))
 		terms[0] =
-			length * length + 2 * terms[1] * kernel->dot_sum(work->centroid, work->decoded, dims);
+			residual.square + 2 * terms[1] * kernel->dot_sum(work->centroid, work->decoded, dims);
 }
 
 double
@@ -76,25 +88,27 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 	{
 		int part = Min(ENCODE_BATCH, count - first);
 		bool estimable[ENCODE_BATCH];
+		float tails[ENCODE_BATCH];
 
 		for (int i = 0; i < part; i++)
 			estimable[i] = pretransform_row(model->transform, rows + (first + i) * dims,
 											transformed + i * dims);
+		model_reduce(model, transformed, part, tails);
 		coarse_assign(model->coarse, transformed, part, lists + first);
 		for (int i = 0; i < part; i++)
 		{
-			float *row = transformed + i * dims;
+			float *row = transformed + (Size) i * model->coded_dims;
 			double length = codes_direction(model, row, lists[first + i], work.centroid);
 			uint8 *code;
 
 			CHECK_FOR_INTERRUPTS();
-			squares += length * length;
+			squares += length * length + tails[i];
 			if (errors != NULL)
-				errors[first + i] = (float) (length * length);
+				errors[first + i] = (float) (length * length + tails[i]);
 			if (model->codec == NULL)
 				continue;
 			code = codes + (Size) (first + i) * model->code_bytes;
-			encode_direction(model, row, (float) length, &work, code);
+			encode_direction(model, row, codes_residual((float) length, tails[i]), &work, code);
 
 			/* A row too far out to estimate gets the lowest bias, so it is always reranked. */
 			if (!estimable[i])
@@ -107,9 +121,10 @@ model_encode(const Model *model, const float *rows, int count, int32 *lists, uin
 }
 
 void
-codes_encode_block(const Model *model, float *centre, float *rows, uint32 slots, uint8 *block)
+codes_encode_block(const Model *model, float *centre, float *rows, const float *tails, uint32 slots,
+				   uint8 *block)
 {
-	Size dims = model->dims;
+	Size dims = model->coded_dims;
 	Workspace work = {centre, palloc(sizeof(float) * dims + model->code_bytes),
 					  palloc(quantizer_scratch_bytes(model->dims))};
 	uint8 *code = (uint8 *) (work.decoded + dims);
@@ -118,9 +133,11 @@ codes_encode_block(const Model *model, float *centre, float *rows, uint32 slots,
 	{
 		int slot = pg_rightmost_one_pos32(slots);
 		float *row = rows + slot * dims;
+		float length;
 
-		kernels()->shift_and_scale(row, centre, 1, model->dims, row);
-		encode_direction(model, row, (float) normalize_vector(row, model->dims, row), &work, code);
+		kernels()->shift_and_scale(row, centre, 1, model->coded_dims, row);
+		length = (float) normalize_vector(row, model->coded_dims, row);
+		encode_direction(model, row, codes_residual(length, tails[slot]), &work, code);
 		model_pack(model, code, block, slot);
 	}
 	pfree(work.decoded);

@@ -13,6 +13,10 @@
  * is 0 and the estimate is -<q, c> - scale * <q, u>.  A row's score is this
  * estimate less a margin of some standard errors.  The estimator is RaBitQ's
  * (Gao and Long, 2024), applied here to every quantizer.
+ *
+ * In a reduced space c and u have no tail, and the same holds: a query's product
+ * with the row's tail is taken to follow that with the rest, its head.  A tail too
+ * long for that is taken to lie along the query's, which errs on the low side.
  */
 #ifndef BATCHIVF_CODES_H
 #define BATCHIVF_CODES_H
@@ -77,11 +81,21 @@ codes_score(const Model *model, const uint8 *block, const void *opened, const vo
 	return kernel->score_sums(sums, (const RowTerms *) block, lane, lanes, scores, hits);
 }
 
-/* Code the transformed rows that have bits in "slots" around any centre.  They are overwritten. */
-extern void codes_encode_block(const Model *model, float *centre, float *rows, uint32 slots,
-							   uint8 *block);
+/* What stands for |r| in a row's scale, and for |r|^2 in its bias. */
+typedef struct Residual
+{
+	float length;
+	float square;
+} Residual;
 
-/* Replace a transformed row by its residual's direction; returns the residual's length. */
+/* From the length of a residual's head, and the squared length of its tail. */
+extern Residual codes_residual(float head, float tail);
+
+/* Code the reduced rows that have bits in "slots" around any centre.  They are overwritten. */
+extern void codes_encode_block(const Model *model, float *centre, float *rows, const float *tails,
+							   uint32 slots, uint8 *block);
+
+/* Replace a reduced row by its residual's direction; returns the residual's length. */
 extern double codes_direction(const Model *model, float *row, int list, float *centroid);
 
 #endif

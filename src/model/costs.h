@@ -13,6 +13,7 @@
 #define ROW_COST 1.0
 #define LOOKUP_COST 0.032 /* for a byte of code */
 #define PANEL_COST 0.04	  /* for a pair of dimensions */
+#define ROUTE_COST 0.006  /* for an element of a centroid or an axis */
 #define TABLE_COST 0.4	  /* for a byte */
 #define RERANK_COST 550.0
 #define RERANK_DIMENSION_COST 0.6

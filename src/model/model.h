@@ -12,6 +12,7 @@
 #include "model/coarse_quantizer.h"
 #include "model/pretransform.h"
 #include "model/quantizer.h"
+#include "model/reduction.h"
 
 /* Codes are scanned in blocks of this many rows. */
 #define BLOCK_ROWS 32
@@ -33,9 +34,10 @@ typedef struct ModelSpec
 	int subvectors;	   /* 0 to choose; more than dims counts as dims */
 	int element_bytes; /* of the column */
 	bool reranks_from_table;
-	bool keyed;	 /* so each code is stored twice */
-	double rows; /* how many rows the index will hold */
-	Crew *crew;	 /* helps with a sample that is in its memory; may be NULL */
+	bool keyed;		 /* so each code is stored twice */
+	bool may_reduce; /* its format has room for a reduced space */
+	double rows;	 /* how many rows the index will hold */
+	Crew *crew;		 /* helps with a sample that is in its memory; may be NULL */
 } ModelSpec;
 
 typedef struct Model
@@ -46,17 +48,27 @@ typedef struct Model
 	QuantizerKind quantizer; /* never auto */
 	int lists;
 	int code_bytes; /* a row's code, a multiple of 4; 0 for flat */
+	int coded_dims; /* of the centroids, and of what codes decode to */
 
 	/* All are NULL if untrained, and the codec also if flat. */
 	PreTransform *transform;
 	CoarseQuantizer *coarse;
 	Quantizer *codec;
+
+	Reduction *reduction; /* NULL unless those two are in a reduced space */
 } Model;
 
 /* Everything here allocates in the current memory context, and can be cancelled. */
 
 extern Model *model_untrained(Metric metric, int dims);
 extern void model_set_codec(Model *model, Quantizer *codec);
+
+/* Take transformed vectors into the model's own space, as reduction_apply does, if it has one. */
+extern void model_reduce(const Model *model, float *vectors, int count, float *tails);
+
+/* Such a vector, rounded.  Its squared length includes its tail. */
+extern Int16Vector model_point(const Model *model, const float *reduced, float tail,
+							   int16 *elements);
 
 /* The number of lists that training would aim for. */
 extern int model_planned_lists(const ModelSpec *spec);

@@ -16,9 +16,6 @@
 /* Beyond this many standard deviations a weight stops falling, and so stays above zero. */
 #define FURTHEST_COSINE 200
 
-#define RADIX 128
-#define MOST_BY_RADIX 4096
-
 /* The powers of the cube root of 2, rounded. */
 static const int32 shell_ends[SHELLS] = {
 	1,		2,		3,		4,		5,		6,		8,		10,		13,		16,		20,	   25,
@@ -66,60 +63,6 @@ compare_positions(int32 a, int32 b, const float *scores)
 #define ST_DEFINE
 #include "lib/sort_template.h"
 
-/*
- * Sort ascending positions by their scores; ties keep their order.  Two passes of a radix sort
- * order the scores as rounded to 14 bits, which leaves little for an insertion sort to do.
- */
-static void
-sort_by_scores(int32 *order, int count, const float *scores, float *scratch)
-{
-	int32 positions[MOST_BY_RADIX];
-	uint16 keys[2][MOST_BY_RADIX];
-	uint16 starts[2][RADIX + 1] = {0};
-	float lowest;
-	float highest;
-	float factor;
-	int moves = 0;
-
-	for (int i = 0; i < count; i++)
-		scratch[i] = scores[order[i]];
-	kernels()->extremes(scratch, count, &lowest, &highest);
-	factor = (RADIX * RADIX - 2) / fmaxf(highest - lowest, 1e-30f);
-	for (int i = 0; i < count; i++)
-		keys[0][i] = (uint16) Min((scratch[i] - lowest) * factor, RADIX * RADIX - 1);
-	for (int i = 0; i < count; i++)
-	{
-		starts[0][keys[0][i] % RADIX + 1]++;
-		starts[1][keys[0][i] / RADIX + 1]++;
-	}
-	for (int digit = 0; digit < RADIX; digit++)
-	{
-		starts[0][digit + 1] += starts[0][digit];
-		starts[1][digit + 1] += starts[1][digit];
-	}
-	for (int i = 0; i < count; i++)
-	{
-		int to = starts[0][keys[0][i] % RADIX]++;
-
-		positions[to] = order[i];
-		keys[1][to] = keys[0][i];
-	}
-	for (int i = 0; i < count; i++)
-		order[starts[1][keys[1][i] / RADIX]++] = positions[i];
-
-	for (int i = 1; i < count && moves < 8 * count; i++)
-	{
-		int32 position = order[i];
-		int at = i;
-
-		for (; at > 0 && scores[order[at - 1]] > scores[position]; at--, moves++)
-			order[at] = order[at - 1];
-		order[at] = position;
-	}
-	if (moves >= 8 * count)
-		sort_positions(order, count, scores);
-}
-
 /* Only inner products have optimism, and they score every list. */
 const float *
 list_priorities(const Calibration *calibration, ListScores scored, float *room)
@@ -139,9 +82,7 @@ profile_lists(const Model *model, const Calibration *calibration, ListScores sco
 	const float *priorities = list_priorities(calibration, scored, scratch + scored.count);
 
 	select_smallest(priorities, scored.count, wanted, scratch, order);
-	if (wanted <= MOST_BY_RADIX)
-		sort_by_scores(order, wanted, priorities, scratch);
-	else
+	if (!select_sort(order, wanted, priorities))
 		sort_positions(order, wanted, priorities);
 
 	profile->lists = model->lists;

@@ -17,7 +17,7 @@
 #define LEAST_ROOM 32
 
 /* Up to this many rows (a judgement), sort by counting the lower scores of each. */
-#define SORT_BY_COUNTING 384
+#define SORT_BY_COUNTING 128
 
 static inline int
 compare_sort_keys(SortKey a, SortKey b)
@@ -102,12 +102,25 @@ candidates_reopen(Candidates *candidates, int most)
 	candidates->count = candidates->wanted = 0;
 }
 
+/* Compare only the rows that select_sort leaves tied; or all, if it gives up. */
 static void
 sort_by_comparing(Candidates *candidates)
 {
-	for (int i = 0; i < candidates->count; i++)
-		candidates->order[i] = i;
-	sort_positions(candidates->order, candidates->count, candidates);
+	int32 *order = candidates->order;
+	int count = candidates->count;
+	bool by_score;
+
+	for (int i = 0; i < count; i++)
+		order[i] = i;
+	by_score = select_sort(order, count, candidates->scores);
+	for (int first = 0, end = 1; first < count; first = end++)
+	{
+		while (end < count &&
+			   (!by_score || candidates->scores[order[end]] == candidates->scores[order[first]]))
+			end++;
+		if (end - first > 1)
+			sort_positions(order + first, end - first, candidates);
+	}
 }
 
 /* Drop all but the candidates whose positions are the first "kept" of the order. */
@@ -146,17 +159,20 @@ candidates_cut(Candidates *candidates)
 											  candidates->wanted, 0));
 }
 
-void
+bool
 candidates_preview(Candidates *candidates, const float *scores, const float *upper_bounds,
 				   int count)
 {
 	if (candidates->has_start)
-		return;
+		return false;
 	if (candidates->wanted > 0 && count >= candidates->wanted + LEAST_ROOM)
 		cut_to_score(candidates, select_limit(upper_bounds, count, candidates->wanted, 2));
 	else if (candidates->wanted == 0 && count / 2 >= candidates->keep)
 		cut_to_score(candidates,
 					 select_limit(scores, count, candidates->keep, candidates->keep / 4));
+	else
+		return false;
+	return true;
 }
 
 static void

@@ -78,8 +78,8 @@ candidates_make_room(Candidates *candidates)
 		candidates_grow_or_shrink(candidates);
 }
 
-/* These rows are about to be added.  If they are many, lower the limit as adding them would. */
-extern void candidates_preview(Candidates *candidates, const float *scores,
+/* These rows are about to be added.  If they are many, lower the limit now, and return true. */
+extern bool candidates_preview(Candidates *candidates, const float *scores,
 							   const float *upper_bounds, int count);
 
 /* Drop the rows beyond the k-th upper bound now.  The others keep the order of their coming. */

@@ -318,7 +318,7 @@ prefetch_query(const GraphSearch *search, int q)
 
 	prefetch_range(&batch->queries[Min(q + 1, batch->query_count - 1)], sizeof(QueryState));
 	prefetch_range(query->table.data, batch->view->model->codec->table_bytes);
-	prefetch_range(query->point.elements, int16_vector_bytes(batch->view->model->dims));
+	prefetch_range(query->point.elements, int16_vector_bytes(batch->view->model->coded_dims));
 	prefetch_range(query->candidates.rows, sizeof(Candidate) * query->candidates.count);
 	prefetch_range(query->candidates.scores, sizeof(float) * query->candidates.count);
 	prefetch_range(query->candidates.upper_bounds, sizeof(float) * query->candidates.count);

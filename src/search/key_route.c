@@ -83,7 +83,7 @@ is_worth_scoring(const GenerationView *view, const SearchOptions *options, doubl
 	const Model *model = view->model;
 	double rerank = cost_of_reranking(model->dims, !view->has_vectors);
 	double blocks = ceil((double) model->lists / KERNEL_ROWS);
-	double centroids = model->dims * Min(entries * CENTROID_COST, blocks * CENTROIDS_COST);
+	double centroids = model->coded_dims * Min(entries * CENTROID_COST, blocks * CENTROIDS_COST);
 
 	return model->metric == METRIC_MAXSIM ||
 		   entries * rerank > centroids + cost_of_table(model->codec) +

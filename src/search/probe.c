@@ -30,6 +30,9 @@
 /* Queries have their lists scored this many at a time, while they are in cache. */
 #define COARSE_GROUP 128
 
+/* And so many are taken into a reduced space together. */
+#define REDUCED_GROUP 16
+
 typedef struct ListChoice
 {
 	Batch *batch;
@@ -40,7 +43,55 @@ typedef struct ListChoice
 	int32 *positions;
 } ListChoice;
 
+/* Transform some queries into the model's space, and note which are beyond its estimates. */
+static void
+transform_queries(const Model *model, QueryState *queries, int count, float *out, float *tails)
+{
+	for (Size i = 0; i < (Size) count; i++)
+		queries[i].rerank_all |= !pretransform_query(model->transform, queries[i].value.values,
+													 out + i * model->dims, &queries[i].list_keys);
+	model_reduce(model, out, count, tails);
+}
+
 /* Give each query its lookup table, and its rounded form for the coarse quantizer. */
+static void
+make_tables_and_points(Batch *batch, bool scored, bool routed)
+{
+	const Model *model = batch->view->model;
+	Size table_bytes = scored ? TYPEALIGN(CACHE_LINE, model->codec->table_bytes) : 0;
+	Size point_bytes = int16_vector_bytes(model->coded_dims);
+	Size seen_bytes = (model->lists + 7) / 8;
+	Size each = table_bytes + (routed ? TYPEALIGN(CACHE_LINE, point_bytes + seen_bytes) : 0);
+	int group = model->reduction != NULL ? Min(REDUCED_GROUP, batch->query_count) : 1;
+	char *room = palloc_cache_aligned(each * batch->query_count);
+	float *transformed =
+		palloc(sizeof(float) * model->dims * group + quantizer_scratch_bytes(model->coded_dims));
+	float tails[REDUCED_GROUP];
+
+	for (int q = 0; q < batch->query_count; q++, room += each)
+	{
+		QueryState *query = &batch->queries[q];
+		const float *reduced = transformed + (Size) (q % group) * model->coded_dims;
+
+		if (q % group == 0)
+			transform_queries(model, query, Min(group, batch->query_count - q), transformed, tails);
+		if (scored)
+		{
+			query->row_keys = query->list_keys;
+			query->table.data = room;
+			model->codec->ops->make_table(model->codec, reduced, &query->table,
+										  transformed + (Size) model->dims * group);
+		}
+		if (routed)
+		{
+			query->point =
+				model_point(model, reduced, tails[q % group], (int16 *) (room + table_bytes));
+			query->seen = memset(room + table_bytes + point_bytes, 0, seen_bytes);
+		}
+	}
+	pfree(transformed);
+}
+
 static void
 prepare_queries(Batch *batch)
 {
@@ -49,14 +100,8 @@ prepare_queries(Batch *batch)
 	bool whole_keys = params->route == ROUTE_WHOLE_KEYS;
 	bool scored = !params->flat && !(whole_keys && params->rerank_all);
 	bool routed = !params->every_list || (whole_keys && scored);
-	Size table_bytes = scored ? TYPEALIGN(64, model->codec->table_bytes) : 0;
-	Size coarse_bytes = routed ? int16_vector_bytes(model->dims) + (model->lists + 7) / 8 : 0;
-	Size each = table_bytes + TYPEALIGN(64, coarse_bytes);
-	char *room = palloc_cache_aligned(each * batch->query_count);
-	float *transformed =
-		palloc(each > 0 ? sizeof(float) * model->dims + quantizer_scratch_bytes(model->dims) : 0);
 
-	for (int q = 0; q < batch->query_count; q++, room += each)
+	for (int q = 0; q < batch->query_count; q++)
 	{
 		QueryState *query = &batch->queries[q];
 
@@ -68,26 +113,9 @@ prepare_queries(Batch *batch)
 		query->probed = params->every_list ? model->lists : 0;
 		batch->request->stats->lists_probed +=
 			whole_keys ? (int64) batch->selector->keys[batch->generation].buckets : query->probed;
-		if (each == 0)
-			continue;
-		query->rerank_all |= !pretransform_query(model->transform, query->value.values, transformed,
-												 &query->list_keys);
-		if (scored)
-		{
-			query->row_keys = query->list_keys;
-			query->table.data = room;
-			model->codec->ops->make_table(model->codec, transformed, &query->table,
-										  transformed + model->dims);
-		}
-		if (routed)
-		{
-			query->point =
-				int16_vector_from(transformed, model->dims, (int16 *) (room + table_bytes));
-			query->seen = (uint8 *) room + table_bytes + int16_vector_bytes(model->dims);
-			memset(query->seen, 0, (model->lists + 7) / 8);
-		}
 	}
-	pfree(transformed);
+	if (scored || routed)
+		make_tables_and_points(batch, scored, routed);
 }
 
 static inline bool

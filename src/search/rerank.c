@@ -30,6 +30,8 @@
 #define BYTES_FOR_A_ROW 200
 #define SMALLEST_GROUP 16
 
+#define FEWEST_SORTED_BY_SCORE 24
+
 #define BYTES_FOR_A_CANDIDATE 128
 #define WINDOW_GROWTH 4
 #define DEAD_ROWS_MATTER 6 /* from one dead row in this many, probe as under a filter */
@@ -321,9 +323,53 @@ admit(Reranker *reranker, int q, int count)
 	}
 }
 
+/* Sort results.  Their scores are their keys rounded, so only equal ones need comparing. */
+static void
+sort_ranked(Reranker *reranker, ResultRow *results, int count)
+{
+	ResultRow *copy;
+	float *scores;
+	int32 *order;
+	bool sorted = true;
+
+	for (int i = 1; i < count && sorted; i++)
+		sorted = compare_results(&results[i - 1], &results[i]) <= 0;
+	if (sorted)
+		return;
+	if (count < FEWEST_SORTED_BY_SCORE || count > MOST_SORTED)
+	{
+		sort_results(results, count);
+		return;
+	}
+	copy = scratch_reserve(&reranker->keys, CurrentMemoryContext,
+						   (sizeof(ResultRow) + sizeof(float) + sizeof(int32)) * count);
+	scores = (float *) (copy + count);
+	order = (int32 *) (scores + count);
+	for (int i = 0; i < count; i++)
+	{
+		copy[i] = results[i];
+		scores[i] = results[i].score;
+		order[i] = i;
+	}
+	if (!select_sort(order, count, scores))
+	{
+		sort_results(results, count);
+		return;
+	}
+	for (int i = 0, first = 0; i < count; i++)
+	{
+		results[i] = copy[order[i]];
+		if (i + 1 < count && scores[order[i + 1]] == scores[order[i]])
+			continue;
+		if (i > first)
+			sort_results(results + first, i + 1 - first);
+		first = i + 1;
+	}
+}
+
 /* Bring the best k contenders to the front, in order; returns how many there are. */
 static int
-rank_winners(const Batch *batch, QueryState *query, float limit)
+rank_winners(Reranker *reranker, QueryState *query, float limit)
 {
 	int front = 0;
 
@@ -336,9 +382,8 @@ rank_winners(const Batch *batch, QueryState *query, float limit)
 		query->results[i] = query->results[front];
 		query->results[front++] = result;
 	}
-	if (front > 1)
-		sort_results(query->results, front);
-	return (int) Min(front, batch->request->options.k);
+	sort_ranked(reranker, query->results, front);
+	return (int) Min(front, reranker->batch->request->options.k);
 }
 
 /* Queue a task for each of the first results that lacks a flag; false if none does. */
@@ -408,7 +453,7 @@ plan_step(Reranker *reranker, int q)
 		admit(reranker, q, quota);
 		return true;
 	}
-	winners = rank_winners(reranker->batch, query, limit);
+	winners = rank_winners(reranker, query, limit);
 	if (queue_lacking(&reranker->fetches, query, q, winners, RESULT_FETCHED))
 		return true;
 	if (budget_matters(query, limit) &&

@@ -20,7 +20,7 @@
 /* One query's hits in those blocks. */
 typedef struct Hits
 {
-	int32 slots[ROWS_AT_ONCE]; /* in the chunk */
+	int32 slots[ROWS_AT_ONCE + SELECT_SLACK]; /* in the chunk */
 	float scores[ROWS_AT_ONCE];
 	float upper_bounds[ROWS_AT_ONCE];
 	int32 kept[ROWS_AT_ONCE + SELECT_SLACK];
@@ -155,22 +155,27 @@ choose_rows(const Scanner *scanner, CodedScan *scan, const Chunk *chunk)
 static inline int
 gather_hits(const CodedScan *scan, const Chunk *chunk, int first, int end, int lane, float headroom)
 {
-	int count = 0;
+	Hits *found = scan->found;
+	uint32 bits[BLOCKS_AT_ONCE];
+	uint32 any = 0;
+	int count;
 
 	for (int block = first; block < end; block++)
+		any |= bits[block - first] = scan->hits[block - first][lane] & scan->wanted[block];
+	if (any == 0)
+		return 0;
+	count = kernels()->positions_of_bits(bits, end - first, found->slots);
+	for (int i = 0; i < count; i++)
 	{
-		const float *scores = scan->scores[block - first][lane];
-		const float *scales = ((const RowTerms *) block_at(chunk, block))->scale;
+		uint32 place = (uint32) found->slots[i] / BLOCK_ROWS;
+		uint32 slot = (uint32) found->slots[i] % BLOCK_ROWS;
+		float score = scan->scores[place][lane][slot];
 
-		for (uint32 bits = scan->hits[block - first][lane] & scan->wanted[block]; bits != 0;
-			 bits &= bits - 1, count++)
-		{
-			int slot = pg_rightmost_one_pos32(bits);
-
-			scan->found->slots[count] = block * BLOCK_ROWS + slot;
-			scan->found->scores[count] = scores[slot];
-			scan->found->upper_bounds[count] = scores[slot] + headroom * scales[slot];
-		}
+		found->slots[i] += first * BLOCK_ROWS;
+		found->scores[i] = score;
+		found->upper_bounds[i] =
+			score +
+			headroom * ((const RowTerms *) block_at(chunk, first + (int) place))->scale[slot];
 	}
 	return count;
 }
@@ -199,15 +204,16 @@ collect_hits(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk, 
 	Candidates *candidates = &scanner->batch->queries[scanner->members[member]].candidates;
 	Hits *found = scan->found;
 	bool selects = scanner->batch->selector->selection != NULL;
+	bool thinned;
 
 	if (!selects && (scanner->refused != NULL || chunk->has_dead))
 		count = drop_failing_hits(scanner, found, chunk, count);
-	if (!selects)
-		candidates_preview(candidates, found->scores, found->upper_bounds, count);
-	count = kernels()->positions_at_most(found->scores, count, candidates->limit, found->kept);
+	thinned = !selects && candidates_preview(candidates, found->scores, found->upper_bounds, count);
+	if (thinned)
+		count = kernels()->positions_at_most(found->scores, count, candidates->limit, found->kept);
 	for (int i = 0; i < count; i++)
 	{
-		int at = found->kept[i];
+		int at = thinned ? found->kept[i] : i;
 		int slot = found->slots[at];
 		int entry = scan->packed ? scan->origins[slot] : slot;
 		ItemPointer row = chunk_row_id(chunk, (uint32) slot);
@@ -237,14 +243,10 @@ collect_lanes(const Scanner *scanner, const CodedScan *scan, const Chunk *chunk,
 {
 	for (int l = 0; l < Min(KERNEL_LANES, scanner->member_count - first); l++)
 	{
-		uint32 any = 0;
+		int count = gather_hits(scan, chunk, first_block, end_block, l, scan->headroom[first + l]);
 
-		for (int block = first_block; block < end_block; block++)
-			any |= scan->hits[block - first_block][l] & scan->wanted[block];
-		if (any != 0)
-			collect_hits(
-				scanner, scan, chunk, first + l,
-				gather_hits(scan, chunk, first_block, end_block, l, scan->headroom[first + l]));
+		if (count > 0)
+			collect_hits(scanner, scan, chunk, first + l, count);
 	}
 }
 
@@ -261,12 +263,14 @@ tables_from(const Scanner *scanner, const CodedScan *scan, int first)
 	return tables;
 }
 
-/* Under lookup_sums: a few queries' tables stay in the first-level cache while the blocks pass. */
+/* Under lookup_sums: a few queries' tables stay in the first-level cache while the blocks pass.
+ */
 static void
 score_by_tables(Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int blocks)
 {
 	int groups = (scanner->member_count + KERNEL_LANES - 1) / KERNEL_LANES;
 	Size pace = prefetch_step_bytes(&scanner->next_list, groups * blocks);
+	PrefetchQueue again = scanner->next_list;
 
 	for (int first = 0; first < scanner->member_count; first += KERNEL_LANES)
 	{
@@ -288,6 +292,10 @@ score_by_tables(Scanner *scanner, const CodedScan *scan, const Chunk *chunk, int
 				collect_lanes(scanner, scan, chunk, first, block - place, block + 1);
 		}
 	}
+
+	/* With so little work between them, the processor has dropped some of the prefetches. */
+	if (groups == 1)
+		prefetch_step(&again, again.left);
 }
 
 /* Under panel_sums: a decoded block stays in the first-level cache while the queries pass. */

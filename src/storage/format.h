@@ -158,7 +158,8 @@ typedef struct GenerationData
 	GraphData graph;
 	float8 entries_at_regrouping; /* or at training, if that came last */
 	uint64 regroupings;			  /* since training */
-	uint64 reserved[5];
+	uint64 reduced_dims;		  /* 0 unless its model has a reduced space */
+	uint64 reserved[4];
 } GenerationData;
 
 /* The lists at UNRANKED_BLOCK, which hold only row ids. */

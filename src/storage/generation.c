@@ -52,6 +52,7 @@ generation_create(Store *store, const Model *model, double entries)
 
 	run_put(writer, 0, NULL, bytes);
 	data.directory = run_finish(writer);
+	data.reduced_dims = model->reduction != NULL ? model->coded_dims : 0;
 	if (store_has_keys(store))
 		create_buckets(store, &data, entries);
 	if (meta->options.store_vectors || model->quantizer == QUANTIZER_FLAT)

@@ -233,15 +233,57 @@ check_selection(const float *values)
 }
 
 static void
+check_sorting(const float *values, bool must_succeed)
+{
+	int32_t *order = zeros(size, sizeof(int32_t));
+	int32_t *seen = zeros(size, sizeof(int32_t));
+	bool sorted;
+
+	for (int i = 0; i < size; i++)
+		order[i] = i;
+	sorted = select_sort(order, size, values);
+	CHECK(sorted || !must_succeed);
+	for (int i = 0; i < size; i++)
+	{
+		CHECK(seen[order[i]]++ == 0);
+		CHECK(!sorted || i == 0 || values[order[i - 1]] < values[order[i]] ||
+			  (values[order[i - 1]] == values[order[i]] && order[i - 1] < order[i]));
+	}
+}
+
+static void
+test_bit_positions(void)
+{
+	uint32_t *words = zeros(size, sizeof(uint32_t));
+	int32_t *positions = zeros((size_t) size * 32 + SELECT_SLACK, sizeof(int32_t));
+	int count;
+	int found = 0;
+
+	for (int w = 0; w < size; w++)
+		words[w] = w % 5 == 0 ? UINT32_MAX : draw() * 3 & draw() * 5;
+	count = tested->positions_of_bits(words, size, positions);
+	for (int bit = 0; bit < size * 32; bit++)
+		if (words[bit / 32] >> bit % 32 & 1)
+			CHECK(positions[found++] == bit);
+	CHECK(found == count);
+}
+
+static void
 test_selection(void)
 {
 	static const float awkward[] = {-INFINITY, -1e38f, -1, 0, 1e-42f, 1, 1e38f, INFINITY};
 	float *values = random_floats(size);
 
 	check_selection(values);
+	check_sorting(values, size <= MOST_SORTED);
+	for (int i = 0; i < size; i++)
+		values[i] = (float) (draw() % 9);
+	check_selection(values);
+	check_sorting(values, size <= MOST_SORTED);
 	for (int i = 0; i < size; i++)
 		values[i] = awkward[draw() % 8];
 	check_selection(values);
+	check_sorting(values, false);
 }
 
 /* Every half survives the round trip, and a value between two goes to the even one. */
@@ -353,8 +395,8 @@ static void
 run_tests(void)
 {
 	static void (*const tests[])(void) = {test_sums,	  test_distances, test_scans,
-										  test_codebooks, test_selection, test_halves,
-										  test_bits};
+										  test_codebooks, test_selection, test_bit_positions,
+										  test_halves,	  test_bits};
 
 	for (size_t t = 0; t < sizeof(tests) / sizeof(tests[0]); t++)
 	{
