@@ -33,13 +33,17 @@
 #define FIRST_SLICE 0.8
 
 /* Slices shrink no further than this, since they would share too little. */
-#define SMALLEST_SLICE 256
+#define SMALLEST_SLICE 512
 
 /*
  * A worker takes a page fault for all the memory that it uses, which a larger
  * slice does not repay.
  */
-#define LARGEST_WORKER_SLICE 1024
+#define LARGEST_WORKER_SLICE 2048
+
+/* A worker is slow to exit, since it unmaps all that it read.  So the leader searches meanwhile. */
+#define QUERIES_FOR_A_LAST_ONE 16
+#define MOST_LAST_QUERIES 1024
 
 /* If its answers fit in its queue, a worker can exit while the leader is still searching. */
 #define SMALLEST_QUEUE ((Size) 64 * 1024)
@@ -111,13 +115,16 @@ static bool
 take_slice(Job *job, Slice *slice)
 {
 	uint32 first = pg_atomic_read_u32(&job->next_query);
+	int end = job->batch.count;
 	int count;
 
+	if (IsParallelWorker() && job->reserved > 0)
+		end -= Min(end / QUERIES_FOR_A_LAST_ONE, MOST_LAST_QUERIES);
 	do
 	{
-		if (first == job->batch.count || pg_atomic_read_u32(&job->overflowed))
+		if ((int) first >= end || pg_atomic_read_u32(&job->overflowed))
 			return false;
-		count = slice_size(job, job->batch.count - (int) first, slice->count == 0);
+		count = slice_size(job, end - (int) first, slice->count == 0);
 	} while (!pg_atomic_compare_exchange_u32(&job->next_query, &first, first + count));
 	slice->first = (int) first;
 	slice->count = count;
