@@ -17,10 +17,9 @@ graph_open(Reader *reader, Graph *graph)
 	*graph = (Graph){.reader = reader,
 					 .store = store,
 					 .model = reader->generations[0].model,
-					 .data = &data->graph,
-					 .block_bytes = graph_block_bytes(reader->generations[0].model),
-					 .blocks_start = graph_blocks_start(data->lists, data->graph.nodes)};
+					 .data = &data->graph};
 	stream_open_run(store, &data->graph.links, PAGE_LINKS, &graph->stream);
+	graph->blocks = graph_block_layout(graph->model, data->graph.nodes, graph->stream.start);
 	return !reader_is_stale(reader);
 }
 
@@ -107,8 +106,8 @@ graph_read_homes(const Graph *graph, uint32 first_node, uint32 count, uint32 *ho
 bool
 graph_read_block(const Graph *graph, uint32 home, uint8 *block)
 {
-	return read_bytes(graph, &graph->stream, graph_block_position(graph, home), graph->block_bytes,
-					  block);
+	return read_bytes(graph, &graph->stream, graph_block_position(&graph->blocks, home),
+					  graph->blocks.bytes, block);
 }
 
 bool

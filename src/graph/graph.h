@@ -86,9 +86,45 @@ graph_homes_start(uint32 lists)
 }
 
 static inline uint64
-graph_blocks_start(uint32 lists, uint32 nodes)
+graph_homes_end(uint32 lists, uint32 nodes)
 {
-	return TYPEALIGN64(PAYLOAD_ALIGN, graph_homes_start(lists) + sizeof(uint32) * (uint64) nodes);
+	return graph_homes_start(lists) + sizeof(uint32) * (uint64) nodes;
+}
+
+/* Blocks start with a page, and none spans two if that leaves at most an eighth of each empty. */
+typedef struct BlockLayout
+{
+	uint64 start;
+	Size bytes;
+	uint32 together; /* so many blocks lie end to end, */
+	Size stride;	 /* in each stretch of this length */
+} BlockLayout;
+
+static inline BlockLayout
+graph_block_layout(const Model *model, uint32 nodes, uint64 stream_start)
+{
+	Size bytes = graph_block_bytes(model);
+	uint64 pages_before = stream_pages_for(stream_start + graph_homes_end(model->lists, nodes));
+	bool by_pages = PAYLOAD_BYTES % bytes <= PAYLOAD_BYTES / 8;
+
+	return (BlockLayout){pages_before * PAYLOAD_BYTES - stream_start, bytes,
+						 by_pages ? PAYLOAD_BYTES / bytes : 1, by_pages ? PAYLOAD_BYTES : bytes};
+}
+
+static inline uint64
+graph_block_position(const BlockLayout *layout, uint32 home)
+{
+	return layout->start + (uint64) (home / layout->together) * layout->stride +
+		   home % layout->together * layout->bytes;
+}
+
+/* What a block takes of the run, with its share of the padding. */
+static inline double
+graph_block_room(const Model *model)
+{
+	BlockLayout layout = graph_block_layout(model, 0, 0);
+
+	return (double) layout.stride / layout.together;
 }
 
 /* Walks are calibrated for the first so many of calibrated_ks. */
@@ -121,8 +157,7 @@ typedef struct Graph
 	const Model *model;
 	const GraphData *data;
 	Stream stream;
-	Size block_bytes;
-	uint64 blocks_start;
+	BlockLayout blocks;
 } Graph;
 
 /* Would a graph of so many pages stay in shared buffers, beside the vectors that are reranked? */
@@ -147,12 +182,6 @@ extern WalkPoint graph_point_for(const Graph *graph, int64 k, double recall);
 
 extern bool graph_list_nodes(const Graph *graph, uint32 list, ListNodes *nodes);
 extern bool graph_read_homes(const Graph *graph, uint32 first_node, uint32 count, uint32 *homes);
-
-static inline uint64
-graph_block_position(const Graph *graph, uint32 home)
-{
-	return graph->blocks_start + (uint64) home * graph->block_bytes;
-}
 
 extern bool graph_read_block(const Graph *graph, uint32 home, uint8 *block);
 

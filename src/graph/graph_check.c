@@ -55,21 +55,21 @@ graph_check(Generation *generation, const Model *model)
 {
 	Store *store = generation->store;
 	const GenerationData *data = &generation->data;
-	uint64 position = graph_blocks_start(data->lists, data->graph.nodes);
-	uint32 *starts = palloc_huge(position);
+	uint64 homes_end = graph_homes_end(data->lists, data->graph.nodes);
+	uint32 *starts = palloc_huge(homes_end);
 	uint32 members = 0;
 	Stream stream;
 
 	if (stream_open_run(store, &data->graph.links, PAGE_LINKS, &stream) &&
-		stream_read(store, &stream, 0, position, starts) && !starts_are_sound(generation, starts) &&
-		!store->stale)
+		stream_read(store, &stream, 0, homes_end, starts) &&
+		!starts_are_sound(generation, starts) && !store->stale)
 		complain(store, "nodes");
 	for (uint32 home = 0; !store->stale && members < data->graph.nodes; home++)
 	{
-		Size bytes = graph_block_bytes(model);
-		uint8 *block = palloc(bytes);
+		BlockLayout layout = graph_block_layout(model, data->graph.nodes, stream.start);
+		uint8 *block = palloc(layout.bytes);
 
-		if (stream_read(store, &stream, position + (uint64) home * bytes, bytes, block) &&
+		if (stream_read(store, &stream, graph_block_position(&layout, home), layout.bytes, block) &&
 			!block_is_sound(graph_block_links(model, block), home, data->lists, starts))
 			complain(store, "links");
 		members += store->stale ? 0 : pg_popcount32(graph_block_links(model, block)->members);

@@ -181,8 +181,8 @@ locate_step(void *arg, int step)
 	const Graph *graph = walker->graph;
 
 	return spot_in_stream(graph->store, &graph->stream,
-						  graph_block_position(graph, walker->steps[step].home),
-						  graph->block_bytes);
+						  graph_block_position(&graph->blocks, walker->steps[step].home),
+						  graph->blocks.bytes);
 }
 
 static void
@@ -349,8 +349,8 @@ walk_all(const Graph *graph, const WalkParams *params, const WalkSource *source)
 	{
 		int left = 0;
 
-		gather_items(graph->store, &(ScatteredItems){walker.step_count, graph->block_bytes, &walker,
-													 locate_step, take_step});
+		gather_items(graph->store, &(ScatteredItems){walker.step_count, graph->blocks.bytes,
+													 &walker, locate_step, take_step});
 		walker.step_count = 0;
 		for (int i = 0; i < count && !reader_is_stale(graph->reader); i++)
 		{

@@ -94,8 +94,13 @@ static void
 write_last_round(void *state)
 {
 	const Linker *linker = state;
+	const BlockLayout *layout = &linker->layout;
 
-	run_put(linker->writer, 0, linker->unwritten, linker->unwritten_bytes);
+	for (uint32 i = 0; i < linker->unwritten_count; i++)
+	{
+		run_pad(linker->writer, 0, graph_block_position(layout, linker->first_unwritten + i));
+		run_put(linker->writer, 0, linker->unwritten + i * layout->bytes, layout->bytes);
+	}
 }
 
 LINKER_JOB(batchivf_blocks_job, make_some_blocks, .lead = write_last_round);
@@ -104,18 +109,16 @@ RunRef
 linker_write_run(Linker *linker, Store *store, const Model *model, Size room)
 {
 	Size block_bytes = graph_block_bytes(model);
-	uint64 homes_start = graph_homes_start(linker->lists);
-	uint64 homes_bytes = sizeof(uint32) * (uint64) linker->nodes;
-	uint64 blocks_start = graph_blocks_start(linker->lists, linker->nodes);
-	uint64 bytes = blocks_start + (uint64) linker->blocks * block_bytes;
+	uint64 bytes = graph_homes_end(linker->lists, linker->nodes) + 2 * PAYLOAD_BYTES +
+				   (uint64) (linker->blocks * graph_block_room(model));
 	Size tasks = Max(Min(room / 2, LARGEST_ROUND) / block_bytes / BLOCKS_IN_A_TASK, 1);
 	uint32 round = Min(tasks * BLOCKS_IN_A_TASK, linker->blocks);
 	uint8 *halves = crew_alloc(linker->crew, 2 * block_bytes * round);
 
 	linker->writer = run_begin(store, PAGE_LINKS, &bytes, 1);
-	run_put(linker->writer, 0, linker->starts, homes_start);
-	run_put(linker->writer, 0, linker->homes, homes_bytes);
-	run_put(linker->writer, 0, NULL, blocks_start - homes_start - homes_bytes);
+	linker->layout = graph_block_layout(model, linker->nodes, run_stream(linker->writer)->start);
+	run_put(linker->writer, 0, linker->starts, graph_homes_start(linker->lists));
+	run_put(linker->writer, 0, linker->homes, sizeof(uint32) * (Size) linker->nodes);
 
 	for (linker->first_block = 0; linker->first_block < linker->blocks;
 		 linker->first_block += round)
@@ -126,11 +129,13 @@ linker_write_run(Linker *linker, Store *store, const Model *model, Size room)
 		crew_run(linker->crew, &batchivf_blocks_job, linker, linker,
 				 (int) ((count + BLOCKS_IN_A_TASK - 1) / BLOCKS_IN_A_TASK));
 		linker->unwritten = linker->written;
-		linker->unwritten_bytes = count * block_bytes;
+		linker->first_unwritten = linker->first_block;
+		linker->unwritten_count = count;
 		progress_done(
 			(int64) ((double) linker->nodes * (linker->first_block + count) / linker->blocks));
 	}
 	write_last_round(linker);
+	run_pad(linker->writer, 0, bytes);
 	crew_free(linker->crew, halves);
 	linker->written = NULL;
 	return run_finish(linker->writer);

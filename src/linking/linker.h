@@ -77,7 +77,9 @@ typedef struct Linker
 	/* The leader writes one round's blocks while the next are made. */
 	RunWriter *writer;
 	const uint8 *unwritten;
-	Size unwritten_bytes;
+	uint32 first_unwritten;
+	uint32 unwritten_count;
+	BlockLayout layout;
 } Linker;
 
 #define LINKER_POINTERS 11

@@ -49,8 +49,7 @@ members_for_size(const Store *store, const Model *model)
 				   (BLCKSZ / 2.0 + entry * BLOCK_ROWS / 2) * data->lists / Max(data->entries, 1);
 	double room = LARGEST_SIZE * vector - lists - sizeof(uint32);
 
-	return Max(ceil(BLOCKS_FOR_A_GROUP * (double) graph_block_bytes(model) / Max(room, 1)),
-			   FEWEST_MEMBERS);
+	return Max(ceil(BLOCKS_FOR_A_GROUP * graph_block_room(model) / Max(room, 1)), FEWEST_MEMBERS);
 }
 
 static bool
@@ -58,8 +57,7 @@ would_pay(const Linking *linking, const GenerationView *view)
 {
 	const Store *store = linking->store;
 	double members = members_for_size(store, view->model);
-	double bytes =
-		view->entries / members * BLOCKS_FOR_A_GROUP * (double) graph_block_bytes(view->model);
+	double bytes = view->entries / members * BLOCKS_FOR_A_GROUP * graph_block_room(view->model);
 
 	/* Searches that fix keys follow no links. */
 	return view->has_vectors && !store_has_keys(store) && members <= MOST_MEMBERS &&

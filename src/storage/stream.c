@@ -277,6 +277,18 @@ run_put(RunWriter *writer, int part, const void *data, Size size)
 	put_bytes(writer, &writer->parts[part], data, size);
 }
 
+void
+run_pad(RunWriter *writer, int part, uint64 position)
+{
+	run_put(writer, part, NULL, writer->stream.start + position - writer->parts[part].position);
+}
+
+const Stream *
+run_stream(const RunWriter *writer)
+{
+	return &writer->stream;
+}
+
 RunRef
 run_finish(RunWriter *writer)
 {

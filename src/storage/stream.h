@@ -89,6 +89,10 @@ typedef struct RunWriter RunWriter;
 
 extern RunWriter *run_begin(Store *store, PageKind kind, const uint64 *part_bytes, int part_count);
 extern void run_put(RunWriter *writer, int part, const void *data, Size size);
+
+/* Fill a part with zeros up to a position in the stream, which must not have been passed. */
+extern void run_pad(RunWriter *writer, int part, uint64 position);
+extern const Stream *run_stream(const RunWriter *writer);
 extern RunRef run_finish(RunWriter *writer);
 
 /* A run that is read whole.  blob_read returns NULL if the store is stale. */
