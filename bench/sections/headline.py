@@ -143,6 +143,7 @@ def default_row(ours: Batchivf, results: Results, default: Point) -> Row:
     return {
         "data": ours.data.name,
         "index": f"{ours.info('quantizer')}, {ours.info('lists')} lists",
+        "reduced to": ours.stat("reduced_dimensions"),
         "graph": "yes" if ours.stat("graph_nodes") else "no",
         "recall": recall_target(default.recall, at_most=0.975),
         "q/s": default.qps,

@@ -19,6 +19,7 @@ from bench.sweep import BATCH, K, seconds
 
 # A sample belongs to the innermost of these functions that is on its stack.
 PHASES = {
+    "reduction_apply": "route",
     "coarse_score": "route",
     "score_one_level": "route",
     "score_two_levels": "route",
@@ -75,11 +76,13 @@ def limits(system: Batchivf, work: dict[str, float]) -> dict[str, float]:
     products, memory = peak_rates()
     code = int(str(system.stat("code_bytes")))
     dimensions, steps = system.data.dimensions, work["Graph Steps"]
+    reduced = int(str(system.stat("reduced_dimensions") or 0))
+    coded = reduced or dimensions
     return {
-        "route": int(str(system.info("lists"))) * dimensions / (2 * products),
-        "tables": 16 * dimensions / products,
+        "route": (int(str(system.info("lists"))) * coded + reduced * dimensions) / (2 * products),
+        "tables": 16 * coded / products,
         "scan": (work["Rows Scored"] - 32 * steps) * 2 * (code - 8) / (3 * products),
-        "walk": steps * (32 * (code + 8) + dimensions) / memory,
+        "walk": steps * (32 * (code + 8) + coded) / memory,
         "rerank": work["Rows Reranked"] * 4 * dimensions / memory,
         "fetch": K * 3 * CACHE_LINE / memory,
         REST: 3 * 4 * dimensions / memory,

@@ -53,7 +53,7 @@ typedef struct Gatherer
 
 	int held;
 	Buffer buffers[BURST_PAGES];
-	PageId last; /* of those held */
+	BlockNumber blocks[BURST_PAGES];
 
 	GatheredItem ring[RING];
 } Gatherer;
@@ -162,22 +162,21 @@ static inline const char *
 hold(Gatherer *gatherer, const PageOffset *at, Size size)
 {
 	Size needed = at->offset + size;
-	Buffer buffer = gatherer->held > 0 ? gatherer->buffers[gatherer->held - 1] : InvalidBuffer;
+	Buffer buffer;
 
-	if (buffer == InvalidBuffer)
-		buffer = store_read(gatherer->store, &at->page, needed);
-	else if (gatherer->last.block == at->page.block)
-		return store_page_has(buffer, &at->page, needed)
-				   ? page_payload(BufferGetPage(buffer)) + at->offset
-				   : NULL;
-	else if (gatherer->held < BURST_PAGES)
-		buffer = store_read_another(gatherer->store, &at->page, needed);
-	else
+	for (int i = gatherer->held - 1; i >= 0; i--)
+		if (gatherer->blocks[i] == at->page.block)
+			return store_page_has(gatherer->buffers[i], &at->page, needed)
+					   ? page_payload(BufferGetPage(gatherer->buffers[i])) + at->offset
+					   : NULL;
+	if (gatherer->held == BURST_PAGES)
 		return NULL;
+	buffer =
+		(gatherer->held == 0 ? store_read : store_read_another)(gatherer->store, &at->page, needed);
 	if (buffer == InvalidBuffer)
 		return NULL;
+	gatherer->blocks[gatherer->held] = at->page.block;
 	gatherer->buffers[gatherer->held++] = buffer;
-	gatherer->last = at->page;
 	return page_payload(BufferGetPage(buffer)) + at->offset;
 }
 

@@ -81,6 +81,22 @@ def test_generated_data(conn, rng, kind):
     )
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "high intrinsic dimension"])
+def test_generated_data_that_a_smaller_space_could_hold(conn, rng, kind):
+    """The last tenth of the rows come after the build."""
+    rows, queries = KINDS[kind](rng, 8000, 400, 256)
+    metric = METRICS[list(KINDS).index(kind) % 2]
+    built = len(rows) * 9 // 10
+    create_tagged_table(conn, rows[:built])
+    create_index(conn, metric)
+    load(conn, rows[built:], built)
+    truth = distances(rows, queries, metric)
+    for k, count in [(1, 400), (10, 400), (100, 100)]:
+        assert recall_with_ties(conn, queries[:count], truth[:count], k) >= 0.94, k
+    assert recall_with_ties(conn, queries, truth, recall=0.99) >= 0.985
+    assert max(distance for [(_, distance)] in search(conn, rows[-1600::4], k=1)) < 1e-6
+
+
 def test_a_few_large_groups_do_not_speak_for_new_ones(conn):
     """Here nearly every held-out row is in a group that is larger than a list."""
     rng = np.random.default_rng(112)
