@@ -13,9 +13,6 @@
 #include "kernels/select.h"
 #include "model/coarse_quantizer.h"
 
-/* A point's length in integer steps; the product of two such fits in 32 bits. */
-#define INT16_VECTOR_LENGTH 32000
-
 /* Five standard errors of a rounded product, as a share of the two lengths. */
 #define ROUNDING_ERROR 5e-5f
 
@@ -78,17 +75,6 @@ static int16 *
 element_at(RowTerms *terms, int row, int d)
 {
 	return (int16 *) (terms + 1) + ((Size) (d / 2) * KERNEL_ROWS + row) * 2 + d % 2;
-}
-
-Int16Vector
-int16_vector_from(const float *vector, int dims, int16 *elements)
-{
-	Int16Vector point = {.elements = elements, .square = kernels()->dot_sum(vector, vector, dims)};
-
-	elements[(dims - 1) | 1] = 0;
-	point.unit = point.square > 1e-30f ? sqrtf(point.square) / INT16_VECTOR_LENGTH : 0;
-	kernels()->round_to_int16(vector, point.unit > 0 ? 1 / point.unit : 0, dims, elements);
-	return point;
 }
 
 static CoarseQuantizer *

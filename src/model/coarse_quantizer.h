@@ -10,6 +10,7 @@
 #ifndef BATCHIVF_COARSE_QUANTIZER_H
 #define BATCHIVF_COARSE_QUANTIZER_H
 
+#include "model/int16_vector.h"
 #include "model/reduction.h"
 #include "work/crew.h"
 
@@ -17,22 +18,6 @@
 #define ONE_LEVEL_LISTS 4096
 
 typedef struct CoarseQuantizer CoarseQuantizer;
-
-/* A transformed vector, rounded: its element i is about elements[i] * unit. */
-typedef struct Int16Vector
-{
-	int16 *elements; /* int16_vector_bytes long */
-	float unit;
-	float square; /* its squared length */
-} Int16Vector;
-
-static inline Size
-int16_vector_bytes(int dims)
-{
-	return TYPEALIGN(2, dims) * sizeof(int16);
-}
-
-extern Int16Vector int16_vector_from(const float *vector, int dims, int16 *elements);
 
 /*
  * For two levels, "regions" has the centre of the region of each KERNEL_ROWS centroids.

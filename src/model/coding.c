@@ -425,12 +425,13 @@ static int
 axes_to_find(const ModelSpec *spec, int count)
 {
 	double affordable = (double) count * coding_floats_for_a_row(spec->dims) / 2 / spec->dims;
-	int most = Min(Max(spec->dims / 2, Min(spec->dims, FEW_AXES)), MOST_AXES);
+	int most = Min(Max(spec->dims / 2, Min(spec->dims, FEW_AXES)),
+				   Min(MOST_AXES, count / ROWS_FOR_AN_AXIS));
 
 	if (!spec->may_reduce || spec->dims < 2 * KERNEL_ROWS || count < 2 * CODEBOOK_ROWS ||
 		(spec->metric != METRIC_L2 && spec->metric != METRIC_COSINE))
 		return 0;
-	return (int) Min(most, Min(affordable, count / ROWS_FOR_AN_AXIS)) / KERNEL_ROWS * KERNEL_ROWS;
+	return (int) Min(most, affordable) / KERNEL_ROWS * KERNEL_ROWS;
 }
 
 /* What a query costs under a model, for comparing spaces. */

@@ -7,11 +7,11 @@
 #include <math.h>
 
 #include "kernels/kernels.h"
-#include "model/coarse_quantizer.h"
+#include "model/int16_vector.h"
 #include "model/products.h"
 #include "model/reduction.h"
 
-/* An axis's length in integer steps; its product with an Int16Vector fits in 32 bits. */
+/* In integer steps.  It is part of the format. */
 #define AXIS_LENGTH 32000
 
 /* So many vectors meet a block of axes while that is in cache. */
