@@ -9,6 +9,7 @@
 #include "index/health.h"
 #include "index/options.h"
 #include "index/rowkeys.h"
+#include "training/model_training.h"
 
 /* Limits on the dead or unpacked share of a list, and of the index.  All here are judgements. */
 #define REPACK_SHARE 0.05

@@ -25,6 +25,7 @@
 #include "storage/locks.h"
 #include "storage/model_cache.h"
 #include "training/encoder.h"
+#include "training/model_training.h"
 
 /* The least of maintenance_work_mem for each process, by judgement. */
 #define PROCESS_BYTES ((Size) 16 * 1024 * 1024)

@@ -7,9 +7,6 @@
 
 #include "model/model.h"
 
-/* The floats for each sampled row that coding_choose may allocate. */
-extern int coding_floats_for_a_row(int dims);
-
 /*
  * Give a quantizer to a model that has centroids in the whole space, and perhaps move it to a
  * reduced one.  The rows are transformed, and are overwritten.  The held-out rows are as given.

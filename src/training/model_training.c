@@ -1,11 +1,13 @@
 /*
- * training.c
+ * model_training.c
  *	  Training a model, anew or from an older one: how many lists, and on how many rows.
  */
 #include "postgres.h"
 
 #include "kernels/kernels.h"
-#include "model/coding.h"
+#include "training/coding.h"
+#include "training/model_training.h"
+#include "training/sample_search.h"
 
 #define SAMPLE_ROWS_FOR_A_LIST 64
 #define SAMPLE_ROWS_AT_LEAST 8192
@@ -47,7 +49,8 @@ model_planned_lists(const ModelSpec *spec)
 int
 model_sample_size(const ModelSpec *spec, Size budget)
 {
-	Size row_bytes = sizeof(float) * (spec->dims + Max(10, coding_floats_for_a_row(spec->dims)));
+	Size row_bytes =
+		sizeof(float) * (spec->dims + Max(10, sample_search_floats_for_a_row(spec->dims)));
 	Size overhead = Max(TRAINING_OVERHEAD, budget / 32);
 	double room = (double) (budget - Min(budget, overhead)) / (double) row_bytes;
 	double lists = Min(model_planned_lists(spec), room / 3.5);
