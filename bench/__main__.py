@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 SECTIONS = {
@@ -30,6 +31,7 @@ SECTIONS = {
     "stream": "a million queries through the Python package",
     "frameworks": "a batch in LangChain and LlamaIndex against their own loops over hnsw",
 }
+SEVERAL_CORES = {"batches", "builds", "upkeep", "serving", "buffers", "large", "shards", "stream"}
 PEERS = ("faiss", "faiss-reduced", "symphonyqg", "lorann", "scann", "lance", "hnsw", "ivfflat")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LANCE_CPU_THREADS")
 
@@ -76,7 +78,7 @@ def main() -> None:
 
     from bench.database import persistent_cluster, refresh_extension
     from bench.report import Report
-    from bench.run import Run
+    from bench.run import Run, one_core
     from tools.cache import cache_dir
     from tools.server import Server
 
@@ -107,19 +109,19 @@ def main() -> None:
             print(f"## {name}\n", flush=True)
             report = Report(results / name, context | {"arguments": vars(options)})
             section = importlib.import_module(f"bench.sections.{name}")
-            section.measure(
-                Run(
-                    cluster,
-                    report,
-                    options.data,
-                    peers,
-                    options.rows,
-                    options.index,
-                    options.rounds,
-                    options.plot,
-                    options.against,
-                )
+            run = Run(
+                cluster,
+                report,
+                options.data,
+                peers,
+                options.rows,
+                options.index,
+                options.rounds,
+                options.plot,
+                options.against,
             )
+            with nullcontext() if name in SEVERAL_CORES else one_core(cluster):
+                section.measure(run)
             print(f"({time.monotonic() - start:.0f} s; saved as {results / name}.*)\n")
 
 

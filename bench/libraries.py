@@ -1,12 +1,10 @@
 """The peers that run inside the benchmark's own process, on one thread: the libraries."""
 
 import json
-import os
 import shutil
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property
 from importlib.metadata import version
@@ -291,23 +289,6 @@ class Scann(Library):
         return lambda queries: searcher.search_batched(queries, self.k, reorder, leaves)[0]
 
 
-@contextmanager
-def one_core() -> Iterator[None]:
-    """Confine all this process's threads to one core."""
-    cores = os.sched_getaffinity(0)
-
-    def confine(allowed: set[int]) -> None:
-        for thread in os.listdir("/proc/self/task"):
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), allowed)
-
-    confine({max(cores)})
-    try:
-        yield
-    finally:
-        confine(cores)
-
-
 class Lance(Library):
     """Lance's IVF indexes, searched with its batch query."""
 
@@ -345,10 +326,9 @@ class Lance(Library):
 
         def search(queries: Floats) -> Ints:
             # The table is one fragment, so a row's id is its position.
-            with one_core():
-                found = dataset.to_table(
-                    ["_distance"], nearest=options | {"q": queries}, with_row_id=True
-                )
+            found = dataset.to_table(
+                ["_distance"], nearest=options | {"q": queries}, with_row_id=True
+            )
             columns = (found[name].to_numpy() for name in ("query_index", "_rowid", "_distance"))
             index, ids, distances = columns
             return Answer(index + 1, ids.astype(np.int64), distances).matrix(len(queries), self.k)

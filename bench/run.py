@@ -1,7 +1,8 @@
 """What every section is given: the chosen data and peers, a server, and a report to write in."""
 
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from bench import datasets
@@ -11,6 +12,27 @@ from bench.extensions import Batchivf
 from bench.report import Report
 from tools.cluster import Cluster, Settings
 from tools.server import Server
+
+
+@contextmanager
+def one_core(cluster: Cluster) -> Iterator[None]:
+    """Confine this process's threads, all that they start, and new backends to one core.
+
+    Between two virtual cores, a batch can take from one to four times as long to send.
+    """
+    assert cluster.process is not None
+    cores, postmaster = os.sched_getaffinity(0), cluster.process.pid
+
+    def confine(allowed: set[int]) -> None:
+        for task in (postmaster, *map(int, os.listdir("/proc/self/task"))):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(task, allowed)
+
+    confine({max(cores)})
+    try:
+        yield
+    finally:
+        confine(cores)
 
 
 @dataclass(frozen=True)
