@@ -243,7 +243,7 @@ scan_table(GroupSearch *state)
 		state->nearest = palloc(size * sizeof(NearestGroups));
 		for (int i = 0; i < size; i++)
 			state->nearest[i] = no_groups(state, k);
-		rows_visit_matches(state->rows, compare_row, state);
+		rows_visit_all_matches(state->rows, compare_row, state);
 		for (int i = 0; i < size; i++)
 			keep_answer(state, state->pending[state->first + i],
 						nearest_groups_finish(&state->nearest[i]));

@@ -178,6 +178,8 @@ typedef struct Collection
 {
 	TableRows *rows;
 	double most;
+	RowVisitor visit; /* or NULL */
+	void *arg;
 } Collection;
 
 /* Leaves the mask NULL if it outgrows its memory. */
@@ -231,16 +233,19 @@ collect_match(void *arg, ItemPointer row)
 	else
 		add_to_mask(cache, row);
 	cache->match_count++;
+	if (collection->visit != NULL)
+		return collection->visit(collection->arg, row);
 	return (double) cache->match_count <= collection->most &&
 		   (cache->matches != NULL || cache->mask != NULL);
 }
 
 /* A collection that gives up is paused, so that a later one reads no row again. */
-bool
-rows_try_to_collect(TableRows *rows, double most)
+static bool
+collect(Collection collection)
 {
+	TableRows *rows = collection.rows;
 	QualCache *cache = rows->cache;
-	Collection collection = {rows, most};
+	double most = collection.most;
 
 	if (cache->collected || (double) cache->match_count > most)
 		return (double) cache->match_count <= most;
@@ -276,6 +281,12 @@ rows_try_to_collect(TableRows *rows, double most)
 	return false;
 }
 
+bool
+rows_try_to_collect(TableRows *rows, double most)
+{
+	return collect((Collection){rows, most});
+}
+
 void
 rows_collect(TableRows *rows)
 {
@@ -304,4 +315,13 @@ rows_visit_matches(TableRows *rows, RowVisitor visit, void *arg)
 	}
 	for (int64 i = 0; i < cache->match_count && visit(arg, &cache->matches[i]); i++)
 		CHECK_FOR_INTERRUPTS();
+}
+
+void
+rows_visit_all_matches(TableRows *rows, RowVisitor visit, void *arg)
+{
+	if (rows->cache->collected || rows->paused == rows->cache)
+		rows_visit_matches(rows, visit, arg);
+	else
+		collect((Collection){rows, DBL_MAX, visit, arg});
 }

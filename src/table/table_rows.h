@@ -94,6 +94,9 @@ extern ExprState *rows_compile(TableRows *rows, Expr *expression);
  */
 extern void rows_switch_group(TableRows *rows, const char *key, int key_length);
 
+/* The values that were in force since rows_forget turn out to have this image. */
+extern void rows_name_group(TableRows *rows, const char *key, int key_length);
+
 /* Go on to another step of a page; see qual_caches.h. */
 extern void rows_switch_step(TableRows *rows, int step);
 
@@ -157,5 +160,8 @@ extern bool rows_fetch_next(TableRows *rows, TableRows *source);
 /* Visit those rows until "visit" returns false: straight from the rows plan, or as collected. */
 extern void rows_scan(TableRows *rows, RowVisitor visit, void *arg);
 extern void rows_visit_matches(TableRows *rows, RowVisitor visit, void *arg);
+
+/* Visit them in any order, and collect them in the same pass.  "visit" must return true. */
+extern void rows_visit_all_matches(TableRows *rows, RowVisitor visit, void *arg);
 
 #endif
