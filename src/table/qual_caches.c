@@ -148,8 +148,8 @@ qual_caches_forget(QualCaches *caches)
 	return current_cache(caches, false);
 }
 
-QualCache *
-qual_caches_switch_group(QualCaches *caches, const char *key, int key_length)
+static void
+set_key(QualCaches *caches, const char *key, int key_length)
 {
 	if (caches->key.data == NULL)
 	{
@@ -160,7 +160,28 @@ qual_caches_switch_group(QualCaches *caches, const char *key, int key_length)
 	}
 	resetStringInfo(&caches->key);
 	appendBinaryStringInfo(&caches->key, key, key_length);
+}
+
+QualCache *
+qual_caches_switch_group(QualCaches *caches, const char *key, int key_length)
+{
+	set_key(caches, key, key_length);
 	return current_cache(caches, true);
+}
+
+QualCache *
+qual_caches_name_group(QualCaches *caches, const char *key, int key_length)
+{
+	Step *step = list_nth(caches->steps, caches->step);
+	QualCache *keyless = step->keyless;
+	QualCache *cache;
+
+	Assert(caches->key.len == 0);
+	set_key(caches, key, key_length);
+	cache = find_cache(caches, step, true);
+	*cache = *keyless;
+	step->keyless = NULL;
+	return cache;
 }
 
 /* The first page never comes back to step 0, so coming back must change nothing there. */

@@ -65,6 +65,9 @@ extern QualCache *qual_caches_forget(QualCaches *caches);
 extern QualCache *qual_caches_switch_group(QualCaches *caches, const char *key, int key_length);
 extern QualCache *qual_caches_switch_step(QualCaches *caches, int step);
 
+/* Give the group without a key this one, and keep what is known of it. */
+extern QualCache *qual_caches_name_group(QualCaches *caches, const char *key, int key_length);
+
 /* The current step, and its trials. */
 extern int qual_caches_step(const QualCaches *caches);
 extern Trials *qual_caches_trials(const QualCaches *caches);

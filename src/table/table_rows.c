@@ -157,6 +157,13 @@ rows_switch_group(TableRows *rows, const char *key, int key_length)
 }
 
 void
+rows_name_group(TableRows *rows, const char *key, int key_length)
+{
+	rows->cache = qual_caches_name_group(rows->caches, key, key_length);
+	rows->paused = NULL;
+}
+
+void
 rows_switch_step(TableRows *rows, int step)
 {
 	rows->cache = qual_caches_switch_step(rows->caches, step);

@@ -196,6 +196,17 @@ table_search_switch_step(TableSearch *search, int step)
 		rows_switch_step(search->own->rows, step);
 }
 
+/* Returns false while a value is unknown, as that of a subquery is until it has run. */
+static bool
+take_own_image(TableSearch *search)
+{
+	if (search->own_params == NULL || !grouping_is_certain(search->own_params))
+		return false;
+	resetStringInfo(&search->own_image);
+	grouping_image(search->own_params, &search->own_image);
+	return true;
+}
+
 /* A query's own matches are kept, for its deeper searches and its rows without a distance. */
 TableRows *
 table_search_query_rows(TableSearch *search)
@@ -205,15 +216,22 @@ table_search_query_rows(TableSearch *search)
 	if (search->plan->query_quals == NIL)
 		return search->rows;
 	rows = own_search(search)->rows;
-	if (search->own_params == NULL || !grouping_is_certain(search->own_params))
-	{
+	search->own_has_image = take_own_image(search);
+	if (search->own_has_image)
+		rows_switch_group(rows, search->own_image.data, search->own_image.len);
+	else
 		rows_forget(rows);
-		return rows;
-	}
-	resetStringInfo(&search->own_image);
-	grouping_image(search->own_params, &search->own_image);
-	rows_switch_group(rows, search->own_image.data, search->own_image.len);
 	return rows;
+}
+
+/* The own search may have run the subqueries that its group's image was waiting for. */
+static void
+keep_own_matches(TableSearch *search)
+{
+	if (search->own_has_image || !take_own_image(search))
+		return;
+	search->own_has_image = true;
+	rows_name_group(search->own->rows, search->own_image.data, search->own_image.len);
 }
 
 /* What a rows plan through an index costs is not known, so it is taken to be cheap. */
@@ -350,6 +368,7 @@ finish_group(Pairs *pairs, int count)
 	own->counters = (TableCounters){.own_queries = count};
 	answers = strategy_search(own, &batch, NULL);
 	table_counters_add(&pairs->search->counters, &own->counters);
+	keep_own_matches(pairs->search);
 	for (int i = 0; answers != NULL && i < count; i++)
 	{
 		pairs->answers[pairs->members[i]] = answers[i];

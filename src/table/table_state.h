@@ -47,6 +47,7 @@ typedef struct TableSearch
 	GroupingParams *query_params;
 	GroupingParams *own_params; /* all that the own search's conditions read; or NULL */
 	StringInfoData own_image;
+	bool own_has_image;
 
 	struct Grouping *grouping; /* see group_search.h; or NULL */
 

@@ -108,6 +108,14 @@ def test_no_statement_reads_the_table_twice_for_a_query(conn, rng):
         assert rows_read(exact_scan(conn, query)) == ROWS, where
 
 
+def test_a_deeper_search_keeps_the_matches_of_a_correlated_subquery(conn, rng):
+    make_items(conn, rng, rows=ROWS, queries=3)
+    conn.execute("UPDATE items SET v = (SELECT v FROM queries WHERE id = 0) WHERE id < 30")
+    low = "(SELECT min(id) FROM queries o WHERE o.id >= q.id)"
+    query = join(f"id >= {low} AND id < q.id + 20", k=1).replace("q.v LIMIT", "q.v, id LIMIT")
+    assert rows_read(exact_scan(conn, query)) == 3 * 20
+
+
 def test_a_dear_test_that_a_btree_settles_is_seldom_made(conn, rng):
     make_items(conn, rng, rows=ROWS, queries=1)
     distance = "v <-> (SELECT v FROM queries)"
