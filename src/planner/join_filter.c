@@ -388,11 +388,11 @@ suits_pairs(const JoinFilter *filter, const Block *block, bool is_negated)
 
 /*
  * Plan EXISTS of the block, or NOT EXISTS, and add it to the filter.  With no cheap
- * test for one row it is hashed, and a join that stays above reads the other tables
- * again; that must not double the time.
+ * test for one row it is hashed.  If a join that stays above, or a stronger condition,
+ * reads the other tables again, that must not double the time.
  */
 static bool
-add_condition(JoinFilter *filter, const Block *block, bool is_negated)
+add_condition(JoinFilter *filter, const Block *block, bool is_negated, bool is_read_again)
 {
 	PlannerInfo *root = filter->root;
 	Node *exists = SS_process_sublinks(root, make_exists(root, block, NULL, 1), true);
@@ -402,7 +402,7 @@ add_condition(JoinFilter *filter, const Block *block, bool is_negated)
 
 	if (!is_cheap &&
 		(subquery.hashed == NULL ||
-		 (!filter->is_enough && subquery.hash_time > CHEAP_SECOND_RUN + table_rows * JOINED_ROW)))
+		 (is_read_again && subquery.hash_time > CHEAP_SECOND_RUN + table_rows * JOINED_ROW)))
 		return false;
 	if (is_negated)
 		exists = (Node *) make_notclause((Expr *) exists);
@@ -450,9 +450,9 @@ add_block(JoinFilter *filter, const Block *block)
 		return false;
 	weaker.terms = lappend(weaker.terms, best);
 	if (list_length(weaker.terms) < list_length(block->terms) && (is_indexed || !all_equalities) &&
-		!add_condition(filter, &weaker, false))
+		!add_condition(filter, &weaker, false, true))
 		return false;
-	return add_condition(filter, block, false);
+	return add_condition(filter, block, false, !filter->is_enough);
 }
 
 /* Take from "rest" this table, those connected to it other than through ours, and their terms. */
@@ -557,7 +557,7 @@ derive_conditions(JoinFilter *filter)
 
 		if (bms_is_empty(term->reads))
 			filter->is_enough = false;
-		else if (!add_condition(filter, term->negated, true))
+		else if (!add_condition(filter, term->negated, true, !filter->is_enough))
 			return false;
 	}
 	return true;

@@ -213,6 +213,15 @@ def test_one_query_does_not_read_all_of_a_large_table(conn, rng):
         assert 0 < sum(node["Actual Rows"] * node["Actual Loops"] for node in reads) < 200, query
 
 
+def test_a_few_rows_do_not_hash_a_large_table_for_its_keys(conn, rng):
+    make_documents(conn, rng)
+    conn.execute("INSERT INTO docs SELECT i, i % 100 FROM generate_series(1000, 99999) i; ANALYZE")
+    query = search("JOIN docs d ON d.id = i.tenant AND d.owner + 0 = i.price WHERE i.id < 5")
+    check_answer(conn, query)
+    reads = [node for node in explain(conn, query) if node.get("Relation Name") == "docs"]
+    assert 0 < sum(max(node["Actual Rows"], 1) * node["Actual Loops"] for node in reads) < 200
+
+
 def test_workers_test_rows_one_at_a_time(conn, rng):
     make_documents(conn, rng)
     conn.execute("INSERT INTO docs SELECT i, 1, true FROM generate_series(1000, 30000) i; ANALYZE")
