@@ -522,6 +522,7 @@ make_conditions(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan, const 
 	Bitmapset *outer = scan_plan_add_join_params(conditions_outer_params(root), plan->join_params);
 	TestLoad load = {.is_batch = plan->facts.mode == SCAN_BATCH || outer != NULL,
 					 .is_per_pair = is_per_pair,
+					 .tables = plan->facts.tables,
 					 .outer_params = outer};
 	List *plain = list_concat_copy(infos, others);
 	int count = list_length(plain);

@@ -153,9 +153,41 @@ subquery_filter_hashes_by(PlannerInfo *root, Node *clause, const Bitmapset *para
 	return find_hash_table(clause, &(HashSearch){root, params});
 }
 
+/* The parameters, and the results of this level's InitPlans that change when they do. */
+static Bitmapset *
+with_init_results(const PlannerInfo *level, const Bitmapset *params)
+{
+	Bitmapset *all = bms_copy(params);
+	ListCell *cell;
+	ListCell *result;
+
+	check_stack_depth();
+	foreach (cell, level->init_plans)
+	{
+		const SubPlan *call = lfirst(cell);
+		const PlannerInfo *inner = list_nth(level->glob->subroots, call->plan_id - 1);
+
+		if (inner != NULL && names_params((Node *) inner->parse, with_init_results(inner, all)))
+			foreach (result, call->setParam)
+				all = bms_add_member(all, lfirst_int(result));
+	}
+	return all;
+}
+
+static bool
+is_hashed_once(const PlannerInfo *root, const SubPlan *hashed, const Bitmapset *outer_params)
+{
+	const PlannerInfo *inner = list_nth(root->glob->subroots, hashed->plan_id - 1);
+
+	return outer_params == NULL ||
+		   !table_reads(root, hashed,
+						with_init_results(inner, with_init_results(root, outer_params)));
+}
+
 /*
- * A hash table that depends on the outer row is built again for each group of queries.  A scan
- * may meet far more rows than were estimated, so it hashes whenever that can do little harm.
+ * A hash table is built for each partition and, if it depends on the outer row, for each group of
+ * queries.  A scan may meet far more rows than were estimated, so it hashes whenever that can do
+ * little harm.
  */
 static bool
 prefers_hashed(PlannerInfo *root, const SubqueryPlans *plans, const TestLoad *load, bool for_scan)
@@ -164,11 +196,11 @@ prefers_hashed(PlannerInfo *root, const SubqueryPlans *plans, const TestLoad *lo
 
 	if (plans->hashed == NULL || plans->probe == NULL)
 		return plans->hashed != NULL;
-	is_once = !table_reads(root, plans->hashed, load->outer_params);
+	is_once = is_hashed_once(root, plans->hashed, load->outer_params);
 	if (for_scan)
 		return plans->hash_time <
 			   Max(load->rows * plans->probe_time,
-				   Max(load->scan_time * HARMLESS_SHARE, is_once * HARMLESS_TIME));
+				   Max(load->scan_time * HARMLESS_SHARE, is_once * HARMLESS_TIME / load->tables));
 	return !load->is_per_pair &&
 		   plans->hash_time <
 			   plans->probe_time *
@@ -396,7 +428,7 @@ subquery_filter_plain_forms(PlannerInfo *root, const List *infos)
 	ListCell *cell;
 
 	foreach (cell, infos)
-		conditions =
-			lappend(conditions, subquery_filter_forms(root, NULL, lfirst(cell), &(TestLoad){0}));
+		conditions = lappend(
+			conditions, subquery_filter_forms(root, NULL, lfirst(cell), &(TestLoad){.tables = 1}));
 	return conditions;
 }

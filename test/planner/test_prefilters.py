@@ -222,6 +222,19 @@ def test_a_few_rows_do_not_hash_a_large_table_for_its_keys(conn, rng):
     assert 0 < sum(max(node["Actual Rows"], 1) * node["Actual Loops"] for node in reads) < 200
 
 
+@pytest.mark.parametrize(
+    ("partitions", "owner"), [(6, "7"), (0, "(SELECT max(id) FROM owners WHERE id <= q.id)")]
+)
+def test_a_few_rows_do_not_build_a_hash_table_again_and_again(conn, rng, partitions, owner):
+    make_documents(conn, rng, partitions)
+    conn.execute("INSERT INTO docs SELECT i, i % 100 FROM generate_series(1000, 7999) i; ANALYZE")
+    absent = f"NOT EXISTS (SELECT FROM docs d WHERE d.id = i.price AND d.owner = {owner})"
+    query = lateral(f"WHERE i.id < 12 AND {absent}")
+    check_answer(conn, query)
+    reads = [node for node in explain(conn, query) if node.get("Relation Name") == "docs"]
+    assert {node["Node Type"] for node in reads if node["Actual Loops"]} == {"Index Scan"}
+
+
 def test_workers_test_rows_one_at_a_time(conn, rng):
     make_documents(conn, rng)
     conn.execute("INSERT INTO docs SELECT i, 1, true FROM generate_series(1000, 30000) i; ANALYZE")
