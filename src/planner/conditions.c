@@ -25,6 +25,7 @@
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
+#include "utils/syscache.h"
 
 #include "compat.h"
 #include "planner/conditions.h"
@@ -514,6 +515,19 @@ add_join_conditions(PlannerInfo *root, List *infos, const List *clauses)
 	return infos;
 }
 
+static bool
+lacks_statistics(PlannerInfo *root, const RelOptInfo *rel, List *infos)
+{
+	Bitmapset *columns = conditions_columns(extract_actual_clauses(infos, false), rel->relid);
+
+	for (int bit = -FirstLowInvalidHeapAttributeNumber; (bit = bms_next_member(columns, bit)) >= 0;)
+		if (!SearchSysCacheExists3(
+				STATRELATTINH, ObjectIdGetDatum(root->simple_rte_array[rel->relid]->relid),
+				Int16GetDatum(bit + FirstLowInvalidHeapAttributeNumber), BoolGetDatum(false)))
+			return true;
+	return false;
+}
+
 /* A Condition for each of "infos", which are tested together with "others". */
 static List *
 make_conditions(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan, const List *infos,
@@ -539,6 +553,7 @@ make_conditions(PlannerInfo *root, RelOptInfo *rel, const ScanPlan *plan, const 
 		plan_scan(root, rel, subquery_filter_plain_forms(root, plain), NULL, &facts);
 		load.rows = Max(rel->tuples * facts.selectivity, 1);
 		load.scan_time = facts.reads_whole_table ? facts.collect_cost : 0;
+		load.is_guess = lacks_statistics(root, rel, plain);
 	}
 	foreach (cell, infos)
 		conditions = lappend(conditions, subquery_filter_forms(root, rel, lfirst(cell), &load));

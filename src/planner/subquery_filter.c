@@ -187,20 +187,21 @@ is_hashed_once(const PlannerInfo *root, const SubPlan *hashed, const Bitmapset *
 /*
  * A hash table is built for each partition and, if it depends on the outer row, for each group of
  * queries.  A scan may meet far more rows than were estimated, so it hashes whenever that can do
- * little harm.
+ * little harm: to the statement or, if the estimate is a mere guess, to one scan.
  */
 static bool
 prefers_hashed(PlannerInfo *root, const SubqueryPlans *plans, const TestLoad *load, bool for_scan)
 {
 	bool is_once;
+	double harmless;
 
 	if (plans->hashed == NULL || plans->probe == NULL)
 		return plans->hashed != NULL;
 	is_once = is_hashed_once(root, plans->hashed, load->outer_params);
+	harmless = load->is_guess ? HARMLESS_TIME : is_once * HARMLESS_TIME / load->tables;
 	if (for_scan)
 		return plans->hash_time <
-			   Max(load->rows * plans->probe_time,
-				   Max(load->scan_time * HARMLESS_SHARE, is_once * HARMLESS_TIME / load->tables));
+			   Max(load->rows * plans->probe_time, Max(load->scan_time * HARMLESS_SHARE, harmless));
 	return !load->is_per_pair &&
 		   plans->hash_time <
 			   plans->probe_time *

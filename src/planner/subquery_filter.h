@@ -38,6 +38,7 @@ typedef struct TestLoad
 {
 	double rows;	  /* that the conditions without subqueries keep */
 	double scan_time; /* of finding those, if that reads the whole table; else 0 */
+	bool is_guess;	  /* a column that they read has no statistics */
 	bool is_batch;	  /* many queries may share the results */
 	bool is_per_pair; /* it is tested again for each query */
 	int tables;		  /* the partitions that each test it for themselves */

@@ -235,6 +235,20 @@ def test_a_few_rows_do_not_build_a_hash_table_again_and_again(conn, rng, partiti
     assert {node["Node Type"] for node in reads if node["Actual Loops"]} == {"Index Scan"}
 
 
+def test_rows_that_were_never_analyzed_are_not_taken_to_be_few(conn, rng):
+    make_documents(conn, rng, partitions=6)
+    conn.execute(
+        """INSERT INTO docs SELECT i, i % 100 FROM generate_series(1000, 7999) i; ANALYZE docs;
+           ALTER TABLE items ADD shelf int DEFAULT 1; CREATE INDEX ON items (shelf);
+           SET batchivf.filter_strategy = exact"""
+    )
+    absent = "NOT EXISTS (SELECT FROM docs d WHERE d.id = i.price AND d.owner = 7)"
+    query = search(f"WHERE shelf = 1 AND {absent}")
+    check_answer(conn, query)
+    reads = [node for node in explain(conn, query) if node.get("Relation Name") == "docs"]
+    assert 0 < max(node["Actual Loops"] for node in reads) < ROWS / 20
+
+
 def test_workers_test_rows_one_at_a_time(conn, rng):
     make_documents(conn, rng)
     conn.execute("INSERT INTO docs SELECT i, 1, true FROM generate_series(1000, 30000) i; ANALYZE")
