@@ -79,7 +79,9 @@ def build_row(run: Run, cluster: Cluster, rows: int) -> dict[str, object]:
     progress(f"indexing {table}")
     builder, start = cluster.connect(), wal_position(conn)
     pid, peak = builder.info.backend_pid, np.zeros(2)
-    build = f"CREATE INDEX big ON {table} USING {batchivf_definition('l2', run.index_options)}"
+    # Only the smaller table would get a graph, which would flatter the larger one's time.
+    options = run.index_options or "graph = off"
+    build = f"CREATE INDEX big ON {table} USING {batchivf_definition('l2', options)}"
     with ThreadPoolExecutor() as pool:
         task = pool.submit(seconds, lambda: builder.execute(build))
         while wait([task], 0.5).not_done:
